@@ -1,0 +1,1 @@
+"""Fault-tolerant data-parallel training for PyTorch Lightning."""
