@@ -1,0 +1,123 @@
+"""The file format. Format 1 must stay readable for ever: add a format 2 rather than change it.
+
+    step-00000100-gen-1-rev-0.0-run-9f3c2a1b-5d41402abc4b2a76.ft1.ckpt
+
+The file is exactly what `torch.save` wrote. All that we add is in the name, so one rename publishes everything. The
+last field is the XXH3-64 of the file, which also means that two different files never compete for one name.
+Every later format keeps the form `step-*.ft<version>.ckpt`, so that older readers know what they cannot read.
+"""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+import xxhash
+
+FORMAT_VERSION = 1
+
+_STEM = r"step-([0-9]+)-gen-([0-9]+)-rev-([0-9]+)\.([0-9]+)-run-([0-9A-Za-z_]+)"
+_NAME = re.compile(rf"(?P<stem>{_STEM})-(?P<checksum>[0-9a-f]{{16}})\.ft1\.ckpt")
+_ANY_VERSION = re.compile(r"step-.*\.ft([0-9]+)\.ckpt")
+_CHUNK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, order=True)
+class Label:
+    """Which snapshot a file holds. The fields are in order of precedence: greater is newer."""
+
+    step: int
+    generation: int
+    revision: int
+    """Counts the different states saved at this step. It comes from the run, so a late writer cannot jump ahead."""
+    attempt: int
+    """Counts the writes of this revision. It comes from the folder."""
+    run: str
+
+    @property
+    def stem(self) -> str:
+        return f"step-{self.step:08d}-gen-{self.generation}-rev-{self.revision}.{self.attempt}-run-{self.run}"
+
+    @staticmethod
+    def parse(stem: str) -> "Label | None":
+        match = re.fullmatch(_STEM, stem)
+        if match is None:
+            return None
+        step, generation, revision, attempt, run = match.groups()
+        return Label(int(step), int(generation), int(revision), int(attempt), run)
+
+
+@dataclass(frozen=True, order=True)
+class Entry:
+    """A file that is named as a snapshot. It may yet prove damaged."""
+
+    label: Label
+    path: Path
+    checksum: str
+
+    @property
+    def step(self) -> int:
+        return self.label.step
+
+    @property
+    def generation(self) -> int:
+        return self.label.generation
+
+    @property
+    def run(self) -> str:
+        return self.label.run
+
+    @staticmethod
+    def parse(path: Path) -> "Entry | None":
+        match = _NAME.fullmatch(path.name)
+        if match is None or (label := Label.parse(match["stem"])) is None:
+            return None
+        return Entry(label, path, match["checksum"])
+
+
+def file_name(label: Label, checksum: str) -> str:
+    return f"{label.stem}-{checksum}.ft{FORMAT_VERSION}.ckpt"
+
+
+def is_newer_format(name: str) -> bool:
+    match = _ANY_VERSION.fullmatch(name)
+    return match is not None and int(match[1]) > FORMAT_VERSION
+
+
+def checksum_of(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def save(checkpoint: dict[str, Any], file: BinaryIO) -> str:
+    """Streams the checkpoint into the file, and returns the checksum of the bytes written."""
+    sink = _HashingSink(file)
+    torch.save(checkpoint, sink)  # type: ignore[arg-type]  # it uses only `write` and `flush`
+    if sink.error is not None:
+        raise sink.error
+    return sink.digest.hexdigest()
+
+
+class _HashingSink:
+    """Holds back the first I/O error, which torch's zip writer would bury under an "unexpected pos" of its own."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.digest = xxhash.xxh3_64()
+        self.error: OSError | None = None
+
+    def write(self, data: bytes) -> int:
+        if self.error is None:
+            try:
+                self._file.write(data)
+                self.digest.update(data)
+            except OSError as error:
+                self.error = error
+        return len(data)
+
+    def flush(self) -> None:
+        """The file's owner flushes it."""
