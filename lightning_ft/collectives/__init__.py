@@ -1,0 +1,1 @@
+"""Breakable gloo groups, the pre-barrier and reductions. Nothing here imports Lightning."""
