@@ -140,7 +140,7 @@ class SnapshotFolder:
     def _files(self) -> list[Path]:
         try:
             with os.scandir(self.path) as listing:
-                return [Path(item.path) for item in listing if item.is_file()]
+                return [Path(item.path) for item in listing if _is_file(item)]
         except FileNotFoundError:
             return []
         except OSError as error:
@@ -159,6 +159,11 @@ def _resolve(path: str | os.PathLike[str]) -> Path:
             "Use a local folder or a mounted, shared file system."
         )
     return Path(os.path.realpath(os.path.expanduser(text)))
+
+
+def _is_file(item: os.DirEntry[str]) -> bool:
+    # A file that has just been pruned must stay in the listing, so that the reader notices and lists again.
+    return os.path.isfile(item) if item.is_symlink() else not item.is_dir()
 
 
 def _newest_first(files: list[Path]) -> list[Entry]:
