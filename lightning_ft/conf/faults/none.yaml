@@ -1,0 +1,3 @@
+# @package callbacks
+# No rehearsed faults.
+{}
