@@ -1,0 +1,2 @@
+# Metrics go to the console only.
+{}

@@ -1,0 +1,1 @@
+"""A character-level GPT, trained through the loss of its replicas. Start at `train.py`."""

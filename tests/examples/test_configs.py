@@ -1,0 +1,71 @@
+import inspect
+from pathlib import Path
+
+import pytest
+from hydra import compose, initialize_config_dir
+from hydra.core.hydra_config import HydraConfig
+from hydra.utils import instantiate
+from omegaconf import OmegaConf
+
+import lightning_ft.conf
+from examples.mingpt.cli import quote_paths
+from examples.mingpt.folders import folder_name, register_resolvers
+from examples.mingpt.model import GPT
+from examples.mingpt.resume import RunIdentity
+from examples.mingpt.train import CONF_DIR, build_trainer
+from lightning_ft import FaultInjector, FaultTolerantStrategy, Snapshot
+
+LIBRARY_CONF_DIR = Path(lightning_ft.conf.__file__).parent
+CHOICES = sorted(f"{f.parent.name}={f.stem}" for root in (CONF_DIR, LIBRARY_CONF_DIR) for f in root.glob("*/*.yaml"))
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_every_config_instantiates(choice: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.chdir(tmp_path)
+    register_resolvers()
+    with initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+        cfg = compose("train", [choice], return_hydra_config=True)
+    cfg.hydra.runtime.output_dir = str(tmp_path)
+    monkeypatch.setattr(HydraConfig.instance(), "cfg", None)  # to put the singleton back afterwards
+    HydraConfig.instance().set_config(cfg)
+
+    data = instantiate(cfg.data)
+    model = instantiate(cfg.model, vocab_size=len(data.alphabet))
+    trainer = build_trainer(cfg, RunIdentity(model, data, cfg.seed))
+    assert trainer.world_size == cfg.trainer.devices
+
+
+def test_another_app_can_select_the_library_groups(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "app.yaml").write_text(
+        "defaults: [_self_, strategy: fault_tolerant, callbacks: snapshot, faults: kill]\n"
+        "hydra: {searchpath: ['pkg://lightning_ft.conf']}\n"
+    )
+    with initialize_config_dir(str(tmp_path), version_base="1.3"):
+        app = instantiate(compose("app", ["strategy.min_replicas=2"]))
+    assert isinstance(app.strategy, FaultTolerantStrategy)
+    assert [type(callback) for callback in app.callbacks.values()] == [Snapshot, FaultInjector]
+
+
+@pytest.mark.parametrize(
+    ("file", "target"),
+    [(LIBRARY_CONF_DIR / "strategy/fault_tolerant.yaml", FaultTolerantStrategy), (CONF_DIR / "model/small.yaml", GPT)],
+)
+def test_configs_repeat_the_constructors_defaults(file: Path, target: type) -> None:
+    values = {str(name): value for name, value in dict(OmegaConf.load(file)).items() if name != "_target_"}
+    parameters = inspect.signature(target).parameters
+    assert values == {name: parameters[name].default for name in values}
+
+
+def test_folder_names_are_single_short_and_distinct() -> None:
+    names = [folder_name(text) for text in ("", "seed=0", "p=../a/b", "p=.._a_b", "a" + "x" * 300, "b" + "x" * 300)]
+    assert names[:2] == ["default", "seed=0"]
+    assert len(set(names)) == len(names)
+    assert all("/" not in name and len(name) < 100 for name in names)
+
+
+@pytest.mark.parametrize("path", ["a.txt", "Bücher (1), it's.txt", "007", "~/a=b"])
+def test_paths_reach_the_config_as_typed(path: str) -> None:
+    with initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+        cfg = compose("train", quote_paths([f"data.path={path}", f"run_dir={path}"]))
+    assert cfg.data.path == cfg.run_dir == path
