@@ -6,6 +6,7 @@ parts, and it proves that the other messages are through.
 """
 
 import struct
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -36,7 +37,15 @@ class Channel:
     """What `Group.run` hands to its work. Use it only there, on the group's thread."""
 
     def __init__(
-        self, gloo: Any, rank: int, size: int, *, timeout: float, full_mesh: bool, on_failure: Callable[[str], None]
+        self,
+        gloo: Any,
+        rank: int,
+        size: int,
+        *,
+        timeout: float,
+        full_mesh: bool,
+        cancelled: threading.Event,
+        on_failure: Callable[[str], None],
     ) -> None:
         """`gloo` is a `ProcessGroupGloo`, or `None` for a single rank."""
         self.rank = rank
@@ -44,6 +53,7 @@ class Channel:
         self.last_active = time.monotonic()
         self._gloo = gloo
         self._timeout = timedelta(seconds=max(timeout, 0.001))  # gloo reads 0 ms as "no timeout"
+        self._cancelled = cancelled
         self._on_failure = on_failure
         self._is_ring = not full_mesh and size > 3  # a ring of three is a full mesh
         self._others = [other for other in range(size) if other != rank]
@@ -184,13 +194,16 @@ class Channel:
         self._gloo.allreduce(tensor, ReduceOp.SUM, min(self._timeout, _ALL_REDUCE_STALL_TIMEOUT)).wait()
 
     def _send(self, tensor: Tensor, peer: int, tag: int) -> Work:
-        self._contacted.add(peer)
-        self._posted.append(self._gloo.send([tensor], peer, tag))
-        return self._posted[-1]
+        return self._post(self._gloo.send, tensor, peer, tag)
 
     def _receive(self, tensor: Tensor, peer: int, tag: int) -> Work:
+        return self._post(self._gloo.recv, tensor, peer, tag)
+
+    def _post(self, method: Callable[[list[Tensor], int, int], Work], tensor: Tensor, peer: int, tag: int) -> Work:
         self._contacted.add(peer)
-        self._posted.append(self._gloo.recv([tensor], peer, tag))
+        self._posted.append(method([tensor], peer, tag))
+        if self._cancelled.is_set():  # a lazy connection that was made just now may have escaped being shut
+            raise GroupBroken("the group was interrupted")
         return self._posted[-1]
 
     def _around(self, hops: int) -> int:

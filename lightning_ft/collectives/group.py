@@ -49,7 +49,8 @@ class Group:
         """Returns at once, and connects in the background.
 
         Args:
-            connect: Returns a store client. It is called on the group's thread, and may block.
+            connect: Returns a store client. It is called on the group's thread, and may block. No request that we
+                make waits on the server, so successive groups can share one client.
             prefix: Of this group's keys in the store. No other group may ever use it.
             timeout: In seconds, for the construction and for each operation.
             fast: Use rank-as-sequence-number, and lazy connections unless `full_mesh`.
@@ -165,6 +166,7 @@ class Group:
                 self.size,
                 timeout=self._timeout,
                 full_mesh=full_mesh,
+                cancelled=self._cancelled,
                 on_failure=self.interrupt,
             )
             while self._do_next_job(self._channel):
@@ -177,9 +179,9 @@ class Group:
                 listeners, self._listeners = self._listeners, {}
             if own := listeners.pop(self.rank, None):
                 shut_connections(own, set(listeners.values()))  # those made since the interrupt
+            keep_alive.clear()
             if self._channel is not None:
                 self._channel.release()
-            keep_alive.clear()
 
     def _do_next_job(self, channel: Channel) -> bool:
         work = self._jobs.get()

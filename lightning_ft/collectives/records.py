@@ -85,7 +85,7 @@ class RecordStore(Store):
         rank = _rank_in(key)
         self._remember(rank, value)
         self._check_cancelled()
-        self._store.set(self._key(rank), value)
+        self._store.set(self._key(rank), value)  # type: ignore[arg-type]
         # Only the last to arrive writes "complete", so that the others poll one key instead of one for each member.
         if not self._lazy and self._store.add(self._key("count"), 1) == self._size:
             self._store.set(self._key("complete"), "")

@@ -1,0 +1,40 @@
+import ctypes
+from collections.abc import Callable, Iterator
+
+import pytest
+
+from lightning_ft.collectives import flags
+from tests.collectives.processes import Child, StoreServer
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_dns() -> None:
+    """Each new `TCPStore` client looks its server's address up in DNS, even on loopback. A lost query costs 5 s."""
+    if configure := getattr(ctypes.CDLL(None), "__nss_configure_lookup", None):
+        configure(b"hosts", b"files")
+
+
+@pytest.fixture(autouse=True)
+def _no_gloo_settings(monkeypatch: pytest.MonkeyPatch) -> None:
+    for name in (flags.RANK_AS_SEQUENCE_NUMBER, flags.LAZY_INIT, "GLOO_SOCKET_IFNAME", "TORCHELASTIC_USE_AGENT_STORE"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def fork() -> Iterator[Callable[..., Child]]:
+    children: list[Child] = []
+
+    def start(function: Callable[..., object], *arguments: object) -> Child:
+        children.append(Child(function, *arguments))
+        return children[-1]
+
+    yield start
+    for child in children:
+        child.end()
+
+
+@pytest.fixture
+def server() -> Iterator[StoreServer]:
+    server = StoreServer()
+    yield server
+    server.end()
