@@ -1,1 +1,35 @@
 """Fault-tolerant data-parallel training for PyTorch Lightning."""
+
+from lightning_ft.callbacks.fault_injector import Fault, FaultInjector
+from lightning_ft.callbacks.snapshot import Snapshot, latest_snapshot
+from lightning_ft.collectives.pre_barrier import pre_barrier
+from lightning_ft.errors import (
+    CollectiveMismatch,
+    ConfigurationError,
+    FaultToleranceError,
+    InitMismatch,
+    PreBarrierTimeout,
+    QuorumTimeout,
+    ReplicaFailed,
+    ReplicasDiverged,
+    SnapshotError,
+)
+from lightning_ft.strategy import FaultTolerantStrategy
+
+__all__ = [
+    "CollectiveMismatch",
+    "ConfigurationError",
+    "Fault",
+    "FaultInjector",
+    "FaultToleranceError",
+    "FaultTolerantStrategy",
+    "InitMismatch",
+    "PreBarrierTimeout",
+    "QuorumTimeout",
+    "ReplicaFailed",
+    "ReplicasDiverged",
+    "Snapshot",
+    "SnapshotError",
+    "latest_snapshot",
+    "pre_barrier",
+]

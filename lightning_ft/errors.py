@@ -34,3 +34,7 @@ class CollectiveMismatch(FaultToleranceError):
 
 class SnapshotError(FaultToleranceError):
     """A snapshot cannot be written, or does not fit the run that resumes from it."""
+
+
+class ReplicasDiverged(FaultToleranceError):
+    """The replicas' weights or learning rates differ, and no majority says which are right."""

@@ -1,0 +1,161 @@
+"""Random access to the batches of any shard of a map-style loader."""
+
+import signal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from lightning_ft.data.plans import distributed_sampler_of, plan_batches
+from lightning_ft.data.seeds import derive, reseed
+from lightning_ft.lifetime import die_with_parent
+
+_Order = tuple[int, Any]
+"""A seed, and the indices of one batch."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One pass over a loader."""
+
+    epoch: int
+    seed: int
+
+
+class _Batches(Dataset[Any]):
+    """Loads a whole batch under its own seed, so that augmentation does not depend on which worker does it."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset = loader.dataset
+        self._collate = loader.collate_fn
+        self._batched = loader.batch_sampler is not None
+
+    def __getitem__(self, order: _Order) -> Any:
+        seed, indices = order
+        reseed(seed)
+        if not self._batched:
+            return self._collate(self.dataset[indices])
+        if load_many := getattr(self.dataset, "__getitems__", None):
+            return self._collate(load_many(indices))
+        return self._collate([self.dataset[index] for index in indices])
+
+
+@dataclass(frozen=True)
+class WorkerStart:
+    user_function: Callable[[int], None] | None
+
+    def __call__(self, worker_id: int) -> None:
+        # A worker that outlives its replica keeps that replica's sockets open.
+        die_with_parent()
+        # A scheduler sends these to every process of the job, and the replica still has its step to finish.
+        for signum in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(signum, signal.SIG_IGN)
+        info = get_worker_info()
+        if info is not None and isinstance(info.dataset, _Batches):
+            object.__setattr__(info, "dataset", info.dataset.dataset)
+        if self.user_function is not None:
+            self.user_function(worker_id)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+class _Orders:
+    """A sampler that is pointed at a position before each iteration."""
+
+    def __init__(self) -> None:
+        self.plan: list[Any] = []
+        self.seed = 0
+        self.first = 0
+
+    def order(self, position: int) -> _Order:
+        return derive(self.seed, position), self.plan[position % len(self.plan)]
+
+    def __iter__(self) -> Iterator[_Order]:
+        cycle_end = (self.first // len(self.plan) + 1) * len(self.plan)
+        return map(self.order, range(self.first, cycle_end))
+
+
+class _ShardReader:
+    """Reads one shard. Sequential reads are prefetched by the loader's workers; a jump starts them anew."""
+
+    def __init__(self, loader: DataLoader[Any], shard: int, size: int, padded: bool) -> None:
+        self._source, self._shard, self._size, self._padded = loader, shard, size, padded
+        self._batches = _Batches(loader)
+        self._orders = _Orders()
+        self._pass: Pass | None = None
+        self._iterator: Iterator[Any] | None = None
+        self._next_position = -1
+        self._workers = None
+        if loader.num_workers:
+            self._workers = DataLoader(
+                self._batches,
+                batch_size=None,
+                sampler=self._orders,
+                collate_fn=_unchanged,
+                num_workers=loader.num_workers,
+                pin_memory=loader.pin_memory,
+                timeout=loader.timeout,
+                worker_init_fn=WorkerStart(loader.worker_init_fn),
+                multiprocessing_context=loader.multiprocessing_context,
+                generator=torch.Generator().manual_seed(shard),
+                prefetch_factor=loader.prefetch_factor,
+                persistent_workers=loader.persistent_workers,
+            )
+
+    def plan(self, current: Pass) -> list[Any]:
+        if current != self._pass:
+            seed = derive(current.seed, "order")
+            plan = plan_batches(self._source, self._shard, current.epoch, seed, padded=self._padded)
+            sharded = distributed_sampler_of(self._source) is not None
+            # Without a DistributedSampler the plan covers all the data, and whole batches are dealt out in turn.
+            self._orders.plan = plan if sharded else plan[self._shard :: self._size]
+            self._orders.seed = derive(current.seed, "samples", self._shard)
+            self._pass, self._next_position = current, -1
+        return self._orders.plan
+
+    def batch(self, current: Pass, position: int, prefetch: bool) -> Any:
+        length = len(self.plan(current))
+        if self._workers is None or not prefetch:
+            return self._batches[self._orders.order(position)]
+        if self._iterator is None or position != self._next_position:
+            self._iterator = None  # Ends the old workers before new ones start.
+            self._orders.first = position
+            self._iterator = iter(self._workers)
+        batch = next(self._iterator)
+        self._next_position = position + 1
+        if self._next_position % length == 0:
+            self._iterator = None
+        return batch
+
+
+class ShardedLoader:
+    """Opens the shards of a loader as they are asked for."""
+
+    def __init__(self, loader: DataLoader[Any], size: int, *, padded: bool) -> None:
+        self.loader = loader
+        self.has_sampler = distributed_sampler_of(loader) is not None
+        self._size = size
+        self._padded = padded
+        self._readers: dict[int, _ShardReader] = {}
+
+    def plan(self, shard: int, current: Pass) -> list[Any]:
+        return self._reader(shard).plan(current)
+
+    def batch(self, shard: int, current: Pass, position: int, *, prefetch: bool = True) -> Any:
+        """A position past the shard's end wraps around, with fresh random numbers."""
+        return self._reader(shard).batch(current, position, prefetch)
+
+    def batches(self, shard: int, current: Pass) -> Iterator[Any]:
+        return (self.batch(shard, current, position) for position in range(len(self.plan(shard, current))))
+
+    def keep_shards(self, shards: list[int]) -> None:
+        self._readers = {shard: reader for shard, reader in self._readers.items() if shard in shards}
+
+    def _reader(self, shard: int) -> _ShardReader:
+        if shard not in self._readers:
+            self._readers[shard] = _ShardReader(self.loader, shard, self._size, self._padded)
+        return self._readers[shard]

@@ -1,0 +1,1 @@
+"""Digests of state, and its transfer from one replica to another."""

@@ -1,0 +1,42 @@
+"""A supervisor's bookkeeping for one slot."""
+
+from dataclasses import dataclass
+
+from lightning_ft.launch.processes import ReplicaProcess
+from lightning_ft.quorum.messages import Done
+from lightning_ft.quorum.views import Report, Seat, Standing
+
+_FIRST_BACKOFF_S = 0.05
+_LONGEST_BACKOFF_S = 5.0
+
+
+@dataclass
+class Slot:
+    seat: Seat
+    process: ReplicaProcess | None = None
+    report: Report | None = None
+    done: Done | None = None
+    fruitless_respawns: int = 0
+    start_at: float | None = 0.0
+    """When an empty slot may be filled, on the monotonic clock; None if never again."""
+
+    @property
+    def standing(self) -> Standing:
+        return Standing(self.seat, self.process is not None, self.start_at is not None, self.report)
+
+    @property
+    def holds_state(self) -> bool:
+        return self.process is not None and bool(self.process.vitals.holds_state)
+
+    def empty(self) -> None:
+        self.process = self.report = self.done = None
+
+    def plan_replacement(self, now: float, *, had_committed: bool, max_respawns: int) -> None:
+        if had_committed:
+            self.fruitless_respawns = 0
+        if self.fruitless_respawns >= max_respawns:
+            self.start_at = None
+            return
+        backoff_s = _FIRST_BACKOFF_S * (2 ** min(self.fruitless_respawns, 16) - 1)
+        self.start_at = now + min(backoff_s, _LONGEST_BACKOFF_S)
+        self.fruitless_respawns += 1

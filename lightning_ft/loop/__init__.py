@@ -1,0 +1,1 @@
+"""Lightning's loops, made to survive faults. The only code that touches Lightning's private API."""

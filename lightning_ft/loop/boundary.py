@@ -1,0 +1,130 @@
+"""What happens between two steps: audits, snapshots, stopping, leaving, and the admission of joiners."""
+
+import functools
+import operator
+import time
+
+from lightning_ft.events import describe_bytes, say
+from lightning_ft.healing.audit import odd_ones_out
+from lightning_ft.healing.digests import digest
+from lightning_ft.healing.transfer import hand_over
+from lightning_ft.launch.entry import LeaveRequest
+from lightning_ft.loop.context import Context
+from lightning_ft.loop.restoring import Restorer
+from lightning_ft.loop.snapshotting import Snapshots
+from lightning_ft.loop.state import SECTION, Checkpoint
+from lightning_ft.loop.steps import Steps
+from lightning_ft.quorum.member import Wish
+
+AUDIT_EVERY_N_STEPS = 20
+
+
+class Stopped(BaseException):
+    """The whole run stops here, with a snapshot of this step if it keeps any."""
+
+
+class Left(BaseException):
+    """This replica goes, and the others carry on."""
+
+
+class Boundary:
+    def __init__(self, context: Context, restorer: Restorer, steps: Steps, snapshots: Snapshots | None) -> None:
+        self._context = context
+        self._member = context.member
+        self._restorer = restorer
+        self._steps = steps
+        self._snapshots = snapshots
+        self._audited_step = 0
+        self._member.own_wishes = self._own_wishes
+
+    def cross(self) -> None:
+        """Each pass depends only on the last round's outcome, so a joiner can enter the loop after its admission."""
+        member, settings, snapshots = self._member, self._context.settings, self._snapshots
+        while True:
+            step = self._context.trainer.global_step
+            wishes = functools.reduce(operator.or_, member.wishes.values())
+            leaving = [slot for slot, wish in member.wishes.items() if Wish.LEAVE in wish]
+            staying = len(member.wishes) - len(leaving)
+            if Wish.STOP in wishes or not staying:
+                if snapshots and (snapshots.unconfirmed or not snapshots.is_current):
+                    self._snapshot(snapshots, wait=True)
+                raise Stopped
+            too_few = staying < settings.min_replicas
+            if snapshots and (snapshots.is_due(wishes) or (leaving and too_few and not snapshots.is_current)):
+                self._snapshot(snapshots, wait=False)
+            elif step // AUDIT_EVERY_N_STEPS > self._audited_step // AUDIT_EVERY_N_STEPS:
+                self._audit()
+            elif member.seat.slot in leaving:
+                if snapshots:
+                    snapshots.finish_writing()
+                raise Left("left on SIGTERM")
+            elif leaving or too_few or Wish.ADMIT in wishes:
+                self._admit(self._state_for_joiners())
+            else:
+                break
+        self._steps.feed.keep_shards(member.view.shards_of(member.seat.slot))
+
+    def join(self) -> None:
+        """Waits to be admitted, and returns healed."""
+        self._admit(None)
+
+    def finish(self) -> None:
+        if self._snapshots:
+            self._snapshot(self._snapshots, wait=True, final=True)
+        else:
+            self._audit()
+
+    def _own_wishes(self) -> Wish:
+        leave = Wish.LEAVE if LeaveRequest.received else Wish.NONE
+        return leave | (self._snapshots.own_wishes() if self._snapshots else Wish.NONE)
+
+    def _snapshot(self, snapshots: Snapshots, *, wait: bool, final: bool = False) -> None:
+        self._audit()  # A leader that has drifted must not save its weights.
+        snapshots.callback.mark_saved(self._context.trainer.global_step)
+        snapshots.take(self._restorer.for_file(final=final), wait=wait)
+
+    def _audit(self) -> None:
+        trainer, step = self._context.trainer, self._context.trainer.global_step
+        rates = [repr(group.get("lr")) for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        own = (f"{digest(self._context.module.parameters())}{rates}", self._steps.feed.bookmarks)
+        outcome = self._member.gather(f"the audit of step {step}", lambda: own)
+        self._audited_step = step
+        self._restorer.bookmarks |= {slot: bookmarks for slot, (_, bookmarks) in outcome.items() if any(bookmarks)}
+        if self._context.slot in odd_ones_out({slot: print_ for slot, (print_, _) in outcome.items()}, step):
+            self._context.event("diverged")
+            raise Left("its weights or learning rates differed from the majority's")
+
+    def _state_for_joiners(self) -> Checkpoint:
+        checkpoint = self._restorer.for_peer()
+        checkpoint[SECTION]["snapshot_unconfirmed"] = bool(self._snapshots and self._snapshots.unconfirmed)
+        return checkpoint
+
+    def _admit(self, checkpoint: Checkpoint | None) -> None:
+        member = self._member
+
+        def heal() -> None:
+            nonlocal checkpoint
+            started = time.monotonic()
+            received = hand_over(member, checkpoint)
+            if received is None:
+                return
+            # Kept, because this replica may be the only one left to heal others before the round is over.
+            checkpoint = received.state
+            self._restore(received.state)
+            member.mark_healed()
+            seconds, view = time.monotonic() - started, member.view
+            self._context.event("healed", donor=received.donor, bytes=received.bytes, seconds=seconds)
+            say(
+                f"step {self._context.trainer.global_step}: replica {member.seat.slot} healed from replica "
+                f"{received.donor} ({describe_bytes(received.bytes)} in {seconds:.2f} s); "
+                f"{len(view.seats)} of {self._context.size}"
+            )
+
+        member.gather("the admission of joiners", heal, admitting=True)
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        self._restorer.restore(checkpoint)
+        self._context.trainer.should_stop = checkpoint[SECTION]["should_stop"]
+        self._audited_step = self._context.trainer.global_step
+        if self._snapshots:
+            self._snapshots.unconfirmed = checkpoint[SECTION]["snapshot_unconfirmed"]

@@ -1,0 +1,122 @@
+"""Lightning's validation and test loop, sharded over the live members."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from lightning.pytorch.loops import _EvaluationLoop
+from lightning.pytorch.loops.utilities import _no_grad_context, _select_data_fetcher
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils._pytree import tree_unflatten
+from typing_extensions import override
+
+from lightning_ft.loop.collectives import Collectives
+from lightning_ft.loop.context import Context
+from lightning_ft.loop.loaders import Source, take_sources
+from lightning_ft.loop.logs import SharedResults, Tally
+from lightning_ft.loop.metrics import ShardMetrics, State
+from lightning_ft.loop.sweep import Sweep
+
+_Scores = tuple[Tally, dict[str, State]]
+
+
+def take_over(loop: _EvaluationLoop, context: Context, collectives: Collectives) -> None:
+    loop.__class__ = _Evaluation
+    vars(loop).update(context=context, collectives=collectives, sources=[])
+    loop._results = SharedResults(False, context, collectives)
+
+
+class _Evaluation(_EvaluationLoop):
+    context: Context
+    collectives: Collectives
+    sources: list[Source]
+    sweep: Sweep[_Scores]
+    metrics: ShardMetrics
+    _results: SharedResults
+
+    @override
+    def setup_data(self) -> None:
+        super().setup_data()
+        self.sources = take_sources(self._combined_loader) or self.sources
+
+    @override
+    def reset(self) -> None:
+        self._has_run = False
+        self._logged_outputs = []
+        self.batch_progress.reset_on_run()
+        self._data_fetcher = _select_data_fetcher(self.trainer, self.trainer.state.stage or RunningStage.VALIDATING)
+
+    @override
+    @_no_grad_context
+    def run(self) -> list[dict[str, Any]]:
+        self.setup_data()
+        if self.skip:
+            return []
+        self.reset()
+        self.sweep = Sweep(self.context, self.collectives)
+        self.sweep.check_streams(self.sources)
+        self.context.reseed("evaluation start", self.trainer.global_step)
+        self.on_run_start()
+        self.metrics = ShardMetrics(self.context)
+        outputs = self.on_run_end()
+        self.context.reseed("after evaluation", self.trainer.global_step)
+        return outputs
+
+    @override
+    def _on_evaluation_epoch_end(self) -> None:
+        """`on_run_end` calls this before any score reaches a logger or a monitoring callback."""
+        self.sweep.run(self._evaluate_loaders, self._end_hooks, self._rewind)
+
+    def _evaluate_loaders(self) -> None:
+        for index in range(len(self.sources) if self._is_sequential else 1):
+            scores = self.sweep.share(index, lambda shard, index=index: self._evaluate_shard(index, shard))  # type: ignore[misc]
+            several = self._is_sequential and len(self.sources) > 1
+            self._results.dataloader_idx = index if several else None
+            self._results.apply([tally for tally, _ in scores])
+            self.metrics.apply([states for _, states in scores])
+            self._results.agree_on_hook_values(f"the values of evaluation loader {index}")
+            self._store_dataloader_outputs()
+        self._has_run = not self.trainer.sanity_checking
+        self.trainer._logger_connector._evaluation_epoch_end()
+
+    def _evaluate_shard(self, index: int, shard: int) -> _Scores:
+        scores: _Scores = ({}, {})
+        with self._results.tallying(scores[0]), self.metrics.recording(shard, scores[1]):
+            for position, batch in enumerate(self._batches(index, shard)):
+                self.sweep.enter_batch(index, position, shard)
+                self.batch_progress.is_last_batch = position + 1 == self.max_batches[index]
+                self._evaluation_step(batch, position, index, None)
+        return scores
+
+    def _batches(self, index: int, shard: int) -> Iterator[Any]:
+        def limited(leaf: int) -> Iterator[Any]:
+            limit = self.max_batches[leaf]
+            batches = self.sweep.batches(self.sources[leaf], leaf, shard)
+            return itertools.islice(batches, None if math.isinf(limit) else int(limit))
+
+        if self._is_sequential or self._combined_loader is None:
+            return limited(index)
+        leaves = [_Reiterable(limited, leaf) for leaf in range(len(self.sources))]
+        combined = CombinedLoader(leaves, self._combined_loader._mode)
+        spec = self._combined_loader._spec
+        return (tree_unflatten(parts, spec) for parts, _, _ in combined)
+
+    def _end_hooks(self) -> None:
+        super()._on_evaluation_epoch_end()
+        self._results.agree_on_hook_values("the end of evaluation")
+        self.trainer._logger_connector.on_epoch_end()
+
+    def _rewind(self) -> None:
+        self._logged_outputs = []
+        self.trainer._logger_connector.reset_results()
+        self.metrics.rewind()
+
+
+class _Reiterable:
+    def __init__(self, iterate: Any, leaf: int) -> None:
+        self._iterate, self._leaf = iterate, leaf
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._iterate(self._leaf))

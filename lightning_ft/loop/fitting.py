@@ -1,0 +1,110 @@
+"""One replica's course through `fit`: how it starts or joins, and how it ends."""
+
+from collections.abc import Callable
+
+from lightning.fabric.utilities.data import _set_sampler_epoch
+from lightning.pytorch.utilities import CombinedLoader
+
+from lightning_ft.callbacks.snapshot import Snapshot
+from lightning_ft.loop.boundary import Boundary
+from lightning_ft.loop.collectives import Collectives
+from lightning_ft.loop.context import Context
+from lightning_ft.loop.feed import TrainingFeed
+from lightning_ft.loop.leadership import Leadership
+from lightning_ft.loop.loaders import Source
+from lightning_ft.loop.logs import SharedResults
+from lightning_ft.loop.policy import Policy
+from lightning_ft.loop.progress import clear_restart_flags, settle_progress
+from lightning_ft.loop.restoring import Restorer
+from lightning_ft.loop.snapshotting import Snapshots
+from lightning_ft.loop.state import Checkpoint, section_of
+from lightning_ft.loop.steps import Steps
+
+
+class Fitting:
+    def __init__(
+        self,
+        context: Context,
+        collectives: Collectives,
+        leadership: Leadership,
+        snapshot: Snapshot | None,
+        *,
+        restarted: bool,
+        on_started: Callable[[], None],
+    ) -> None:
+        self.context = context
+        self.collectives = collectives
+        self.results = SharedResults(True, context, collectives)
+        self.policy = Policy(context)
+        self.steps = Steps(context, collectives, self.results, self.policy)
+        self.restorer = Restorer(context, collectives, self.results, self.policy, self.steps)
+        self.resumed: Checkpoint | None = None
+        """The checkpoint that a founder starts from, until it is restored."""
+        self._snapshots = Snapshots(context, snapshot) if snapshot else None
+        self._boundary = Boundary(context, self.restorer, self.steps, self._snapshots)
+        self._leadership = leadership
+        self._restarted = restarted
+        self._on_started = on_started
+        self._started = False
+
+    def use_loaders(self, combined: CombinedLoader, sources: list[Source]) -> None:
+        self.steps.feed = TrainingFeed(self.context, combined, sources)
+        if self.steps.feed.has_streams:
+            obstacle = "a training loader that is not a map-style DataLoader with a DistributedSampler"
+            self.policy.rule_out_takeover(obstacle, announce=self._started)
+
+    def set_sampler_epochs(self) -> None:
+        combined = self.context.trainer.fit_loop._combined_loader
+        for loader in combined.flattened if combined else ():
+            _set_sampler_epoch(loader, self.context.trainer.current_epoch)
+
+    def before_loops(self) -> None:
+        trainer = self.context.trainer
+        if not self.context.module.automatic_optimization:
+            self.policy.rule_out_takeover("manual optimisation")
+        clear_restart_flags(trainer.fit_loop)
+        if self.resumed is not None:
+            settle_progress(trainer)
+            section = section_of(self.resumed)
+            # As in Lightning, a user who resumes a run that had stopped early wants it to go on.
+            trainer.should_stop |= section.get("should_stop", False) and (self._restarted or not section["final"])
+
+    def start(self) -> None:
+        """After `on_train_start`. A joiner is healed here, so that nobody waits while it sets up."""
+        context = self.context
+        self.collectives.enter_stage(None)
+        if not context.member.healed:
+            self._started = True
+            self._boundary.join()
+            return
+        self._resume()
+        if self._snapshots:
+            self._snapshots.begin()
+        context.member.gather("the start of training", lambda: None)
+        context.announce(f"fault tolerance: {context.size} replicas; {self.policy.describe()}")
+        if not self._snapshots:
+            context.announce("there is no Snapshot callback, so the run cannot survive the loss of all its replicas")
+        context.vitals.step = context.trainer.global_step
+        self._started = True
+        self._on_started()
+
+    def between_steps(self) -> None:
+        self._boundary.cross()
+        self._leadership.between_steps()
+
+    def finish(self) -> None:
+        self._boundary.finish()
+        if self.steps.dropped:
+            self.context.announce(f"{self.steps.dropped} batches of lost replicas were dropped; see the event log")
+
+    def after_loops(self) -> None:
+        """If there was nothing left to train, the caller still gets all that the checkpoint holds."""
+        if not self._started and self.context.trainer.train_dataloader is not None:
+            self._resume()
+
+    def _resume(self) -> None:
+        checkpoint, self.resumed = self.resumed, None
+        if checkpoint is not None:
+            self.restorer.restore(checkpoint)
+            if notice := self.restorer.lapsed_promises(checkpoint):
+                self.context.announce(f"step {self.context.trainer.global_step}: {notice}")

@@ -1,0 +1,106 @@
+"""Where a step commits: the members' gradients are reduced, and all agree that all hold the result."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from torch import Tensor
+
+from lightning_ft.collectives.buckets import Buckets
+from lightning_ft.collectives.reduction import Block, PartialSums, Reducer
+from lightning_ft.errors import CollectiveMismatch
+from lightning_ft.loop.context import Context
+
+T = TypeVar("T")
+
+_MOST_LAYOUTS = 4
+"""A GAN alternates between a few sets of trainable parameters, and each keeps its buffers."""
+
+
+@dataclass
+class _Layout:
+    buckets: Buckets
+    sums: PartialSums
+    reducer: Reducer | None = None
+    reducer_view: int = -1
+
+
+@dataclass(frozen=True)
+class _Offer(Generic[T]):
+    signature: str
+    blocks: list[Block]
+    used: int
+    weight: int
+    notes: T
+
+
+class Gradients:
+    def __init__(self, context: Context, *, ordered: bool) -> None:
+        self._context = context
+        self._ordered = ordered
+        self._layouts: dict[tuple[object, ...], _Layout] = {}
+        self._layout: _Layout | None = None
+        self._used = 0
+        self._weight = 0
+
+    def __contains__(self, shard: int) -> bool:
+        return self._layout is not None and shard in self._layout.sums
+
+    def bank(self, shard: int, weight: int = 1) -> None:
+        """Sets the parameters' gradients aside as those of `shard`. `weight` says how many shards' worth they are."""
+        layout = self._layout = self._layout or self._current_layout()
+
+        def fill(flats: list[Tensor]) -> None:
+            self._used |= layout.buckets.pack(flats, 1 / self._context.size)
+
+        layout.sums.add(shard, fill)
+        self._weight += weight
+
+    def commit(self, purpose: str, prepare: Callable[[], T]) -> dict[int, T]:
+        """Leaves the mean of all banked gradients in the parameters, and returns each member's notes.
+
+        `prepare` runs once for each view in which this is attempted: it may bank more, and returns the notes.
+        """
+        member, size, layout = self._context.member, self._context.size, self._layout
+        if layout is None:
+            raise RuntimeError("No gradient has been banked.")
+
+        def attempt() -> tuple[dict[int, _Offer[T]], list[Tensor]]:
+            notes = prepare()
+            blocks = dict(layout.sums.blocks)
+            own = _Offer(layout.buckets.signature, sorted(blocks), self._used, self._weight, notes)
+            offers = member.exchange(purpose, own)
+            if others := [slot for slot, offer in offers.items() if offer.signature != own.signature]:
+                raise CollectiveMismatch(
+                    f"At {purpose}, replicas {others} train other parameters than replica {member.seat.slot}. "
+                    "Every replica must freeze and unfreeze the same ones."
+                )
+            if layout.reducer is None or layout.reducer_view != member.view.number:
+                layout.reducer = Reducer(layout.buckets.allocate(), ordered=self._ordered)
+                layout.reducer_view = member.view.number
+            reducer, holdings = layout.reducer, [offer.blocks for offer in offers.values()]
+            member.run(lambda channel: reducer.reduce(channel, size, blocks, holdings))
+            return offers, reducer.totals
+
+        offers, totals = member.commit(f"the agreement on {purpose}", attempt)
+        used, weight = 0, 0
+        for offer in offers.values():
+            used, weight = used | offer.used, weight + offer.weight
+        if weight != size:
+            for total in totals:
+                total.mul_(size / weight)
+        layout.buckets.install(totals, used)
+        layout.sums.clear()
+        self._layout, self._used, self._weight = None, 0, 0
+        return {slot: offer.notes for slot, offer in offers.items()}
+
+    def _current_layout(self) -> _Layout:
+        parameters = [parameter for parameter in self._context.module.parameters() if parameter.requires_grad]
+        key = tuple((id(parameter), parameter.shape, parameter.dtype) for parameter in parameters)
+        layout = self._layouts.pop(key, None)
+        if layout is None:
+            buckets = Buckets(parameters)
+            layout = _Layout(buckets, PartialSums(self._context.size, buckets.allocate))
+        kept = 0 if self._context.module.automatic_optimization else _MOST_LAYOUTS - 1
+        self._layouts = dict(list(self._layouts.items())[-kept:] if kept else []) | {key: layout}
+        return layout

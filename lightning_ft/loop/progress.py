@@ -1,0 +1,53 @@
+"""Brings Lightning's progress counters to a step boundary, from wherever a checkpoint was taken.
+
+Lightning's own restart logic skips or repeats hooks, validations and samples depending on that place, so it is
+switched off, and the loops go on as if they had never stopped.
+"""
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.loops.loop import _Loop
+
+
+def settle_progress(trainer: Trainer) -> bool:
+    """Call it after the loops' state is loaded. Returns whether the current epoch has begun."""
+    fit_loop = trainer.fit_loop
+    clear_restart_flags(fit_loop)
+    epochs, batches = fit_loop.epoch_progress, fit_loop.epoch_loop.batch_progress
+    begun = max(epochs.current.started, epochs.current.processed)
+    done = batches.current.processed
+    ran_out = batches.is_last_batch and done == batches.current.ready
+    in_epoch = begun > 0 and not ran_out and (done > 0 or begun > epochs.current.processed)
+    set_epoch(trainer, begun - in_epoch, begun=in_epoch)
+    for tracker in (batches.current, batches.total):
+        tracker.ready = tracker.started = tracker.completed = tracker.processed
+    if in_epoch:
+        batches.is_last_batch = False
+    if trainer.lightning_module.automatic_optimization:
+        fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
+    else:
+        fit_loop.epoch_loop._batches_that_stepped = batches.total.processed
+    return in_epoch
+
+
+def set_epoch(trainer: Trainer, epoch: int, *, begun: bool) -> None:
+    for tracker in (trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_progress.total):
+        tracker.ready = tracker.started = epoch + begun  # type: ignore[attr-defined]
+        tracker.processed = tracker.completed = epoch  # type: ignore[attr-defined]
+
+
+def move_within_epoch(trainer: Trainer, position: int) -> None:
+    batches = trainer.fit_loop.epoch_loop.batch_progress
+    distance = position - batches.current.ready
+    for tracker in (batches.current, batches.total):
+        for counter in ("ready", "started", "processed", "completed"):
+            setattr(tracker, counter, getattr(tracker, counter) + distance)
+
+
+def clear_restart_flags(loop: _Loop) -> None:
+    # The public `restarting = False` stays True when max_steps is set.
+    loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
+    if hasattr(loop, "reset_restart_stage"):
+        loop.reset_restart_stage()
+    for inner in vars(loop).values():
+        if isinstance(inner, _Loop):
+            clear_restart_flags(inner)

@@ -1,0 +1,85 @@
+"""What we cannot run correctly, refused with the reason and the way round."""
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, OnExceptionCheckpoint
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import distributed, nn
+from torch.optim import LBFGS
+
+from lightning_ft.errors import ConfigurationError
+from lightning_ft.loop.context import callbacks_of
+from lightning_ft.settings import Settings
+
+_REFUSED_CALLBACKS = {
+    OnExceptionCheckpoint: "a replica's exception does not reach the process that holds it. Use Snapshot",
+    BatchSizeFinder: "it restarts the loops, which a joiner cannot follow. Run it on one device beforehand",
+    LearningRateFinder: "it restarts the loops, which a joiner cannot follow. Run it on one device beforehand",
+}
+
+
+def check_trainer(trainer: Trainer, settings: Settings) -> None:
+    """In the supervisor, before any replica starts."""
+    environment = trainer._accelerator_connector.cluster_environment
+    if trainer.strategy.root_device.type != "cpu":
+        raise ConfigurationError(
+            f"FaultTolerantStrategy does not run on {trainer.strategy.root_device.type} devices yet. "
+            "Pass accelerator='cpu', or use strategy='ddp'."
+        )
+    launched_in_plural = not isinstance(environment, LightningEnvironment) and environment.world_size() > 1
+    if trainer.num_nodes > 1 or launched_in_plural or distributed.is_initialized():
+        raise ConfigurationError(
+            "FaultTolerantStrategy starts its own replicas, on one machine for now. Use num_nodes=1, and run the "
+            "script once: not as several tasks of torchrun or srun, and without init_process_group."
+        )
+    if settings.min_replicas > trainer.world_size:
+        raise ConfigurationError(
+            f"min_replicas={settings.min_replicas} is more than the run's {trainer.world_size} replicas. "
+            "Lower it, or raise devices."
+        )
+    if "://" in trainer.default_root_dir:
+        raise ConfigurationError(
+            f"default_root_dir={trainer.default_root_dir!r}: the event log needs a local or mounted folder. "
+            "Give the URL to the logger and to ModelCheckpoint instead."
+        )
+    if getattr(trainer.strategy, "_layer_sync", None) is not None:
+        raise ConfigurationError(_sync_batch_norm("sync_batchnorm=True"))
+    for callback in callbacks_of(trainer):
+        for kind, reason in _REFUSED_CALLBACKS.items():
+            if isinstance(callback, kind):
+                raise ConfigurationError(f"{kind.__name__} cannot work under FaultTolerantStrategy: {reason}.")
+    for step in ("training_step", "validation_step", "test_step", "predict_step"):
+        if is_param_in_hook_signature(getattr(trainer.lightning_module, step), "dataloader_iter", explicit=True):
+            raise ConfigurationError(
+                f"{step}(dataloader_iter) hides which batches it reads, so they cannot be redone. Take `batch`."
+            )
+
+
+def check_module(module: LightningModule) -> None:
+    """In a replica, once the model is complete."""
+    for name, part in module.named_modules():
+        if isinstance(part, nn.SyncBatchNorm):
+            raise ConfigurationError(_sync_batch_norm(f"SyncBatchNorm ({name})"))
+    for name, parameter in module.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise ConfigurationError(f"Parameter {name!r} is lazy. Run one forward pass before fit, as DDP also needs.")
+
+
+def check_optimizers(trainer: Trainer) -> None:
+    own = {id(parameter) for parameter in trainer.lightning_module.parameters()}
+    for optimizer in trainer.optimizers:
+        name = type(optimizer).__name__
+        if isinstance(optimizer, LBFGS):
+            raise ConfigurationError(f"{name} searches along each replica's own loss, so they would drift apart.")
+        if any(id(parameter) not in own for group in optimizer.param_groups for parameter in group["params"]):
+            raise ConfigurationError(
+                f"{name} trains a tensor that is not a parameter of the LightningModule, so it would be neither "
+                "reduced nor healed. Register it as an nn.Parameter, in an nn.ModuleList or nn.ParameterList if need be."
+            )
+
+
+def _sync_batch_norm(subject: str) -> str:
+    return (
+        f"{subject} needs every replica in each forward pass, so a survivor cannot compute a lost one's batch. "
+        "Use BatchNorm or GroupNorm."
+    )

@@ -1,0 +1,96 @@
+"""Which view comes next. Pure functions: the caller owns the clock and all I/O.
+
+A view needs every one of its members for each round, so it stops as soon as one of them is lost or asks for another.
+Its successor is chosen once each member has reported or is known to be dead. Nobody is left out for silence here: the
+supervisor kills a silent replica first, which makes it known to be dead.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from lightning_ft.quorum.views import Report, Seat, Standing, View
+
+
+class Obstacle(Enum):
+    UNCHANGED = "the current view is intact"
+    UNREPORTED = "some replicas have not reported yet"
+    TOO_FEW = "fewer than min_replicas are available"
+    NO_STATE = "no live replica holds the state"
+
+
+@dataclass(frozen=True)
+class Wait:
+    obstacle: Obstacle
+    slots: tuple[int, ...] = ()
+    """Who is awaited."""
+
+
+def next_view(
+    previous: View | None, standings: Sequence[Standing], *, generation: int, min_replicas: int
+) -> View | Wait:
+    """The successor of `previous`, or why there is none yet. `standings` has one entry for each slot, in order."""
+    number = previous.number + 1 if previous else 0
+    if previous is None or previous.generation != generation:
+        return _first_view(number, generation, standings)
+
+    seated = [standings[seat.slot] for seat in previous.seats if standings[seat.slot].seat == seat]
+    survivors = [standing for standing in seated if standing.alive]
+    reports = {s.seat: s.report for s in survivors if s.report and s.report.after_view == previous.number}
+    if not reports and len(survivors) == len(previous.seats):
+        return Wait(Obstacle.UNCHANGED)
+    if len(reports) < len(survivors):
+        return Wait(Obstacle.UNREPORTED, tuple(s.seat.slot for s in survivors if s.seat not in reports))
+
+    holders = {seat: report for seat, report in reports.items() if report.healed}
+    if not holders:
+        return Wait(Obstacle.NO_STATE)
+
+    joiners: list[Seat] = []
+    between_steps = _between_the_same_steps(list(holders.values()))
+    if between_steps:
+        joiners = waiting_joiners(standings)
+        present = {seat.slot for seat in (*holders, *joiners)}
+        if len(present) < min_replicas:
+            return Wait(Obstacle.TOO_FEW, tuple(slot for slot in range(len(standings)) if slot not in present))
+
+    seats = tuple(sorted([*holders, *joiners]))
+    holder_slots = sorted(seat.slot for seat in holders)
+    leader = previous.leader if previous.leader in holder_slots else holder_slots[0]
+    # Within a step a shard stays with whoever may have computed it already, so that no batch is run twice.
+    owners = assign_shards(len(standings), [seat.slot for seat in seats], () if between_steps else previous.owners)
+    return View(number, generation, seats, tuple(seat.slot for seat in joiners), leader, owners)
+
+
+def waiting_joiners(standings: Sequence[Standing]) -> list[Seat]:
+    return [s.seat for s in standings if s.alive and s.report and not s.report.healed]
+
+
+def assign_shards(size: int, slots: Sequence[int], previous: Sequence[int] = ()) -> tuple[int, ...]:
+    """Each live slot computes its own shard. The others keep their previous owner, or go to the least loaded."""
+    live = set(slots)
+    owners = {shard: owner for shard, owner in enumerate(previous) if owner in live} | {slot: slot for slot in slots}
+    load = Counter(owners.values())
+    for shard in range(size):
+        if shard not in owners:
+            # Ties go to the highest slot, since the lowest tends to lead and has more to do.
+            owners[shard] = min(slots, key=lambda slot: (load[slot], -slot))
+            load[owners[shard]] += 1
+    return tuple(owners[shard] for shard in range(size))
+
+
+def _first_view(number: int, generation: int, standings: Sequence[Standing]) -> View | Wait:
+    """The roll call: everyone who is running, or still may, has to answer."""
+    expected = [standing for standing in standings if standing.alive or standing.replaceable]
+    if not expected:
+        return Wait(Obstacle.NO_STATE)
+    if missing := tuple(s.seat.slot for s in expected if not (s.alive and s.report)):
+        return Wait(Obstacle.UNREPORTED, missing)
+    slots = [standing.seat.slot for standing in expected]
+    seats = tuple(standing.seat for standing in expected)
+    return View(number, generation, seats, (), slots[0], assign_shards(len(standings), slots))
+
+
+def _between_the_same_steps(reports: Sequence[Report]) -> bool:
+    return all(report.admitting and report.rounds == reports[0].rounds for report in reports)

@@ -1,0 +1,80 @@
+"""Decides which live replicas are frozen or stalled. Pure: the caller takes the samples and passes the time."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lightning_ft.quorum.views import Seat
+from lightning_ft.settings import Settings
+
+LONGEST_OBSERVED_GAP_S = 0.5
+"""A longer gap between two looks means that the observer itself was away, and the excess does not count."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    responsive: bool
+    """It sent a heartbeat, or the operating system says that it runs (it may just hold the GIL)."""
+    progress: int
+    waiting: bool
+    holds_state: bool
+
+
+@dataclass(frozen=True)
+class Eviction:
+    seat: Seat
+    cause: str
+    stalled: bool
+
+
+@dataclass
+class _Clocks:
+    progress: int = -1
+    silent_s: float = 0.0
+    silent_while_replaceable_s: float = 0.0
+    idle_s: float = 0.0
+    waiting_s: float = 0.0
+
+
+class Watchdog:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._clocks: dict[Seat, _Clocks] = {}
+        self.longest_wait_s = 0.0
+        """For how long some responsive holder of the state has been waiting for another that is not waiting."""
+
+    def observe(self, elapsed_s: float, samples: Mapping[Seat, Sample], *, training: bool) -> list[Eviction]:
+        elapsed_s = min(elapsed_s, LONGEST_OBSERVED_GAP_S)
+        self._clocks = {seat: self._clocks.get(seat) or _Clocks() for seat in samples}
+        holders = [sample for sample in samples.values() if sample.holds_state]
+        state_is_safe = any(holder.responsive for holder in holders)
+        someone_works = any(not holder.waiting for holder in holders)
+        for seat, sample in samples.items():
+            clocks = self._clocks[seat]
+            moved, clocks.progress = sample.progress != clocks.progress, sample.progress
+            clocks.idle_s = 0.0 if moved or sample.waiting else clocks.idle_s + elapsed_s
+            held_up = sample.waiting and sample.holds_state and sample.responsive and someone_works and not moved
+            clocks.waiting_s = clocks.waiting_s + elapsed_s if held_up else 0.0
+            if sample.responsive:
+                clocks.silent_s = clocks.silent_while_replaceable_s = 0.0
+            else:
+                clocks.silent_s += elapsed_s
+                # If the whole job is suspended and woken, its last holders of the state must not be dropped.
+                clocks.silent_while_replaceable_s += elapsed_s if state_is_safe else 0.0
+        self.longest_wait_s = max((clocks.waiting_s for clocks in self._clocks.values()), default=0.0)
+        verdicts = (self._verdict(seat, sample, training) for seat, sample in samples.items())
+        return [eviction for eviction in verdicts if eviction]
+
+    def _verdict(self, seat: Seat, sample: Sample, training: bool) -> Eviction | None:
+        clocks, settings = self._clocks[seat], self._settings
+        if clocks.silent_while_replaceable_s >= settings.heartbeat_timeout or clocks.silent_s >= max(
+            settings.quorum_timeout, settings.heartbeat_timeout
+        ):
+            return Eviction(seat, f"frozen: silent for {clocks.silent_s:.1f} s", stalled=False)
+        if sample.waiting or not sample.responsive:
+            return None
+        if training and sample.holds_state:
+            limit_s, stalled_s = settings.stall_timeout, max(clocks.idle_s, self.longest_wait_s)
+        else:
+            # Starting up takes longer than a step, and a stall_timeout tuned for steps must not prevent it.
+            limit_s, stalled_s = settings.stall_timeout + settings.start_timeout, clocks.idle_s
+        return Eviction(seat, f"stalled for {stalled_s:.1f} s", stalled=True) if stalled_s >= limit_s else None

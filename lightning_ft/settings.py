@@ -1,0 +1,68 @@
+"""The strategy's arguments, checked."""
+
+import signal
+from dataclasses import dataclass
+from typing import Literal
+
+from lightning_ft.errors import ConfigurationError
+
+InitSync = bool | Literal["auto"]
+BatchPolicy = Literal["auto", "fixed", "elastic"]
+Reduction = Literal["auto", "ordered", "native"]
+StartMethod = Literal["auto", "fork", "spawn"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """See `FaultTolerantStrategy` for the meanings. Durations are in seconds."""
+
+    min_replicas: int
+    init_sync: InitSync
+    batch_policy: BatchPolicy
+    reduction: Reduction
+    max_respawns: int
+    heartbeat_timeout: float
+    stall_timeout: float
+    quorum_timeout: float
+    pre_barrier: bool
+    pre_barrier_timeout: float
+    fast_rendezvous: bool
+    stop_signal: int | None
+    start_method: StartMethod
+
+    def __post_init__(self) -> None:
+        check_count("min_replicas", self.min_replicas, least=1)
+        check_count("max_respawns", self.max_respawns, least=0)
+        check_choice("init_sync", self.init_sync, True, False, "auto")
+        check_choice("batch_policy", self.batch_policy, "auto", "fixed", "elastic")
+        check_choice("reduction", self.reduction, "auto", "ordered", "native")
+        check_choice("start_method", self.start_method, "auto", "fork", "spawn")
+        check_choice("pre_barrier", self.pre_barrier, True, False)
+        check_choice("fast_rendezvous", self.fast_rendezvous, True, False)
+        taken = {signal.SIGKILL, signal.SIGSTOP, signal.SIGINT, signal.SIGCHLD}
+        if self.stop_signal is not None and self.stop_signal not in signal.valid_signals() - taken:
+            raise ConfigurationError(
+                f"stop_signal={self.stop_signal!r}: expected None or a signal such as signal.SIGUSR1, other than "
+                "SIGKILL, SIGSTOP, SIGINT and SIGCHLD."
+            )
+
+    @property
+    def start_timeout(self) -> float:
+        """How long a replica may keep the others waiting before the first step."""
+        return self.pre_barrier_timeout if self.pre_barrier else self.quorum_timeout
+
+    @property
+    def transport_timeout(self) -> float:
+        """A backstop for gloo, beyond every deadline that the supervisor enforces with a better message."""
+        return max(self.stall_timeout, self.start_timeout) + self.quorum_timeout
+
+
+def check_count(name: str, value: object, *, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ConfigurationError(f"{name}={value!r}: expected a whole number, {least} or more.")
+
+
+def check_choice(name: str, value: object, *choices: object) -> None:
+    # Comparing types keeps 1 from passing for True.
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        raise ConfigurationError(f"{name}={value!r}: expected one of {', '.join(map(repr, choices))}.")
