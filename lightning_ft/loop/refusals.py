@@ -74,7 +74,7 @@ def check_optimizers(trainer: Trainer) -> None:
         if any(id(parameter) not in own for group in optimizer.param_groups for parameter in group["params"]):
             raise ConfigurationError(
                 f"{name} trains a tensor that is not a parameter of the LightningModule, so it would be neither "
-                "reduced nor healed. Register it as an nn.Parameter, in an nn.ModuleList or nn.ParameterList if need be."
+                "reduced nor healed. Register it as an nn.Parameter of the module."
             )
 
 

@@ -1,6 +1,8 @@
 """The key-value store in which views are decided, and through which their process groups meet."""
 
 import socket
+import threading
+from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -18,8 +20,19 @@ class StoreAddress:
     host: str
     port: int
 
-    def connect(self, timeout: float) -> Store:
-        return TCPStore(self.host, self.port, timeout=timedelta(seconds=timeout), wait_for_workers=False)
+    def connect_in_background(self, timeout: float) -> Future[Store]:
+        """On a daemon thread, because `TCPStore` ignores its timeout when the server is frozen."""
+        client: Future[Store] = Future()
+
+        def connect() -> None:
+            try:
+                limit = timedelta(seconds=timeout)
+                client.set_result(TCPStore(self.host, self.port, timeout=limit, wait_for_workers=False))
+            except Exception as error:
+                client.set_exception(error)
+
+        threading.Thread(target=connect, name="lightning-ft-connect", daemon=True).start()
+        return client
 
 
 class EmbeddedCoordinator:

@@ -8,9 +8,9 @@ Members may learn of a new view at different points of the program. So whatever 
 the outcomes of rounds alone, never on `view`.
 """
 
-import functools
 import threading
 from collections.abc import Callable
+from concurrent import futures
 from dataclasses import dataclass
 from enum import IntFlag
 from typing import Any, TypeVar
@@ -66,7 +66,7 @@ class Member:
         self.after_round: Callable[[], None] = lambda: None
         self._link = link
         self._settings = settings
-        self._connect = functools.cache(functools.partial(store.connect, settings.transport_timeout))
+        self._store = store.connect_in_background(settings.transport_timeout)
         self._healed = healed
         self._view: View | None = None
         self._group: Group | None = None
@@ -182,11 +182,14 @@ class Member:
     def _regroup(self, admitting: bool) -> dict[int, bytes] | None:
         """Moves to the next view. Returns the outcome of the current round if a peer has completed it."""
         previous = self._view
+        if not self._healed:
+            # Connecting includes a reverse DNS lookup that can take seconds, which survivors should not wait for.
+            futures.wait([self._store], timeout=self._settings.quorum_timeout)
         self._link.send(Report(previous.number if previous else -1, self._healed, self._rounds, admitting))
         view = self._await(View)
         self._count_view(previous, view)
         group = Group(
-            self._connect,
+            self._store.result,
             view.store_prefix,
             view.rank_of(self.seat.slot),
             len(view.seats),

@@ -1,17 +1,9 @@
-import ctypes
 from collections.abc import Callable, Iterator
 
 import pytest
 
 from lightning_ft.collectives import flags
 from tests.collectives.processes import Child, StoreServer
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _no_dns() -> None:
-    """Each new `TCPStore` client looks its server's address up in DNS, even on loopback. A lost query costs 5 s."""
-    if configure := getattr(ctypes.CDLL(None), "__nss_configure_lookup", None):
-        configure(b"hosts", b"files")
 
 
 @pytest.fixture(autouse=True)
