@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_ft.data.seeds import derive, reseed
 from lightning_ft.events import EventLog, say
@@ -52,3 +53,10 @@ class Context:
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
     return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def set_logging_rank(rank: int) -> int:
+    """Sets the rank that `rank_zero_only`, and so every logger, goes by. Returns the one before."""
+    before: int = vars(rank_zero_only)["rank"]
+    vars(rank_zero_only)["rank"] = rank
+    return before

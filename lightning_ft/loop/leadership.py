@@ -1,9 +1,8 @@
 """Hands rank zero's duties to a replica when it becomes the leader."""
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_ft.loop.context import Context
+from lightning_ft.loop.context import Context, set_logging_rank
 
 
 def pin_loggers(trainer: Trainer) -> None:
@@ -19,7 +18,7 @@ class Leadership:
         self._continues_logs = continues_logs
         self._leads = False
         # Not the slot: a follower in slot 0 must not pass for rank zero.
-        rank_zero_only.rank = context.slot or context.size
+        set_logging_rank(context.slot or context.size)
         context.member.on_view = self._on_view
 
     def between_steps(self) -> None:
@@ -34,4 +33,4 @@ class Leadership:
     def _on_view(self) -> None:
         if self._context.member.leads and not self._leads:
             self._leads = True
-            rank_zero_only.rank = 0
+            set_logging_rank(0)

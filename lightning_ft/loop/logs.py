@@ -50,7 +50,7 @@ class SharedResults(_ResultCollection):
             self._tally = None
 
     @torch.compiler.disable
-    def log(self, fx: str, name: str, value: Any, **options: Any) -> None:  # type: ignore[override]
+    def log(self, fx: str, name: str, value: Any, **options: Any) -> None:
         synced = options.pop("sync_dist") and not options["rank_zero_only"]
         batch_size = options.pop("batch_size")
         del options["sync_dist_fn"], options["sync_dist_group"]
@@ -113,7 +113,7 @@ class SharedResults(_ResultCollection):
             if first["call"]["reduce_fx"] == "mean":
                 value /= sum(part["weight"] for part in parts) or float("nan")
             result = self._ensure(key, first)
-            result._computed = _like(result, value)
+            result._computed = _like(result, value)  # type: ignore[assignment]
 
     def export(self) -> Tally:
         """The epoch so far, without what is this member's own share of a synced value."""

@@ -4,6 +4,8 @@ Lightning's own restart logic skips or repeats hooks, validations and samples de
 switched off, and the loops go on as if they had never stopped.
 """
 
+from typing import Any
+
 from lightning.pytorch import Trainer
 from lightning.pytorch.loops.loop import _Loop
 
@@ -12,7 +14,8 @@ def settle_progress(trainer: Trainer) -> bool:
     """Call it after the loops' state is loaded. Returns whether the current epoch has begun."""
     fit_loop = trainer.fit_loop
     clear_restart_flags(fit_loop)
-    epochs, batches = fit_loop.epoch_progress, fit_loop.epoch_loop.batch_progress
+    epochs: Any = fit_loop.epoch_progress  # Lightning declares the trackers with two of their four counters.
+    batches: Any = fit_loop.epoch_loop.batch_progress
     begun = max(epochs.current.started, epochs.current.processed)
     done = batches.current.processed
     ran_out = batches.is_last_batch and done == batches.current.ready

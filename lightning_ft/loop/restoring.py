@@ -6,14 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch.trainer import call
-from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_ft.data.backlog import Backlog
 from lightning_ft.data.streams import Bookmark
 from lightning_ft.errors import SnapshotError
 from lightning_ft.loop import state
 from lightning_ft.loop.collectives import Collectives
-from lightning_ft.loop.context import Context
+from lightning_ft.loop.context import Context, set_logging_rank
 from lightning_ft.loop.logs import SharedResults
 from lightning_ft.loop.policy import Policy
 from lightning_ft.loop.progress import move_within_epoch, set_epoch, settle_progress
@@ -104,7 +103,7 @@ class Restorer:
         trainer = self._context.trainer
         fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         train_reload, val_reload = state.section_of(checkpoint).get("loaders_made_in_epochs", (None, None))
-        reloads = bool(trainer.reload_dataloaders_every_n_epochs)
+        reloads = bool(trainer.reload_dataloaders_every_n_epochs)  # type: ignore[attr-defined]
 
         def start_hooks() -> None:
             if reloads and trainer.current_epoch == train_reload:
@@ -113,7 +112,7 @@ class Restorer:
             call._call_lightning_module_hook(trainer, "on_train_epoch_start")
 
         # Loggers have had these epochs' rows.
-        rank, rank_zero_only.rank = rank_zero_only.rank, 1
+        rank = set_logging_rank(1)
         for epoch, step in self.epoch_starts:
             set_epoch(trainer, epoch, begun=True)
             loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
@@ -123,7 +122,7 @@ class Restorer:
                 trainer.validating = True
                 self._reload_loaders(checkpoint, loop.val_loop)
                 trainer.training = True
-        rank_zero_only.rank = rank
+        set_logging_rank(rank)
         trainer._logger_connector.reset_results()
 
     def _reload_loaders(self, checkpoint: Checkpoint, loop: Any) -> None:
