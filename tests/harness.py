@@ -70,6 +70,14 @@ class Net(LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": warm_up, "interval": "step"}}
 
 
+class WithoutNoise(Net):
+    """No dropout, and no bias before BatchNorm, whose gradient is pure rounding noise."""
+
+    def __init__(self):
+        super().__init__(dropout=0)
+        self.layers[0] = nn.Linear(6, 16, bias=False)
+
+
 @dataclass
 class Run:
     trainer: Trainer

@@ -10,7 +10,18 @@ from lightning_ft import Fault, FaultInjector
 from lightning_ft.collectives.channel import Channel, GroupBroken
 from lightning_ft.loop.restoring import Restorer
 from lightning_ft.quorum.member import Member
-from tests.harness import SAMPLES, AwaitReplacements, KillIn, Net, Once, Points, assert_bit_equal, fit, wait_until
+from tests.harness import (
+    SAMPLES,
+    AwaitReplacements,
+    KillIn,
+    Net,
+    Once,
+    Points,
+    WithoutNoise,
+    assert_bit_equal,
+    fit,
+    wait_until,
+)
 
 STEP_5 = "the step of epoch 1, batch 3"
 
@@ -249,13 +260,12 @@ def test_with_loader_workers_and_augmentation(tmp_path, persistent):
 
 
 def test_with_the_native_reduction(tmp_path, capfd):
-    options = {"devices": 4, "precision": "64-true", "max_epochs": 4}
+    options = {"make_model": WithoutNoise, "devices": 4, "precision": "64-true", "max_epochs": 4}
     reference = fit(tmp_path / "reference", **options)
     callbacks = [FaultInjector([Fault(0, 2), Fault(3, 7)]), AwaitReplacements(4, 8)]
     run = fit(tmp_path, strategy={"reduction": "native"}, callbacks=callbacks, **options)
     assert len(run.events("healed")) == 2
-    # The first bias feeds BatchNorm, so its gradient is rounding noise, which Adam magnifies.
-    torch.testing.assert_close(run.model.state_dict(), reference.model.state_dict(), rtol=0, atol=1e-7)
+    torch.testing.assert_close(run.model.state_dict(), reference.model.state_dict(), rtol=0, atol=1e-9)
     assert "reduction: native; bit-exact: no, because" in capfd.readouterr().err
 
 

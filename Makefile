@@ -1,0 +1,44 @@
+# Each target sets up what it needs in a virtual environment first.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The release that the project is tested with. The package itself accepts a range.
+TORCH ?= torch==2.13.0
+OLDEST_LIGHTNING := lightning==2.4.0
+CORE_TESTS := tests/faults tests/test_strategy.py
+
+.PHONY: example test test-oldest lint format benchmark
+
+example: $(VENV)/.installed
+	$(BIN)/python examples/mingpt/train.py faults=kill $(ARGS)
+
+test: $(VENV)/.installed-for-development
+	$(BIN)/python -m pytest $(ARGS)
+
+# The core tests at the other end of the declared range, from a folder that shadows the installed Lightning.
+test-oldest: $(VENV)/.installed-for-development
+	test -d $(VENV)/$(subst ==,-,$(OLDEST_LIGHTNING)) || \
+		$(BIN)/pip install --quiet --no-deps --target $(VENV)/$(subst ==,-,$(OLDEST_LIGHTNING)) $(OLDEST_LIGHTNING)
+	PYTHONPATH=$(abspath $(VENV))/$(subst ==,-,$(OLDEST_LIGHTNING)) $(BIN)/python -m pytest $(CORE_TESTS) $(ARGS)
+
+lint: $(VENV)/.installed-for-development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: $(VENV)/.installed-for-development
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+benchmark: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.recovery $(ARGS)
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed-for-development: $(VENV)/.installed
+	$(BIN)/pip install --quiet --editable '.[test,lint]'
+	touch $@
