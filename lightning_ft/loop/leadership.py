@@ -1,36 +1,82 @@
 """Hands rank zero's duties to a replica when it becomes the leader."""
 
-from lightning.pytorch import Trainer
+import time
+from pathlib import Path
 
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lightning_ft.loop.collectives import Collectives
 from lightning_ft.loop.context import Context, set_logging_rank
+from lightning_ft.loop.duties import loggers
+from lightning_ft.loop.duties.checkpoints import CheckpointRelay, WholeFileIO
+from lightning_ft.loop.duties.progress_bar import ProgressBarRelay
+
+_LAUNCHED_AT = "_lightning_ft_launched_at"
 
 
 def pin_loggers(trainer: Trainer) -> None:
     """Runs in the supervisor before any replica starts, so that whoever leads logs to the same place."""
-    for logger in trainer.loggers:
-        _ = logger.version
+    vars(trainer)[_LAUNCHED_AT] = time.time()
+    loggers.pin(trainer.loggers)
 
 
 class Leadership:
     def __init__(self, context: Context, *, continues_logs: bool) -> None:
         """`continues_logs`: the loggers' folders may hold rows of this very run, from before this replica's time."""
+        trainer, member = context.trainer, context.member
         self._context = context
         self._continues_logs = continues_logs
         self._leads = False
         # Not the slot: a follower in slot 0 must not pass for rank zero.
         set_logging_rank(context.slot or context.size)
-        context.member.on_view = self._on_view
+        self._loggers = [loggers.LoggerRelay(logger, lambda: self._collectives().alone) for logger in trainer.loggers]
+        self._progress_bar = ProgressBarRelay(trainer)
+        self._checkpoints = [callback for callback in context.callbacks if isinstance(callback, ModelCheckpoint)]
+        for callback in self._checkpoints:
+            CheckpointRelay(callback, self._collectives, vars(trainer)[_LAUNCHED_AT]).install()
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            trainer.strategy.checkpoint_io = WholeFileIO()
+        member.on_view, member.before_round, member.after_round = self._on_view, self._before_round, self._after_round
 
     def between_steps(self) -> None:
         """Runs at each step boundary."""
+        self._progress_bar.between_steps()
 
     def flush(self, status: str) -> None:
         """Runs when this replica leaves, or the run is stopped."""
         if self._leads:
-            for logger in self._context.trainer.loggers:
-                logger.finalize(status)
+            self._progress_bar.leave()
+            for logger in self._loggers:
+                logger.leave(status)
 
     def _on_view(self) -> None:
-        if self._context.member.leads and not self._leads:
-            self._leads = True
-            set_logging_rank(0)
+        context, member = self._context, self._context.member
+        if self._leads or not member.leads:
+            return
+        self._leads = True
+        set_logging_rank(0)
+        generation, rounds = member.view.generation, member._rounds
+        fresh = not (self._continues_logs or generation or rounds)
+        may_repeat = bool(generation) or (self._continues_logs and context.trainer.state.fn == TrainerFn.FITTING)
+        events = Path(context.events.path)
+        for index, logger in enumerate(self._loggers):
+            marks = events.with_name(f".{events.stem}.{generation}.{index}.marks")
+            logger.take_over(marks, rounds, self._checkpoints, fresh=fresh, may_repeat=may_repeat)
+        self._progress_bar.take_over()
+
+    def _before_round(self) -> None:
+        if self._leads:
+            rounds, step = self._context.member._rounds, self._context.trainer.fit_loop.epoch_loop._batches_that_stepped
+            for logger in self._loggers:
+                logger.before_round(rounds, step)
+
+    def _after_round(self) -> None:
+        for logger in self._loggers:
+            logger.after_round()
+
+    def _collectives(self) -> Collectives:
+        """The replica is still being made when this object is."""
+        return vars(self._context.trainer.strategy)["_replica"].collectives

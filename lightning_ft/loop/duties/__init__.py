@@ -1,0 +1,1 @@
+"""Rank zero's duties, in a form that another replica can take over at any round."""
