@@ -29,7 +29,7 @@ class Leadership:
         trainer, member = context.trainer, context.member
         self._context = context
         self._continues_logs = continues_logs
-        self._leads = False
+        self._leads = self._resumed = False
         # Not the slot: a follower in slot 0 must not pass for rank zero.
         set_logging_rank(context.slot or context.size)
         self._loggers = [loggers.LoggerRelay(logger, lambda: self._collectives().alone) for logger in trainer.loggers]
@@ -60,22 +60,31 @@ class Leadership:
         set_logging_rank(0)
         generation, rounds = member.view.generation, member._rounds
         fresh = not (self._continues_logs or generation or rounds)
-        may_repeat = bool(generation) or (self._continues_logs and context.trainer.state.fn == TrainerFn.FITTING)
         events = Path(context.events.path)
+        for stale in events.parent.glob(f".{events.stem}.{generation - 1}.*.marks"):
+            stale.unlink()
         for index, logger in enumerate(self._loggers):
             marks = events.with_name(f".{events.stem}.{generation}.{index}.marks")
-            logger.take_over(marks, rounds, self._checkpoints, fresh=fresh, may_repeat=may_repeat)
+            logger.take_over(marks, rounds, self._checkpoints, fresh=fresh, restarted=bool(generation))
         self._progress_bar.take_over()
 
     def _before_round(self) -> None:
         if self._leads:
             rounds, step = self._context.member._rounds, self._context.trainer.fit_loop.epoch_loop._batches_that_stepped
             for logger in self._loggers:
+                if self._resumes() and not self._resumed:
+                    logger.expect_repeats()
                 logger.before_round(rounds, step)
 
     def _after_round(self) -> None:
+        self._resumed = self._resumes()
         for logger in self._loggers:
             logger.after_round()
+
+    def _resumes(self) -> bool:
+        """Known only once Lightning has looked for the checkpoint, which it does after the first rounds."""
+        trainer = self._context.trainer
+        return trainer.ckpt_path is not None and trainer.state.fn == TrainerFn.FITTING
 
     def _collectives(self) -> Collectives:
         """The replica is still being made when this object is."""

@@ -32,16 +32,22 @@ class Continuation:
         self._last_round: int | None = None
         self._unmarked = False
 
-    def take_over(self, rounds: int, *, fresh: bool, may_repeat: bool) -> None:
-        """`may_repeat`: the log may reach beyond where this attempt began, and so hold rows that are yet to come."""
+    def take_over(self, rounds: int, *, fresh: bool, restarted: bool) -> None:
         self._log.open(fresh=fresh)
         position = self._marks.load(rounds)
         if position is not None:
             self._overlap, self._last_round = Overlap(self._log.rows_after(position)), rounds + _ROUNDS_AHEAD
-        elif may_repeat or rounds:
-            self._overlap = Overlap(self._log.rows_after(0), compare_values=True)
-        self._log.skip(self._overlap)
+            self._log.skip(self._overlap)
+        elif restarted or rounds:
+            self.expect_repeats()
         self._flush(rounds)
+
+    def expect_repeats(self) -> None:
+        """The log may reach beyond the step that this attempt began at, and so hold rows that are yet to come."""
+        self._marks.remove()
+        self._overlap, self._last_round = Overlap(self._log.rows_after(0), compare_values=True), None
+        self._log.skip(self._overlap)
+        self._unmarked = True
 
     def before_round(self, rounds: int, step: int, *, dirty: bool) -> None:
         if self._overlap and self._has_caught_up(rounds, step):

@@ -51,16 +51,20 @@ class LoggerRelay:
             intercept(logger, name, functools.partial(self._call, name, getattr(logger, name)))
 
     def take_over(
-        self, marks: Path, rounds: int, checkpoints: list[ModelCheckpoint], *, fresh: bool, may_repeat: bool
+        self, marks: Path, rounds: int, checkpoints: list[ModelCheckpoint], *, fresh: bool, restarted: bool
     ) -> None:
         self._leads = True
         self._unannounced = checkpoints if rounds else []
         if log := _readable(self._logger):
             self._continuation = Continuation(log, marks)
-            self._continuation.take_over(rounds, fresh=fresh, may_repeat=may_repeat)
+            self._continuation.take_over(rounds, fresh=fresh, restarted=restarted)
         kept, self._kept = self._kept, []
         for call in kept:
             call()
+
+    def expect_repeats(self) -> None:
+        if self._continuation:
+            self._continuation.expect_repeats()
 
     def before_round(self, rounds: int, step: int) -> None:
         if self._continuation:

@@ -35,4 +35,5 @@ class Marks:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
+        self._marks = {}
         self._path.unlink(missing_ok=True)

@@ -1,0 +1,106 @@
+"""W&B and MLflow keep one run through every leader. Both stay offline."""
+
+import json
+
+import psutil
+import pytest
+from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
+
+from lightning_ft import Fault, FaultInjector
+from tests.harness import AwaitReplacements, KillIn, Net, fit
+
+
+class Tuned(Net):
+    def __init__(self, dropout=0.0):
+        super().__init__(dropout)
+        self.save_hyperparameters()
+
+
+def faults(root):
+    """The leader in set-up, a follower, and the second leader."""
+    return [KillIn(root, 0, 0, "setup"), KillIn(root, 2, 3), KillIn(root, 1, 7), AwaitReplacements(1, 4)]
+
+
+@pytest.fixture
+def wandb(tmp_path, monkeypatch):
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true", "CONSOLE": "off"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
+    module = pytest.importorskip("wandb")
+    yield module
+    module.teardown()
+
+
+def wandb_records(path):
+    """Records are cut into chunks with a 7-byte header, in blocks of 32 KiB, after the file's own 7-byte header."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, offset, pending = path.read_bytes(), 7, b""
+    while offset + 7 <= len(data):
+        if (room := -offset % 32768) and room < 7:
+            offset += room
+            continue
+        length, kind = int.from_bytes(data[offset + 4 : offset + 6], "little"), data[offset + 6]
+        pending += data[offset + 7 : offset + 7 + length]
+        offset += 7 + length
+        if kind in (1, 4):  # A whole record, or its last chunk.
+            yield Record.FromString(pending)
+            pending = b""
+
+
+def test_wandb_keeps_one_run(tmp_path, wandb):
+    def logged(root, **options):
+        root.mkdir()
+        # Machine statistics and metadata would probe for cloud services and accelerators.
+        settings = wandb.Settings(x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True)
+        logger = WandbLogger(save_dir=root, settings=settings)
+        run = fit(root, Tuned, logger=logger, log_every_n_steps=1, **options)
+        logger.log_metrics({"after_fit": 1.0}, step=12)
+        run_id = logger.version
+        wandb.finish()
+        (file,) = root.glob("wandb/offline-run-*/*.wandb")
+        assert file.name == f"run-{run_id}.wandb"
+        records = list(wandb_records(file))
+        rows = [{i.key or i.nested_key[0]: json.loads(i.value_json) for i in r.history.item} for r in records]
+        assert "dropout" in {item.key for record in records for item in record.config.update}
+        return run, {(row["trainer/global_step"], key) for row in rows for key in row if not key.startswith("_")}
+
+    _, expected = logged(tmp_path / "alone", strategy="auto", devices=1, accumulate_grad_batches=6)
+    assert (11, "val_loss") in expected
+    assert logged(tmp_path / "unharmed")[1] == expected
+    run, rows = logged(tmp_path / "harmed", callbacks=faults(tmp_path))
+    assert len(run.events("lost")) == 3
+    assert rows == expected
+    helpers = psutil.Process().children(recursive=True)
+    assert sum("wandb" in helper.name() for helper in helpers) == 1
+    wandb.teardown()
+    assert not [helper for helper in helpers if helper.is_running() and "wandb" in helper.name()]
+
+
+def test_mlflow_keeps_one_run(tmp_path, monkeypatch):
+    for name in ("MLFLOW_DISABLE_TELEMETRY", "DO_NOT_TRACK", "MLFLOW_ALLOW_FILE_STORE"):
+        monkeypatch.setenv(name, "true")
+    pytest.importorskip("mlflow")
+
+    def logged(root, **options):
+        logger = MLFlowLogger(tracking_uri=f"file:{root}/store", log_model=True)
+        run = fit(root, Tuned, logger=logger, log_every_n_steps=1, enable_checkpointing=True, **options)
+        logger.log_metrics({"after_fit": 1.0}, step=12)
+        client = logger.experiment
+        (stored,) = client.search_runs([logger.experiment_id])
+        assert (stored.info.run_id, stored.info.status) == (logger.run_id, "FINISHED")
+        assert stored.data.params == {"dropout": "0.0"}
+        assert [artifact.path for artifact in client.list_artifacts(logger.run_id)] == ["epoch=2-step=12"]
+        history = [point for key in stored.data.metrics for point in client.get_metric_history(logger.run_id, key)]
+        return run, {(point.step, point.key) for point in history}
+
+    _, expected = logged(tmp_path / "alone", strategy="auto", devices=1, accumulate_grad_batches=6)
+    assert logged(tmp_path / "unharmed")[1] == expected
+    # The last leader has saved no checkpoint itself, and still uploads the one that there is.
+    killer = KillIn(tmp_path, 1, 12, "teardown")
+    callbacks = [FaultInjector([Fault(0, 1, "leave"), Fault(2, 4)]), AwaitReplacements(3, 6), killer]
+    run, rows = logged(tmp_path / "harmed", callbacks=callbacks)
+    assert killer.once.fired
+    assert len({(view["leader"], view["incarnation"]) for view in run.events("view")}) == 3
+    assert rows == expected
