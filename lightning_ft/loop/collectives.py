@@ -7,11 +7,14 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
+from lightning.fabric.utilities.apply_func import convert_to_tensors
+from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.distributed import ReduceOp
 
 from lightning_ft.errors import ConfigurationError, ReplicaFailed
 from lightning_ft.loop.context import Context
+from lightning_ft.loop.gathering import join_collections, join_tensors
 
 T = TypeVar("T")
 
@@ -42,8 +45,11 @@ class Collectives:
         self.transcript = transcript
         self.guard: Callable[[str], None] | None = None
         """Set while a shard is computed, when members make different numbers of calls. It raises, or allows one."""
-        self.required: set[int] = set()
-        """The members without which an outcome would be partial."""
+        self.after_guard: list[Callable[[], None]] = []
+        self.required: Counter[int] = Counter()
+        """The members without which an outcome would be partial, and how many shards each has evaluated."""
+        self.expected: set[int] = set()
+        """The same members, once it is too late to evaluate their shards again."""
         self._context = context
         self.member = context.member
         self._replaying = False
@@ -74,6 +80,8 @@ class Collectives:
             yield
         finally:
             self.guard = None
+            while self.after_guard:
+                self.after_guard.pop()()
 
     def gather(self, call: str, contribute: Callable[[], T]) -> dict[int, T]:
         hook = self._context.module._current_fx_name
@@ -95,7 +103,7 @@ class Collectives:
         return outcome
 
     def require_all_in(self, outcome: dict[int, Any]) -> None:
-        if not self.required <= outcome.keys():
+        if not self.required.keys() <= outcome.keys():
             raise ShardsLost
 
     def barrier(self, name: str | None) -> None:
@@ -111,12 +119,12 @@ class Collectives:
             duty()
 
     def broadcast(self, value: T, source: int) -> T:
-        """Source 0 stands for the leader."""
-        led = self.member.leads
+        """Source 0 stands for the leader. If that has only None, slot 0 speaks: the code may go by `global_rank`."""
+        led, slot = self.member.leads, self._context.slot
 
-        def contribute() -> tuple[T, bool] | None:
-            is_source = self.member.leads if source == 0 else self._context.slot == source
-            return (value, source == 0 and not led) if is_source else None
+        def contribute() -> tuple[bool, bool, T] | None:
+            leads = source == 0 and self.member.leads
+            return (leads, led, value) if leads or slot == source else None
 
         offers = [offer for offer in self.gather("broadcast", contribute).values() if offer is not None]
         if not offers and not self.alone:
@@ -124,8 +132,10 @@ class Collectives:
                 f"broadcast(src={source}) has no source, because replica {source} is lost. Broadcast from 0, which "
                 "stands for whichever replica leads."
             )
-        result, by_successor = offers[0] if offers else (value, False)
-        if by_successor and result is None:
+        if not offers:
+            return value
+        leads, has_led, result = max(offers, key=lambda offer: (offer[2] is not None, offer[0]))
+        if leads and not has_led and result is None:
             self._context.announce(
                 f"step {self._context.trainer.global_step}: the leader was lost during a broadcast, and its "
                 "successor had only None to send"
@@ -134,7 +144,7 @@ class Collectives:
 
     def reduce(self, tensor: Tensor, operation: ReduceOp | str | None) -> Tensor:
         name = _operation_name(operation)
-        values = list(self.gather(f"reduce({name})", tensor.detach).values())
+        values = self._parts(f"reduce({name})", tensor.detach())
         total = functools.reduce(_FOLDS[name], values)
         with torch.no_grad():
             return tensor.copy_(total / len(values) if name in ("mean", "avg") else total)
@@ -142,20 +152,30 @@ class Collectives:
     def all_gather(self, tensor: Tensor, sync_grads: bool) -> Tensor:
         if sync_grads and torch.is_grad_enabled():
             return _AllGatherWithGradients.apply(tensor, self)  # type: ignore[no-any-return,no-untyped-call,unused-ignore]
-        return _join(list(self.gather("all_gather", tensor.detach).values()))
+        return join_tensors(self._parts("all_gather", tensor.detach()))
 
+    def gather_collections_whole(self) -> None:
+        """Lightning gathers tensor by tensor, which cannot pair lists of unequal length. This takes one round."""
+        stock = LightningModule.all_gather
 
-def _join(parts: list[Tensor]) -> Tensor:
-    """One row for each live member. Parts of unequal length, as unpadded or adopted shards give, share one row."""
-    if all(part.shape == parts[0].shape for part in parts):
-        return torch.stack(parts)
-    filled = [part for part in parts if part.numel()] or parts[:1]
-    if any(part.dim() == 0 or part.shape[1:] != filled[0].shape[1:] for part in filled):
-        raise ConfigurationError(
-            f"all_gather got tensors of shapes {[tuple(part.shape) for part in parts]}. They may differ in their "
-            "first dimension only."
-        )
-    return torch.cat(filled).unsqueeze(0)
+        def all_gather(module: LightningModule, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
+            if module is not self._context.module or (sync_grads and torch.is_grad_enabled()):
+                return stock(module, data, group, sync_grads)
+            data = convert_to_tensors(data, device=module.device)
+            return join_collections(data, self._parts("all_gather", data))
+
+        LightningModule.all_gather = all_gather  # type: ignore[method-assign,assignment]
+
+    def _parts(self, call: str, own: T) -> list[T]:
+        outcome = self.gather(call, lambda: own)
+        if missing := sorted(self.expected - outcome.keys()):
+            self.expected = set()
+            self._context.announce(
+                f"step {self._context.trainer.global_step}: {call} in {self._context.module._current_fx_name} lacks "
+                f"what the lost replicas {missing} had collected. Gather in the epoch's end hook, which is repeated "
+                "after a loss"
+            )
+        return list(outcome.values())
 
 
 class _AllGatherWithGradients(torch.autograd.Function):
@@ -165,7 +185,7 @@ class _AllGatherWithGradients(torch.autograd.Function):
         ctx.collectives, ctx.shape = collectives, tensor.shape
         earlier = [part for slot, part in parts.items() if slot < collectives._context.slot]
         ctx.offset = sum(part.numel() for part in earlier)
-        return _join(list(parts.values()))
+        return join_tensors(list(parts.values()))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:

@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning.pytorch.loops import _EvaluationLoop
 from lightning.pytorch.loops.utilities import _no_grad_context, _select_data_fetcher
-from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils._pytree import tree_unflatten
 from typing_extensions import override
@@ -16,7 +16,14 @@ from lightning_ft.loop.collectives import Collectives
 from lightning_ft.loop.context import Context
 from lightning_ft.loop.loaders import Source, take_sources
 from lightning_ft.loop.logs import SharedResults, Tally
-from lightning_ft.loop.metrics import ShardMetrics, State
+from lightning_ft.loop.metric_states import State
+from lightning_ft.loop.metrics import (
+    ShardMetrics,
+    count_inherited_states_once,
+    export_common_states,
+    hold_whole_states,
+    restore_common_states,
+)
 from lightning_ft.loop.sweep import Sweep
 
 _Scores = tuple[Tally, dict[str, State]]
@@ -26,6 +33,8 @@ def take_over(loop: _EvaluationLoop, context: Context, collectives: Collectives)
     loop.__class__ = _Evaluation
     vars(loop).update(context=context, collectives=collectives, sources=[])
     loop._results = SharedResults(False, context, collectives)
+    collectives.gather_collections_whole()
+    count_inherited_states_once(context)
 
 
 class _Evaluation(_EvaluationLoop):
@@ -51,6 +60,7 @@ class _Evaluation(_EvaluationLoop):
     @override
     @_no_grad_context
     def run(self) -> list[dict[str, Any]]:
+        self._catch_up_on_loaders()
         self.setup_data()
         if self.skip:
             return []
@@ -65,9 +75,48 @@ class _Evaluation(_EvaluationLoop):
         return outputs
 
     @override
+    def teardown(self) -> None:
+        super().teardown()
+        hold_whole_states(self.context)
+
+    @override
+    def on_save_checkpoint(self) -> dict[str, Any]:
+        # A checkpoint that is saved in a hook may come just before the metrics are reset.
+        between_steps = self.trainer.state.fn == TrainerFn.FITTING and self.context.module._current_fx_name is None
+        return {"metrics": export_common_states(self.context)} if between_steps and self.trainer.training else {}
+
+    @override
+    def on_load_checkpoint(self, state_dict: dict[str, Any]) -> None:
+        if "metrics" in state_dict:
+            restore_common_states(self.context, state_dict["metrics"])
+
+    @override
     def _on_evaluation_epoch_end(self) -> None:
         """`on_run_end` calls this before any score reaches a logger or a monitoring callback."""
-        self.sweep.run(self._evaluate_loaders, self._end_hooks, self._rewind)
+        restore_results = self._results.remember()
+
+        def rewind() -> None:
+            self._logged_outputs = []
+            restore_results()
+            self.metrics.rewind()
+
+        hook = "on_test_epoch_end" if self.trainer.testing else "on_validation_epoch_end"
+        self.sweep.run(self._evaluate_loaders, hook, lambda: self._results.agree_on_hook_values(hook), rewind)
+        self.trainer._logger_connector.on_epoch_end()
+
+    @override
+    def _on_evaluation_end(self, *args: Any, **kwargs: Any) -> None:
+        with self.sweep.concluded():
+            super()._on_evaluation_end(*args, **kwargs)
+
+    def _catch_up_on_loaders(self) -> None:
+        """Setting loaders up takes rounds, which a joiner that has missed it cannot ask of the others."""
+        own = None if self._combined_loader is None else self._last_val_dl_reload_epoch
+        outcome = self.context.member.gather("the start of evaluation", lambda: own)
+        if own is None and (epochs := [epoch for epoch in outcome.values() if epoch is not None]):
+            with self.collectives.replaying():
+                self.setup_data()
+            self._last_val_dl_reload_epoch = max(epochs)
 
     def _evaluate_loaders(self) -> None:
         for index in range(len(self.sources) if self._is_sequential else 1):
@@ -75,7 +124,7 @@ class _Evaluation(_EvaluationLoop):
             several = self._is_sequential and len(self.sources) > 1
             self._results.dataloader_idx = index if several else None
             self._results.apply([tally for tally, _ in scores])
-            self.metrics.apply([states for _, states in scores])
+            self.metrics.apply([states for _, states in scores], self.sweep.own_shards(index))
             self._results.agree_on_hook_values(f"the values of evaluation loader {index}")
             self._store_dataloader_outputs()
         self._has_run = not self.trainer.sanity_checking
@@ -91,31 +140,29 @@ class _Evaluation(_EvaluationLoop):
         return scores
 
     def _batches(self, index: int, shard: int) -> Iterator[Any]:
-        def limited(leaf: int) -> Iterator[Any]:
+        def limited(leaf: int, shard: int = shard) -> Iterator[Any]:
             limit = self.max_batches[leaf]
             batches = self.sweep.batches(self.sources[leaf], leaf, shard)
             return itertools.islice(batches, None if math.isinf(limit) else int(limit))
 
         if self._is_sequential or self._combined_loader is None:
             return limited(index)
-        leaves = [_Reiterable(limited, leaf) for leaf in range(len(self.sources))]
+
+        def cycled(leaf: int) -> Iterator[Any]:
+            # A loader with nothing for this shard would end the cycle, and with it the others' batches.
+            batches = limited(leaf)
+            first = list(itertools.islice(batches, 1))
+            yield from itertools.chain(first, batches) if first else limited(leaf, 0)
+
+        iterate = cycled if self._combined_loader._mode == "max_size_cycle" else limited
+        leaves = [_Reiterable(iterate, leaf) for leaf in range(len(self.sources))]
         combined = CombinedLoader(leaves, self._combined_loader._mode)
         spec = self._combined_loader._spec
         return (tree_unflatten(parts, spec) for parts, _, _ in combined)
 
-    def _end_hooks(self) -> None:
-        super()._on_evaluation_epoch_end()
-        self._results.agree_on_hook_values("the end of evaluation")
-        self.trainer._logger_connector.on_epoch_end()
-
-    def _rewind(self) -> None:
-        self._logged_outputs = []
-        self.trainer._logger_connector.reset_results()
-        self.metrics.rewind()
-
 
 class _Reiterable:
-    def __init__(self, iterate: Any, leaf: int) -> None:
+    def __init__(self, iterate: Callable[[int], Iterator[Any]], leaf: int) -> None:
         self._iterate, self._leaf = iterate, leaf
 
     def __iter__(self) -> Iterator[Any]:

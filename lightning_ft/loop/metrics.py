@@ -1,28 +1,39 @@
-"""torchmetrics without a default process group: states are combined over the live members, or over the shards."""
+"""torchmetrics without a default process group: states are combined over the live members, or over the shards.
+
+As under DDP, a metric holds what its own member has computed. After an evaluation it also has a note of every shard's
+state, so that its score depends neither on who computed which shard nor on who is still alive.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torchmetrics import Metric
+from torchmetrics.metric import jit_distributed_available
 from torchmetrics.utilities.data import dim_zero_cat
+from torchmetrics.wrappers import Running
 
-from lightning_ft.healing.digests import digest
 from lightning_ft.loop.collectives import Collectives
 from lightning_ft.loop.context import Context
-
-State = tuple[int, dict[str, Any]]
-"""How often a metric was updated, and its states by name."""
-
-_WHOLE = "_lightning_ft_digest_of_whole_state"
+from lightning_ft.loop.metric_states import (
+    State,
+    empty_state,
+    fingerprint,
+    install,
+    is_extremum,
+    merge,
+    note_shards,
+    noted_shards,
+    stacks,
+    state_of,
+)
 
 
 def sync_over_live_members(collectives: Collectives) -> None:
     """Replaces `Metric.sync` in this process, which reaches metrics wherever and whenever they are made."""
-    stock_sync = Metric.sync
+    stock_sync, stock_reset = Metric.sync, Metric.reset
 
     def sync(
         metric: Metric,
@@ -31,78 +42,124 @@ def sync_over_live_members(collectives: Collectives) -> None:
         should_sync: bool = True,
         distributed_available: Callable[..., Any] | None = None,
     ) -> None:
-        if dist_sync_fn is not None or metric._is_synced or not should_sync:
+        available = distributed_available or metric.distributed_available_fn
+        if available is not jit_distributed_available or metric._is_synced or not should_sync:
             stock_sync(metric, dist_sync_fn, process_group, should_sync, distributed_available)
             return
-        if collectives.guard is not None or collectives.alone:
-            return
-        # One round for all states: a death between two would give a numerator and a denominator that do not match.
-        purpose = f"{type(metric).__name__}.compute()"
-        member, own, is_whole = collectives.member, state_of(metric), _is_whole(metric)
-        wholes = [slot for slot, whole in member.gather(purpose, lambda: is_whole).items() if whole]
-        if len(wholes) == len(member.wishes):
-            return
-        states = member.gather(purpose, lambda: own)
-        holders = [states[slot] for slot in wholes if slot in states]
-        if not holders:
-            collectives.require_all_in(states)
-        metric._cache = own[1]
-        _install(metric, (own[0], (holders[0] if holders else merge(metric, list(states.values())))[1]))
-        metric._is_synced = True
+        own = state_of(metric)
+        if collectives.guard is not None:
+            # A later `compute` must not take this member's own value from the cache.
+            collectives.after_guard.append(lambda: setattr(metric, "_computed", None))
+        elif metric._defaults and not collectives.alone:
+            states = _combined(metric, own, collectives)[1]
+            lists = {name for name, f in metric._reductions.items() if f is dim_zero_cat and len(states[name])}
+            install(metric, (own[0], states | {name: dim_zero_cat(states[name]) for name in lists}))
+            if is_extremum(metric):
+                own = (own[0], states)
+        metric._cache, metric._is_synced = own[1], True
+
+    def reset(metric: Metric) -> None:
+        note_shards(metric, None)
+        stock_reset(metric)
 
     Metric.sync = sync  # type: ignore[method-assign,assignment]
+    Metric.reset = reset  # type: ignore[method-assign,assignment]
 
 
-def state_of(metric: Metric) -> State:
-    return metric._update_count, _copied({name: getattr(metric, name) for name in metric._defaults})
-
-
-def merge(metric: Metric, states: Sequence[State]) -> State:
-    states = [state for state in states if state[0]] or states[:1]
-    merged: dict[str, Any] = {}
-    for name, reduction in metric._reductions.items():
-        values = [state[name] for _, state in states]
-        if isinstance(values[0], list):
-            merged[name] = [item for value in values for item in value]
-        elif reduction is dim_zero_cat:
-            merged[name] = dim_zero_cat(values)
-        else:
-            merged[name] = reduction(torch.stack(values)) if callable(reduction) else torch.stack(values)
-    return max(count for count, _ in states), merged
+def _combined(metric: Metric, own: State, collectives: Collectives) -> State:
+    purpose, member, shards = f"{type(metric).__name__}.compute()", collectives.member, noted_shards(metric)
+    if all(member.gather(purpose, lambda: shards is not None).values()) and shards is not None:
+        return merge(metric, shards.values())
+    # One round for all states: a death between two would give a numerator and a denominator that do not match.
+    states = member.gather(purpose, lambda: own)
+    collectives.require_all_in(states)
+    return merge(metric, states.values())
 
 
 class ShardMetrics:
-    """Keeps each evaluation shard's updates apart, so that the score does not depend on who computed it."""
+    """Keeps each evaluation shard's updates apart."""
 
     def __init__(self, context: Context) -> None:
-        self._metrics = {name: metric for name, metric in _find_metrics(context) if _can_go_on_after_merging(metric)}
-        self._at_start = self._states()
+        self._slot = context.slot
+        self._metrics = {name: metric for name, metric in _find_metrics(context) if _is_shared(metric)}
+        self._at_start = self._standing()
 
     @contextmanager
     def recording(self, shard: int, updates: dict[str, State]) -> Iterator[None]:
-        """Shard 0 carries on from the current states, the others start empty. Afterwards all is as before."""
-        before = self._states()
+        """The shard carries on from its own earlier state. Afterwards all is as before."""
+        before, prints = self._standing(), {}
         for name, metric in self._metrics.items():
-            _install(metric, before[name] if shard == 0 else (0, metric._defaults))
+            own, shards = before[name]
+            install(metric, ({self._slot: own} if shards is None else shards).get(shard, empty_state(metric)))
+            prints[name] = fingerprint(metric)
         yield
-        for name, metric in self._metrics.items():
-            if metric._update_count != (before[name][0] if shard == 0 else 0):
-                updates[name] = state_of(metric)
-            _install(metric, before[name])
+        updates |= {name: state_of(m) for name, m in self._metrics.items() if fingerprint(m) != prints[name]}
+        self._return_to(before)
 
-    def apply(self, shards: Sequence[Mapping[str, State]]) -> None:
+    def apply(self, updates: Sequence[Mapping[str, State]], own_shards: Sequence[int]) -> None:
         for name, metric in self._metrics.items():
-            if any(name in updates for updates in shards):
-                states = [shards[0].get(name) or state_of(metric), *(u[name] for u in shards[1:] if name in u)]
-                _install(metric, merge(metric, states))
-                setattr(metric, _WHOLE, _digest(metric))
+            if updated := {shard: states[name] for shard, states in enumerate(updates) if name in states}:
+                shards = {**(noted_shards(metric) or {}), **updated}
+                own = [shards[shard] for shard in own_shards if shard in shards]
+                install(metric, merge(metric, own[:1] if stacks(metric) else own))
+                note_shards(metric, shards)
 
     def rewind(self) -> None:
-        for name, metric in self._metrics.items():
-            _install(metric, self._at_start[name])
+        self._return_to(self._at_start)
 
-    def _states(self) -> dict[str, State]:
-        return {name: state_of(metric) for name, metric in self._metrics.items()}
+    def _standing(self) -> dict[str, tuple[State, Mapping[int, State] | None]]:
+        return {name: (state_of(metric), noted_shards(metric)) for name, metric in self._metrics.items()}
+
+    def _return_to(self, standing: dict[str, tuple[State, Mapping[int, State] | None]]) -> None:
+        for name, (own, shards) in standing.items():
+            install(self._metrics[name], own)
+            note_shards(self._metrics[name], shards)
+
+
+def hold_whole_states(context: Context) -> None:
+    """At the end of a run, since the caller gets one member's objects and may `compute` them."""
+    for _, metric in _find_metrics(context):
+        if (shards := noted_shards(metric)) is not None:
+            install(metric, merge(metric, shards.values()))
+            note_shards(metric, shards)
+
+
+def count_inherited_states_once(context: Context) -> None:
+    """At the start of a run, when every replica has a copy of what the caller's metrics hold."""
+    for _, metric in _find_metrics(context):
+        count, states = state_of(metric)
+        if _is_shared(metric) and not stacks(metric):
+            install(metric, (0, states))
+            inherited = fingerprint(metric)
+            install(metric, empty_state(metric))
+            is_empty = fingerprint(metric) == inherited
+            install(metric, (count, states))
+            note_shards(metric, None if is_empty else {0: (count or 1, states)})
+
+
+def export_common_states(context: Context) -> dict[str, Any]:
+    """What all members hold alike, for a joiner or a snapshot. Plain types only."""
+    common = {}
+    for name, metric in _find_metrics(context):
+        shards = noted_shards(metric)
+        # Members with a cached value skip the round in `compute`, so a joiner has to skip it too.
+        cached = metric._computed if all(isinstance(leaf, Tensor) for leaf in tree_leaves(metric._computed)) else None
+        state = state_of(metric) if is_extremum(metric) and metric.update_called else None
+        if shards is not None or cached is not None or state is not None:
+            common[name] = {"shards": shards, "cached": cached, "state": state}
+    return common
+
+
+def restore_common_states(context: Context, common: Mapping[str, Any]) -> None:
+    for name, metric in _find_metrics(context):
+        metric._computed = None
+        if entry := common.get(name):
+            if (shards := entry["shards"]) is not None:
+                install(metric, shards.get(context.slot, empty_state(metric)))
+                note_shards(metric, shards)
+            elif entry["state"] is not None:
+                install(metric, entry["state"])
+            metric._computed = entry["cached"]
 
 
 def _find_metrics(context: Context) -> Iterator[tuple[str, Metric]]:
@@ -121,27 +178,7 @@ def _find_metrics(context: Context) -> Iterator[tuple[str, Metric]]:
                 yield name, module
 
 
-def _can_go_on_after_merging(metric: Metric) -> bool:
-    """Tensor states with no reduction are stacked, and cannot be updated after that."""
-    mergeable = (isinstance(metric._defaults[name], list) or callable(fx) for name, fx in metric._reductions.items())
-    return metric.sync_on_compute and metric.dist_sync_fn is None and all(mergeable)
-
-
-def _install(metric: Metric, state: State) -> None:
-    metric._update_count, metric._computed = state[0], None
-    for name, value in _copied(state[1]).items():
-        setattr(metric, name, value)
-
-
-def _copied(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: v.detach().clone() if isinstance(v, Tensor) else list(v) for name, v in values.items()}
-
-
-def _is_whole(metric: Metric) -> bool:
-    """Whether the state still is what all shards gave together, which must not be summed again."""
-    return hasattr(metric, _WHOLE) and getattr(metric, _WHOLE) == _digest(metric)
-
-
-def _digest(metric: Metric) -> str:
-    leaves = tree_leaves([getattr(metric, name) for name in metric._defaults])
-    return f"{metric._update_count}/{digest(leaf for leaf in leaves if isinstance(leaf, Tensor))}"
+def _is_shared(metric: Metric) -> bool:
+    """A running window is over a member's own last updates, whichever shards they are from."""
+    syncs = metric.sync_on_compute and metric.distributed_available_fn is jit_distributed_available
+    return syncs and bool(metric._defaults) and not isinstance(metric, Running)

@@ -1,5 +1,6 @@
 """Lightning's prediction loop. Whole batches are dealt out, so the result is that of a single process."""
 
+import functools
 from typing import Any
 
 from lightning.pytorch.callbacks import BasePredictionWriter
@@ -22,6 +23,7 @@ _Outputs = dict[int, Any]
 def take_over(loop: _PredictionLoop, context: Context, collectives: Collectives) -> None:
     loop.__class__ = _Prediction
     vars(loop).update(context=context, collectives=collectives)
+    collectives.gather_collections_whole()
     # Or else Lightning injects a sampler that splits each batch, and wraps the batch sampler.
     vars(context.trainer._data_connector)["_prepare_dataloader"] = lambda loader, **_: loader
 
@@ -53,8 +55,11 @@ class _Prediction(_PredictionLoop):
         def predict_loaders() -> None:
             everything[:] = [self._predict_loader(index) for index in range(len(self.sources))]
 
-        self.sweep.run(predict_loaders, self._end_hooks, rewind=lambda: None)
-        self._on_predict_end()
+        # A replica that is lost before it has written its predictions leaves them to the survivors.
+        written = functools.partial(self.collectives.barrier, "the end of prediction")
+        self.sweep.run(predict_loaders, "on_predict_epoch_end", written, rewind=lambda: None)
+        with self.sweep.concluded():
+            self._on_predict_end()
         self._on_predict_model_train()
         if not self.return_predictions:
             return None
@@ -89,8 +94,3 @@ class _Prediction(_PredictionLoop):
         if at_the_end and self.current_batch_indices != []:
             self.epoch_batch_indices[dataloader_idx].append(self.current_batch_indices)
         return at_the_end
-
-    def _end_hooks(self) -> None:
-        self._on_predict_epoch_end()
-        # A replica that is lost before it has written its predictions leaves them to the survivors.
-        self.collectives.barrier("the end of prediction")
