@@ -14,7 +14,11 @@ from lightning_ft.errors import (
     ReplicasDiverged,
     SnapshotError,
 )
+from lightning_ft.guarded_ddp import GuardedDDPStrategy
+from lightning_ft.namespaces import explain_strategy_names
 from lightning_ft.strategy import FaultTolerantStrategy
+
+explain_strategy_names(FaultTolerantStrategy.strategy_name, GuardedDDPStrategy.strategy_name)
 
 __all__ = [
     "CollectiveMismatch",
@@ -23,6 +27,7 @@ __all__ = [
     "FaultInjector",
     "FaultToleranceError",
     "FaultTolerantStrategy",
+    "GuardedDDPStrategy",
     "InitMismatch",
     "PreBarrierTimeout",
     "QuorumTimeout",

@@ -23,7 +23,7 @@ def connects_lazily(default: bool) -> bool:
 
 @contextmanager
 def rank_as_sequence_number(enable: bool) -> Iterator[None]:
-    """Shows gloo the flag, unless the user has set it. Do not wait for a peer inside this block."""
+    """Shows gloo the flag, unless the user has set it. Other groups, and forks, wait until the block ends."""
     with _turn:
         ours = enable and RANK_AS_SEQUENCE_NUMBER not in os.environ
         if ours:

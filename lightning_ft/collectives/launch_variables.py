@@ -26,12 +26,17 @@ class LaunchVariables:
                 "Start the script with torchrun, or set the variables as for init_method='env://'."
             )
         size = _read_integer("WORLD_SIZE", 1, 2**31 - 1)
-        host = os.environ["MASTER_ADDR"].strip()
+        rank, port = _read_integer("RANK", 0, size - 1), _read_integer("MASTER_PORT", 1, 65535)
+        return cls.of(rank, size, os.environ["MASTER_ADDR"].strip(), port)
+
+    @classmethod
+    def of(cls, rank: int, size: int, host: str, port: int) -> "LaunchVariables":
+        """For launchers that do not set the variables, such as Lightning's own and SLURM."""
         return cls(
-            rank=_read_integer("RANK", 0, size - 1),
+            rank=rank,
             size=size,
             host="127.0.0.1" if host.lower() == "localhost" else host,
-            port=_read_integer("MASTER_PORT", 1, 65535),
+            port=port,
             agent_hosts_store=os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
         )
 

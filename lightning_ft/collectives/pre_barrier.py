@@ -39,10 +39,14 @@ def pre_barrier(timeout: Duration = 300) -> None:
         PreBarrierTimeout: On every rank that is present, at most two seconds after the timeout.
         ConfigurationError: If a variable is missing or wrong, or another program has the port.
     """
-    seconds = min(to_seconds("timeout", timeout), _LONGEST_TIMEOUT_S)
-    launch = LaunchVariables.read()
+    seconds = to_seconds("timeout", timeout)
+    meet(LaunchVariables.read(), seconds, fast=True, setting="the timeout of pre_barrier()")
+
+
+def meet(launch: LaunchVariables, timeout: float, *, fast: bool, setting: str) -> None:
+    """`pre_barrier` for a caller that knows the launch by other means. Errors call the timeout `setting`."""
     if launch.size > 1:
-        _PreBarrier(launch, seconds).meet()
+        _PreBarrier(launch, min(timeout, _LONGEST_TIMEOUT_S), fast, setting).meet()
 
 
 def _barrier(channel: Channel) -> None:
@@ -50,8 +54,10 @@ def _barrier(channel: Channel) -> None:
 
 
 class _PreBarrier:
-    def __init__(self, launch: LaunchVariables, timeout: float) -> None:
+    def __init__(self, launch: LaunchVariables, timeout: float, fast: bool, setting: str) -> None:
         self._launch = launch
+        self._fast = fast
+        self._setting = setting
         self._timeout = timeout
         self._deadline = time.monotonic() + timeout
         self._store_timeout = timedelta(seconds=timeout + _STORE_TIMEOUT_MARGIN_S)
@@ -95,7 +101,14 @@ class _PreBarrier:
                 socket.create_connection((launch.host, launch.port), _PROBE_TIMEOUT_S).close()
                 store = TCPStore(launch.host, launch.port, timeout=self._store_timeout)
                 if time.monotonic() < self._deadline:
-                    call = RollCall(store, launch.rank, launch.size, timeout=self._timeout, deadline=self._deadline)
+                    call = RollCall(
+                        store,
+                        launch.rank,
+                        launch.size,
+                        timeout=self._timeout,
+                        deadline=self._deadline,
+                        setting=self._setting,
+                    )
                     return store, call.attend()
             time.sleep(_RECONNECT_PAUSE_S)
         raise PreBarrierTimeout(self._describe_silent_store())
@@ -139,7 +152,7 @@ class _PreBarrier:
             launch.rank,
             launch.size,
             timeout=remaining_s + _GRACE_S,
-            fast=True,
+            fast=self._fast,
             full_mesh=False,
             host=host,
         )
@@ -170,11 +183,11 @@ class _PreBarrier:
         if launch.agent_hosts_store or launch.rank == 0:
             return (
                 f"The store at {where} did not answer rank {launch.rank} within {self._timeout:g} s.\n"
-                "Check MASTER_ADDR, MASTER_PORT and the launcher's log, or raise the timeout of pre_barrier()."
+                f"Check MASTER_ADDR, MASTER_PORT and the launcher's log, or raise {self._setting}."
             )
         return (
             f"At least 1 of {launch.size} ranks did not arrive within {self._timeout:g} s: 0. "
             f"Present: {launch.rank} (host {socket.gethostname()}). "
             f"Rank 0 hosts the store at {where}, which does not answer, so nothing is known of the others.\n"
-            "Check that rank's log, MASTER_ADDR and MASTER_PORT, or raise the timeout of pre_barrier()."
+            f"Check that rank's log, MASTER_ADDR and MASTER_PORT, or raise {self._setting}."
         )

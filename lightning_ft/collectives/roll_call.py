@@ -24,13 +24,14 @@ class RollCall:
     second time after all have arrived, so that a name left behind by a dead or frozen process does not count.
     """
 
-    def __init__(self, store: Store, rank: int, size: int, *, timeout: float, deadline: float) -> None:
-        """`deadline` is on the clock of `time.monotonic`. `timeout` is only quoted in the error."""
+    def __init__(self, store: Store, rank: int, size: int, *, timeout: float, deadline: float, setting: str) -> None:
+        """`deadline` is on the clock of `time.monotonic`. `timeout` and its name, `setting`, are for the error."""
         self._store = store
         self._rank = rank
         self._size = size
         self._timeout = timeout
         self._deadline = deadline
+        self._setting = setting
 
     def attend(self) -> str:
         """Returns a key prefix that all ranks share and no earlier call has used, or raises `PreBarrierTimeout`."""
@@ -67,7 +68,7 @@ class RollCall:
         if not missing:
             return True
         # The first verdict stands, so every rank raises the same error, and at the same time.
-        ours = describe_absence(missing, hosts, self._timeout, hosts.values(), "the timeout of pre_barrier()")
+        ours = describe_absence(missing, hosts, self._timeout, hosts.values(), self._setting)
         message = self._store.compare_set(verdict, "", ours).decode()
         if message == _START_AGAIN:
             return False
