@@ -40,7 +40,8 @@ def one_line_errors() -> Iterator[None]:
         yield
     except (BadInput, FaultToleranceError, MisconfigurationException, InstantiationException) as error:
         cause = (error.__cause__ or error) if isinstance(error, InstantiationException) else error
-        print(f"error: {cause}", file=sys.stderr, flush=True)
+        if not isinstance(error, SystemExit):  # the library has printed those
+            print(f"error: {cause}", file=sys.stderr, flush=True)
         # A plain SystemExit, since Hydra turns every Exception into status 1, and 75 means "run me again".
         raise SystemExit(error.code if isinstance(error, SystemExit) else 1) from None
 

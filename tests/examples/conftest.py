@@ -18,9 +18,9 @@ from examples.mingpt.folders import register_resolvers
 TEXT = "".join(f"{n} green bottles, hanging on the wall; naïve café.\n" for n in range(100))
 
 
-def run_script(cwd: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
-    """Runs train.py as a user would, and checks that it succeeds and leaves no process behind."""
-    command = [sys.executable, train.__file__, *arguments]
+def run_script(cwd: Path, *arguments: str, script: str = train.__file__) -> subprocess.CompletedProcess[str]:
+    """Runs a script as a user would, and checks that it succeeds and leaves no process behind."""
+    command = [sys.executable, script, *arguments]
     loopback = next(name for name in psutil.net_if_addrs() if name.startswith("lo"))
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "MASTER_ADDR": "127.0.0.1"}
     pipe = subprocess.PIPE

@@ -13,7 +13,7 @@ from examples.mingpt.folders import folder_name, register_resolvers
 from examples.mingpt.model import GPT
 from examples.mingpt.resume import RunIdentity
 from examples.mingpt.train import CONF_DIR, build_trainer
-from lightning_ft import FaultInjector, FaultTolerantStrategy, Snapshot
+from lightning_ft import FaultInjector, FaultTolerantStrategy, GuardedDDPStrategy, Snapshot
 
 LIBRARY_CONF_DIR = Path(lightning_ft.conf.__file__).parent
 CHOICES = sorted(f"{f.parent.name}={f.stem}" for root in (CONF_DIR, LIBRARY_CONF_DIR) for f in root.glob("*/*.yaml"))
@@ -49,11 +49,17 @@ def test_another_app_can_select_the_library_groups(tmp_path: Path, monkeypatch: 
 
 @pytest.mark.parametrize(
     ("file", "target"),
-    [(LIBRARY_CONF_DIR / "strategy/fault_tolerant.yaml", FaultTolerantStrategy), (CONF_DIR / "model/small.yaml", GPT)],
+    [
+        (LIBRARY_CONF_DIR / "strategy/fault_tolerant.yaml", FaultTolerantStrategy),
+        (LIBRARY_CONF_DIR / "strategy/guarded_ddp.yaml", GuardedDDPStrategy),
+        (CONF_DIR / "model/small.yaml", GPT),
+    ],
 )
 def test_configs_repeat_the_constructors_defaults(file: Path, target: type) -> None:
     values = {str(name): value for name, value in dict(OmegaConf.load(file)).items() if name != "_target_"}
     parameters = inspect.signature(target).parameters
+    if target is GuardedDDPStrategy:
+        del values["start_method"]  # an argument of DDPStrategy, whose default does not suit Hydra
     assert values == {name: parameters[name].default for name in values}
 
 

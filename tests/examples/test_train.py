@@ -148,7 +148,9 @@ def test_bad_input_gets_one_line_and_harms_no_snapshot(
     assert {path: path.read_bytes() for path in snapshots.iterdir()} == before
 
 
-def test_a_resumable_error_keeps_its_status(run_here: Run, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_a_resumable_error_keeps_its_status_and_is_not_printed_again(
+    run_here: Run, monkeypatch: pytest.MonkeyPatch, capfd: pytest.CaptureFixture[str]
+) -> None:
     class Unfinished(FaultToleranceError, SystemExit):
         pass
 
@@ -161,3 +163,4 @@ def test_a_resumable_error_keeps_its_status(run_here: Run, monkeypatch: pytest.M
     with pytest.raises(SystemExit) as stopped:
         run_here()
     assert stopped.value.code == 75
+    assert "stopped at step 3" not in capfd.readouterr().err
