@@ -10,6 +10,8 @@ import psutil
 import pytest
 import torch
 
+torch.set_num_threads(1)  # Another package's pytest plugin may have imported torch already.
+
 
 @pytest.fixture(autouse=True)
 def _isolated():

@@ -1,6 +1,6 @@
 """Moves gradients between parameters and flat buffers, one for each dtype."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import torch
 import xxhash
@@ -13,17 +13,17 @@ _ALIGNMENT = 16
 
 
 class Buckets:
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self.parameters = list(parameters)
+    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+        self.parameters = list(parameters.values())
         self._sizes: dict[torch.dtype, int] = {}
         self._places = []
-        for parameter in parameters:
+        for parameter in self.parameters:
             offset = self._sizes.setdefault(parameter.dtype, 0)
             self._sizes[parameter.dtype] += -(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT
             # Optimizers expect a gradient in its parameter's memory format.
             dense = parameter if parameter.is_contiguous() else torch.empty_like(parameter, device="meta")
             self._places.append((list(self._sizes).index(parameter.dtype), parameter.shape, dense.stride(), offset))
-        self.signature = xxhash.xxh3_64_hexdigest(repr((self._sizes, self._places)).encode())
+        self.signature = xxhash.xxh3_64_hexdigest(repr((list(parameters), self._sizes, self._places)).encode())
         """Equal on replicas whose gradients line up."""
 
     def allocate(self) -> list[Tensor]:
@@ -34,7 +34,7 @@ class Buckets:
 
     @torch.no_grad()
     def pack(self, flats: list[Tensor], scale: float) -> int:
-        """Copies the scaled gradients out. Returns a bit for each parameter that has one."""
+        """Moves the scaled gradients out of the parameters. Returns a bit for each parameter that has one."""
         used = 0
         for index, (parameter, view) in enumerate(zip(self.parameters, self.views(flats), strict=True)):
             gradient = parameter.grad
@@ -47,6 +47,7 @@ class Buckets:
                 )
             else:
                 torch.mul(gradient, scale, out=view)
+                parameter.grad = None
                 used |= 1 << index
         return used
 

@@ -66,8 +66,14 @@ class Reducer:
 
     def __init__(self, totals: list[Tensor], *, ordered: bool) -> None:
         self.totals = totals
+        self._own_references = [_references(total) for total in totals]
         self._ordered = ordered
         self._inboxes: dict[tuple[int, int], Tensor] = {}
+
+    @property
+    def totals_are_in_use(self) -> bool:
+        """Whether somebody has kept a view of the last sum, as an optimizer may of the previous gradient."""
+        return [_references(total) for total in self.totals] != self._own_references
 
     def reduce(
         self, channel: Channel, size: int, own: Mapping[Block, list[Tensor]], holdings: Sequence[Sequence[Block]]
@@ -103,6 +109,10 @@ class Reducer:
         if (index, number) not in self._inboxes:
             self._inboxes[index, number] = torch.empty_like(like)
         return self._inboxes[index, number]
+
+
+def _references(tensor: Tensor) -> int:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
 def _sum_into(out: Tensor, size: int, pieces: Mapping[Block, Tensor], disposable: set[Block]) -> None:

@@ -1,10 +1,12 @@
 """The elastic policy's account of batches that a step went without. Every member keeps the same one."""
 
-import math
 from collections.abc import Iterable, Sequence
 
 Window = tuple[int, tuple[int, ...]]
 """A shard, and the positions of the batches that it owed to one optimizer step."""
+
+_GOLDEN_RATIO = 0.6180339887498949
+"""The fractional parts of its multiples are spread evenly over any run of steps."""
 
 
 class Backlog:
@@ -13,7 +15,8 @@ class Backlog:
 
     def share_of(self, slot: int, members: Sequence[int], steps_left: int, turn: int) -> list[Window]:
         """What `slot` makes up in this step, one of `steps_left` in the epoch. `turn` rotates the extra work."""
-        due = self.windows[: math.ceil(len(self.windows) / max(steps_left, 1))]
+        # Rounding the rate up would slow every step of an outage, and rounding it down would leave all to the end.
+        due = self.windows[: int(len(self.windows) / max(steps_left, 1) + turn * _GOLDEN_RATIO % 1)]
         return [window for number, window in enumerate(due) if members[(turn + number) % len(members)] == slot]
 
     def settle(self, made_up: Iterable[Window], missed: Iterable[Window]) -> None:

@@ -117,9 +117,9 @@ class _ShardReader:
             self._pass, self._next_position = current, -1
         return self._orders.plan
 
-    def batch(self, current: Pass, position: int, prefetch: bool) -> Any:
+    def batch(self, current: Pass, position: int) -> Any:
         length = len(self.plan(current))
-        if self._workers is None or not prefetch:
+        if self._workers is None:
             return self._batches[self._orders.order(position)]
         if self._iterator is None or position != self._next_position:
             self._iterator = None  # Ends the old workers before new ones start.
@@ -145,9 +145,9 @@ class ShardedLoader:
     def plan(self, shard: int, current: Pass) -> list[Any]:
         return self._reader(shard).plan(current)
 
-    def batch(self, shard: int, current: Pass, position: int, *, prefetch: bool = True) -> Any:
+    def batch(self, shard: int, current: Pass, position: int) -> Any:
         """A position past the shard's end wraps around, with fresh random numbers."""
-        return self._reader(shard).batch(current, position, prefetch)
+        return self._reader(shard).batch(current, position)
 
     def batches(self, shard: int, current: Pass) -> Iterator[Any]:
         return (self.batch(shard, current, position) for position in range(len(self.plan(shard, current))))

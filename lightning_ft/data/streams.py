@@ -1,15 +1,15 @@
 """Loaders that can only be read from front to back, and only by the replica that built them."""
 
+import copy
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
-
+from lightning_ft.data.fingerprints import fingerprint
 from lightning_ft.data.seeds import derive, reseed, seeded
-from lightning_ft.healing.digests import digest
+
+__all__ = ["END", "Bookmark", "Stream", "fingerprint"]
 
 END: Any = object()
 """Stands for the batch after the last."""
@@ -29,22 +29,32 @@ class _Cursor:
 class Stream:
     """Reads one batch ahead, since the replicas have to know that a batch is the last before they train on it."""
 
-    def __init__(self, loader: Iterable[Any], seed: int) -> None:
+    def __init__(self, loader: Iterable[Any], seed: int, reason: str = "a stream") -> None:
         self.loader = loader
+        self.reason = reason
+        """What keeps this loader from being sharded."""
         self.bookmark: Bookmark | None = None
         """Where the next batch begins. Set it before the first read to spare a stateful loader the way there."""
         self._seed = seed
         self._cursor: _Cursor | None = None
 
-    def batch(self, epoch: int, position: int) -> Any:
+    def batch(self, epoch: int, position: int, *, last: bool = False) -> Any:
+        """Positions must rise within an epoch. With `last`, no batch is read ahead, only to be thrown away.
+
+        A replacement may join after the end of its stream. Its last batch then pads the epoch's final step.
+        """
         cursor = self._cursor
-        if cursor is None or cursor.epoch != epoch or cursor.position > position:
+        if cursor is None or cursor.epoch != epoch:
             cursor = self._cursor = self._open(epoch, position)
         batch = END
         while cursor.position <= position and cursor.upcoming is not END:
-            batch = cursor.upcoming if cursor.position == position else END
+            batch, cursor.upcoming = cursor.upcoming, END
             cursor.position += 1
-            self._read_ahead(cursor)
+            # Only where the next boundary may need it: a loader's state can be slow to get.
+            if cursor.position > position:
+                self._mark(epoch, cursor.position)
+            if not (last and cursor.position > position):
+                self._read_ahead(cursor)
         return batch
 
     @property
@@ -62,31 +72,28 @@ class Stream:
             yield batch
 
     def _open(self, epoch: int, position: int) -> _Cursor:
-        self._cursor, start = None, 0
-        if self.bookmark is not None and self.bookmark[0] == epoch and 0 < self.bookmark[1] <= position:
-            _, start, state = self.bookmark
-            self.loader.load_state_dict(state)  # type: ignore[attr-defined]
+        bookmark = self.bookmark if self._cursor is None else None
+        self._cursor, start = None, 0  # Ends the old workers before new ones start.
         with seeded(derive(self._seed, epoch)):
+            if bookmark is not None and bookmark[:2] <= (epoch, position):
+                self.loader.load_state_dict(copy.deepcopy(bookmark[2]))  # type: ignore[attr-defined]
+                if bookmark[0] == epoch:
+                    start = bookmark[1]
+                else:
+                    # The state takes effect in an iterator. What outlasts that one carries over into this epoch.
+                    iter(self.loader)
+                    reseed(derive(self._seed, epoch))
             cursor = _Cursor(epoch, start, iter(self.loader))
         self._read_ahead(cursor)
         return cursor
 
     def _read_ahead(self, cursor: _Cursor) -> None:
-        if hasattr(self.loader, "state_dict") and hasattr(self.loader, "load_state_dict"):
-            self.bookmark = (cursor.epoch, cursor.position, self.loader.state_dict())
         reseed(derive(self._seed, cursor.epoch, cursor.position))
         cursor.upcoming = next(cursor.iterator, END)
+        if cursor.upcoming is END:
+            self._mark(cursor.epoch + 1, 0)
 
-
-def fingerprint(batch: Any) -> str | None:
-    """Equal for equal batches. None if the batch holds nothing that can be compared."""
-    leaves = [leaf for part in tree_leaves(batch) for leaf in _opened(part)]
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    plain = [leaf.tolist() if hasattr(leaf, "__array__") else leaf for leaf in leaves if not isinstance(leaf, Tensor)]
-    plain = [leaf for leaf in plain if isinstance(leaf, str | bytes | int | float | list)]
-    return f"{digest(tensors)}{derive(0, repr(plain))}" if tensors or plain else None
-
-
-def _opened(value: Any) -> list[Any]:
-    """Looks one level into a batch class of the user's own."""
-    return [value] if isinstance(value, Tensor) or not hasattr(value, "__dict__") else tree_leaves(vars(value))
+    def _mark(self, epoch: int, position: int) -> None:
+        if hasattr(self.loader, "state_dict") and hasattr(self.loader, "load_state_dict"):
+            # A copy, since the state may hold a list that reading ahead changes.
+            self.bookmark = (epoch, position, copy.deepcopy(self.loader.state_dict()))

@@ -3,6 +3,7 @@
 import sys
 import warnings
 from types import FrameType
+from typing import Any
 
 import torch.distributed as dist
 
@@ -12,22 +13,27 @@ _AWARE = ("torch", "lightning", "lightning_ft", "lightning_utilities", "torchmet
 
 def warn_when_asked() -> None:
     """`get_rank() if is_initialized() else 0` takes every replica for rank 0 without any error."""
-    stock, warned = dist.is_initialized, set[tuple[str, int]]()
+    # `is_initialized` reads this property, under whichever name it was imported, and torch.compile still knows it.
+    owner: Any = type(dist.GroupMember)
+    stock, warned = owner.WORLD, set[tuple[str, int]]()
 
-    def is_initialized() -> bool:
+    def world(cls: type) -> object:
         caller = sys._getframe(1)
+        if caller.f_code is dist.is_initialized.__code__ and caller.f_back is not None:
+            caller = caller.f_back
         place = (caller.f_code.co_filename, caller.f_lineno)
         if place not in warned and _is_unaware(caller):
             warned.add(place)
-            warnings.warn(
+            warnings.warn_explicit(
                 f"{place[0]}:{place[1]} asks for the default process group, and FaultTolerantStrategy has none, so "
                 "this code will act as if it ran alone. Use trainer.global_rank and trainer.world_size, or the RANK "
                 "and WORLD_SIZE environment variables, and self.all_gather for collectives.",
-                stacklevel=2,
+                UserWarning,
+                *place,
             )
-        return stock()
+        return stock.fget(cls)
 
-    dist.is_initialized = is_initialized
+    owner.WORLD = property(world, stock.fset)
 
 
 def _is_unaware(frame: FrameType) -> bool:

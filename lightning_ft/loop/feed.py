@@ -6,9 +6,10 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils._pytree import tree_unflatten
 
+from lightning_ft.data.fingerprints import fingerprint
 from lightning_ft.data.seeds import derive
 from lightning_ft.data.shards import Pass, ShardedLoader
-from lightning_ft.data.streams import END, Bookmark, Stream, fingerprint
+from lightning_ft.data.streams import END, Bookmark, Stream
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.loop.context import Context
 from lightning_ft.loop.loaders import Source
@@ -22,12 +23,25 @@ class TrainingFeed:
         self._lengths = [sized_len(source.loader) for source in sources]
         self._streams = [source for source in sources if isinstance(source, Stream)]
         self._compared = False
+        self._length = context.trainer.num_training_batches
         self.done = False
+        self.owing: set[int] = set()
+        """Shards with batches to make up, which stay open whoever owns them."""
         if self._streams and len(sources) > 1 and combined._mode != "min_size":
             raise ConfigurationError(
                 f"Several training loaders in mode {combined._mode!r} must all be map-style DataLoaders with a "
                 "DistributedSampler. To include a stream, use CombinedLoader(..., mode='min_size')."
             )
+
+    @property
+    def length(self) -> float:
+        # StochasticWeightAveraging raises the trainer's count above the loader's.
+        return min(self._length, self._context.trainer.num_training_batches)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why one replica cannot load another's batch."""
+        return self._streams[0].reason if self._streams else None
 
     @property
     def has_streams(self) -> bool:
@@ -52,12 +66,12 @@ class TrainingFeed:
     def keep_shards(self, shards: list[int]) -> None:
         for source in self._sources:
             if isinstance(source, ShardedLoader):
-                source.keep_shards(shards)
+                source.keep_shards([*shards, *self.owing])
 
-    def batch(self, shard: int, position: int, *, prefetch: bool = True) -> Any:
+    def batch(self, shard: int, position: int) -> Any:
         context, epoch = self._context, self._context.trainer.current_epoch
         context.vitals.working_on(evaluating=False, batch=position, shard=shard)
-        parts = [self._part(index, shard, epoch, position, prefetch) for index in range(len(self._sources))]
+        parts = [self._part(index, shard, epoch, position) for index in range(len(self._sources))]
         if any(part is END for part in parts):
             return END
         batch = tree_unflatten(parts, self._combined._spec)
@@ -74,8 +88,8 @@ class TrainingFeed:
         trainer = self._context.trainer
         progress = trainer.fit_loop.epoch_loop.batch_progress
         position = progress.current.ready
-        self.done = position + 1 >= trainer.num_training_batches
-        batch = self.batch(self._context.slot, position) if position < trainer.num_training_batches else END
+        self.done = position + 1 >= self.length
+        batch = self.batch(self._context.slot, position) if position < self.length else END
         if self._streams:
             batch = self._agree_on_end(batch, position)
         if batch is END:
@@ -83,10 +97,10 @@ class TrainingFeed:
             raise StopIteration
         return batch, position, 0
 
-    def _part(self, index: int, shard: int, epoch: int, position: int, prefetch: bool) -> Any:
+    def _part(self, index: int, shard: int, epoch: int, position: int) -> Any:
         source = self._sources[index]
         if isinstance(source, Stream):
-            return source.batch(epoch, position)
+            return source.batch(epoch, position, last=position + 1 >= self.length)
         current = Pass(epoch, derive(self._context.seed, "training data", epoch, index))
         if self._combined._mode == "max_size" and position >= len(source.plan(shard, current)):
             return None
@@ -95,23 +109,30 @@ class TrainingFeed:
                 f"Shard {shard} has {len(source.plan(shard, current))} batches in epoch {epoch}, but its loader's "
                 f"len() says {self._lengths[index]}. The batch sampler must give every rank as many as it says."
             )
-        return source.batch(shard, current, position, prefetch=prefetch)
+        return source.batch(shard, current, position)
 
     def _agree_on_end(self, batch: Any, position: int) -> Any:
         """The epoch ends with the shortest stream, and all have to know that before its last batch."""
         context = self._context
-        compare = position == 0 and not self._compared and batch is not END
+        compare = not self._compared and batch is not END
         own = (batch is not END, all(s.has_more for s in self._streams), fingerprint(batch) if compare else None)
         votes = context.member.gather(f"batch {position} of its stream", lambda: own)
-        self._compared |= position == 0
+        self._compared = True
         prints = [vote[2] for vote in votes.values() if vote[2] is not None]
         if len(prints) == len(votes) > 1 and len(set(prints)) == 1:
             raise ConfigurationError(
                 "Every replica's training loader began with the same batch, so all would train on the same data. "
                 "There is no default process group: split the data by trainer.global_rank and trainer.world_size, or "
-                "by the RANK and WORLD_SIZE environment variables, rather than by torch.distributed.get_rank()."
+                "by the RANK and WORLD_SIZE environment variables, rather than by torch.distributed.get_rank(). "
+                "A stream that draws its samples at random needs the rank in its seed."
             )
         everyone_has_a_batch = all(vote[0] for vote in votes.values())
+        empty = [slot for slot, vote in votes.items() if not vote[0]]
+        if 0 < len(empty) < len(votes) and context.trainer.global_step == 0:
+            raise ConfigurationError(
+                f"The training streams of replicas {empty} are empty, and an epoch ends with the shortest stream, so "
+                "nothing would be trained. Give every replica at least one batch, or use fewer devices."
+            )
         longer = [slot for slot, vote in votes.items() if vote[1 if everyone_has_a_batch else 0]]
         self.done |= len(longer) < len(votes)
         if 0 < len(longer) < len(votes) and context.member.leads:

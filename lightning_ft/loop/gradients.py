@@ -75,7 +75,7 @@ class Gradients:
                     f"At {purpose}, replicas {others} train other parameters than replica {member.seat.slot}. "
                     "Every replica must freeze and unfreeze the same ones."
                 )
-            if layout.reducer is None or layout.reducer_view != member.view.number:
+            if layout.reducer is None or layout.reducer_view != member.view.number or layout.reducer.totals_are_in_use:
                 layout.reducer = Reducer(layout.buckets.allocate(), ordered=self._ordered)
                 layout.reducer_view = member.view.number
             reducer, holdings = layout.reducer, [offer.blocks for offer in offers.values()]
@@ -95,12 +95,18 @@ class Gradients:
         return {slot: offer.notes for slot, offer in offers.items()}
 
     def _current_layout(self) -> _Layout:
-        parameters = [parameter for parameter in self._context.module.parameters() if parameter.requires_grad]
-        key = tuple((id(parameter), parameter.shape, parameter.dtype) for parameter in parameters)
+        module = self._context.module
+        parameters = {
+            name: parameter
+            for name, parameter in module.named_parameters()
+            # One that was frozen since its backward pass is still updated. Under manual optimisation, it is toggled.
+            if parameter.requires_grad or (parameter.grad is not None and module.automatic_optimization)
+        }
+        key = tuple((id(p), p.shape, p.stride(), p.dtype) for p in parameters.values())
         layout = self._layouts.pop(key, None)
         if layout is None:
             buckets = Buckets(parameters)
             layout = _Layout(buckets, PartialSums(self._context.size, buckets.allocate))
-        kept = 0 if self._context.module.automatic_optimization else _MOST_LAYOUTS - 1
+        kept = 0 if module.automatic_optimization else _MOST_LAYOUTS - 1
         self._layouts = dict(list(self._layouts.items())[-kept:] if kept else []) | {key: layout}
         return layout

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from lightning.fabric.utilities.data import _auto_add_worker_init_fn, sized_len
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_ft.data.plans import distributed_sampler_of
+from lightning_ft.data.probe import obstacle_in, probe
 from lightning_ft.data.seeds import derive
 from lightning_ft.data.shards import ShardedLoader, WorkerStart
 from lightning_ft.data.streams import Stream
@@ -39,7 +41,7 @@ class _StandIn:
 
 class Loaders:
     def __init__(self, context: Context, collectives: Collectives) -> None:
-        self.stream_seed = context.seed
+        self.stream_seed = self._inherited_seed = torch.initial_seed()
         self._context = context
         self._collectives = collectives
 
@@ -53,16 +55,20 @@ class Loaders:
                     "replicas. There is no default process group to ask: pass num_replicas=trainer.world_size and "
                     "rank=trainer.global_rank, or leave the sampler to Lightning."
                 )
+            if sampler is not None:
+                own = probe(loader, sampler, self._context.slot)
+                if obstacle := obstacle_in(self._collectives.gather("the probe of a sampler", lambda: own), size):
+                    return self._stream_stand_in(loader, obstacle)
             if sampler is not None or (trainer.predicting and self.deals_out(loader)):
                 self._check_same_everywhere(len(loader), sized_len(loader.dataset))
                 return _StandIn(ShardedLoader(loader, size, padded=trainer.training), len(loader))
-        return self._stream_stand_in(loader)
+        return self._stream_stand_in(loader, "a loader that is not a map-style DataLoader with a DistributedSampler")
 
     def deals_out(self, loader: Any) -> bool:
         """Whether `predict` gets the loader's own batches, rather than those of an injected DistributedSampler."""
         return is_map_style(loader) and self._context.trainer._accelerator_connector.use_distributed_sampler
 
-    def _stream_stand_in(self, loader: Any) -> _StandIn:
+    def _stream_stand_in(self, loader: Any, reason: str) -> _StandIn:
         trainer = self._context.trainer
         if isinstance(loader, DataLoader) and not isinstance(loader.worker_init_fn, WorkerStart):
             if trainer.training:
@@ -75,7 +81,9 @@ class Loaders:
             length = None if None in lengths else min(n for n in lengths if n is not None)
         elif length is not None and not trainer.predicting:
             length = -(-length // self._context.size)
-        return _StandIn(Stream(loader, derive(self.stream_seed, "stream")), length)
+        # Unless a hook has set a seed, it is the run's, which a snapshot restores even to a script that sets none.
+        seed = self._context.seed if self.stream_seed == self._inherited_seed else self.stream_seed
+        return _StandIn(Stream(loader, derive(seed, "stream"), reason), length)
 
     def _check_same_everywhere(self, batches: int, samples: int | None) -> None:
         stage = "training" if self._context.trainer.training else "evaluation"

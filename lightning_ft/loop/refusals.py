@@ -1,7 +1,7 @@
 """What we cannot run correctly, refused with the reason and the way round."""
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, ModelPruning, OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import distributed, nn
@@ -15,6 +15,7 @@ _REFUSED_CALLBACKS = {
     OnExceptionCheckpoint: "a replica's exception does not reach the process that holds it. Use Snapshot",
     BatchSizeFinder: "it restarts the loops, which a joiner cannot follow. Run it on one device beforehand",
     LearningRateFinder: "it restarts the loops, which a joiner cannot follow. Run it on one device beforehand",
+    ModelPruning: "it replaces parameters at the ends of epochs, which a joiner has not seen. Prune between two fits",
 }
 
 
@@ -60,9 +61,13 @@ def check_module(module: LightningModule) -> None:
     for name, part in module.named_modules():
         if isinstance(part, nn.SyncBatchNorm):
             raise ConfigurationError(_sync_batch_norm(f"SyncBatchNorm ({name})"))
-    for name, parameter in module.named_parameters():
-        if nn.parameter.is_lazy(parameter):
-            raise ConfigurationError(f"Parameter {name!r} is lazy. Run one forward pass before fit, as DDP also needs.")
+        if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse and part.weight.requires_grad:
+            raise ConfigurationError(
+                f"{name!r} has sparse gradients, which are not reduced. Build it with sparse=False."
+            )
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise ConfigurationError(f"{name!r} is lazy. Run one forward pass before fit, as DDP also needs.")
 
 
 def check_optimizers(trainer: Trainer) -> None:
@@ -70,7 +75,10 @@ def check_optimizers(trainer: Trainer) -> None:
     for optimizer in trainer.optimizers:
         name = type(optimizer).__name__
         if isinstance(optimizer, LBFGS):
-            raise ConfigurationError(f"{name} searches along each replica's own loss, so they would drift apart.")
+            raise ConfigurationError(
+                f"{name} searches along each replica's own loss, so they would drift apart. Use an optimizer that "
+                "needs only the gradient."
+            )
         if any(id(parameter) not in own for group in optimizer.param_groups for parameter in group["params"]):
             raise ConfigurationError(
                 f"{name} trains a tensor that is not a parameter of the LightningModule, so it would be neither "

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -10,6 +10,7 @@ from lightning.pytorch.trainer import call
 
 from lightning_ft.data.backlog import Backlog, Window
 from lightning_ft.errors import ConfigurationError
+from lightning_ft.loop.backward import AfterBackwardHooks, before_each_update
 from lightning_ft.loop.batch_hooks import BatchStartHooks
 from lightning_ft.loop.buffers import Changes, StepBuffers
 from lightning_ft.loop.collectives import Collectives
@@ -51,17 +52,38 @@ class Steps:
         self._stale_gradients = False
         self._standing_in = False
         self._incomplete: set[int] = set()
+        self._reseeds = 0
+        self._after_backward = AfterBackwardHooks(context, lambda: bool(self.window) and self._reduces_in_backward)
+        before_each_update(context, self._share_random_numbers)
 
     @contextmanager
     def own_batch(self, position: int) -> Iterator[None]:
         if not self.window:
             self._notes, self._buffers = _Notes(), StepBuffers(self._context.module)
             self._stale_gradients = self._context.module.automatic_optimization
-            self._incomplete = set()
+            self._incomplete, self._reseeds = set(), 0
+        elif self._buffers is not None:
+            self._buffers.resume(position)
         self.window.append(position)
         with self._computing(self._context.slot, position):
             yield
         self._context.reseed("after the batch", self._context.trainer.current_epoch, position)
+        if self._buffers is not None and not self._reduces_in_backward:
+            self._buffers.pause()
+
+    @contextmanager
+    def with_agreed_buffers(self) -> Iterator[None]:
+        """For validation between two accumulated batches, when each replica's buffers hold its own shard's changes."""
+        buffers = self._buffers if self.window else None
+        if buffers is None:
+            yield
+            return
+        buffers.resume(self.window[-1] + 1)
+        own = buffers.changes()
+        buffers.undo_batches()
+        yield
+        buffers.rewind(own)
+        buffers.pause()
 
     def after_transfer(self, batch: object) -> None:
         """Lightning has moved a batch to the device. If it is this replica's next, the start hooks come now."""
@@ -94,12 +116,19 @@ class Steps:
             self._gradients.bank(context.slot)
             present = self._gradients.commit(f"a backward pass of {self._name}", lambda: None)
             self._incomplete |= set(range(context.size)) - present.keys()
+            self._share_random_numbers()
+            self._after_backward.release()
+
+    def after_manual_update(self) -> None:
+        """What follows, such as the next optimizer's forward pass, draws this shard's own random numbers again."""
+        self._reseed_within_batch(self._context.slot)
 
     def commit(self) -> None:
         """Ends the step. Lightning never sees a failed one: it is repeated in here until the live members agree."""
         context = self._context
         self._note_buffers(context.slot)
         if context.module.automatic_optimization:
+            self.before_backward()  # In case there was none.
             self._make_up_missed_batches()
             self._gradients.bank(context.slot, weight=1 + len(self._notes.made_up))
             notes = self._gradients.commit(self._name, self._adopt_missing_shards)
@@ -111,8 +140,13 @@ class Steps:
         # Anything random from here on, such as gradient noise, has to be the same everywhere.
         context.reseed("after the step", context.trainer.current_epoch, self.window[-1])
         self.window = []
+        self._after_backward.release()
 
     def end_epoch(self) -> None:
+        if self.window and self._buffers is not None:
+            # The epoch was cut short between accumulated batches, which therefore leave no trace.
+            self._buffers.resume(self.window[-1] + 1)
+            self._buffers.undo_batches()
         self.window, self.expects_own_batch = [], False
         self._report_dropped(self.backlog.give_up(), "the epoch ended")
 
@@ -126,6 +160,15 @@ class Steps:
         tally = self._notes.tallies.setdefault(shard if self._policy.fixed else self._context.slot, {})
         with self._results.tallying(tally), self._collectives.guarded(self._allow_collective):
             yield
+
+    def _share_random_numbers(self) -> None:
+        """A manual update happens inside the batch, and noise that is added to it has to be the same everywhere."""
+        self._reseed_within_batch("all")
+
+    def _reseed_within_batch(self, whose: int | str) -> None:
+        if self.window and not self._context.module.automatic_optimization:
+            self._reseeds += 1
+            self._context.reseed("manual", self._context.trainer.current_epoch, self.window[-1], self._reseeds, whose)
 
     def _allow_collective(self, purpose: str) -> None:
         if self._standing_in:
@@ -149,7 +192,7 @@ class Steps:
         for shard in context.member.view.shards_of(context.slot) if self._policy.fixed else ():
             if shard not in self._gradients:
                 self._stale_gradients = True
-                self._compute_for(shard, tuple(self.window), prefetch=True)
+                self._compute_for(shard, tuple(self.window))
                 self.before_backward()
                 self._gradients.bank(shard)
                 self._note_buffers(shard)
@@ -159,15 +202,15 @@ class Steps:
         if not self.backlog.windows or self._policy.obstacle:
             return
         trainer, member = self._context.trainer, self._context.member
-        steps_left = -(-(int(trainer.num_training_batches) - self.window[0]) // trainer.accumulate_grad_batches)
+        steps_left = -(-(int(self.feed.length) - self.window[0]) // trainer.accumulate_grad_batches)
         if trainer.max_steps != -1:
             steps_left = min(steps_left, trainer.max_steps - trainer.global_step)
         # The last round's members, on which all agree, rather than the view, which some may not have seen yet.
         for window in self.backlog.share_of(member.seat.slot, list(member.wishes), steps_left, trainer.global_step):
-            self._compute_for(*window, prefetch=False)
+            self._compute_for(*window)
             self._notes.made_up.append(window)
 
-    def _compute_for(self, shard: int, positions: tuple[int, ...], *, prefetch: bool) -> None:
+    def _compute_for(self, shard: int, positions: tuple[int, ...]) -> None:
         """Runs forward and backward for another replica's batches, as Lightning would have there."""
         trainer, results = self._context.trainer, self._results
         loop = trainer.fit_loop.epoch_loop
@@ -176,22 +219,30 @@ class Steps:
         if self._buffers is not None:
             self._buffers.rewind({})
         for position in positions:
-            batch = self.feed.batch(shard, position, prefetch=prefetch)
-            batch = trainer.precision_plugin.convert_input(batch)
-            batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
-            batch = call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=0)
-            results.batch, results.batch_size = batch, None
-            if self._policy.hooks_edit_batches or self.batch_hooks.edited:
-                self._context.reseed("before the batch", trainer.current_epoch, position)
-                with self._collectives.guarded(self._allow_collective):
-                    self.batch_hooks.run(batch, position)
-            with torch.enable_grad(), self._computing(shard, position):
+            if self._buffers is not None:
+                self._buffers.replay_hooks(position)
+            batch = self._prepare_batch(shard, position)
+            accumulating = nullcontext() if position == positions[-1] else self.without_reduction()
+            with torch.enable_grad(), self._computing(shard, position), accumulating:
                 output = loop.automatic_optimization._training_step(loop._build_kwargs(OrderedDict(), batch, position))
                 if output.closure_loss is not None and not trainer.fit_loop._skip_backward:
                     call._call_strategy_hook(trainer, "backward", output.closure_loss, trainer.optimizers[0])
         self._standing_in = False
         results.batch, results.batch_size = own_batch
         self._context.vitals.working_on(evaluating=False, batch=self.window[-1], shard=self._context.slot)
+
+    def _prepare_batch(self, shard: int, position: int) -> object:
+        trainer = self._context.trainer
+        # What these hooks log has been counted with this replica's own batch.
+        with self._collectives.guarded(self._allow_collective), self._results.tallying({}):
+            batch = trainer.precision_plugin.convert_input(self.feed.batch(shard, position))
+            batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
+            batch = call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=0)
+            self._results.batch, self._results.batch_size = batch, None
+            if self._policy.hooks_edit_batches or self.batch_hooks.edited:
+                self._context.reseed("before the batch", trainer.current_epoch, position)
+                self.batch_hooks.run(batch, position)
+        return batch
 
     def _take_in(self, notes: list[_Notes]) -> None:
         tallies = dict(sorted((shard, tally) for note in notes for shard, tally in note.tallies.items()))
@@ -210,6 +261,7 @@ class Steps:
         self.backlog.settle((window for note in notes for window in note.made_up), missed)
         if self._policy.obstacle:
             self._report_dropped(self.backlog.give_up(), self._policy.obstacle)
+        self.feed.owing = {shard for shard, _ in self.backlog.windows}
 
     def _report_dropped(self, windows: list[Window], reason: str) -> None:
         count = sum(len(positions) for _, positions in windows)

@@ -29,6 +29,7 @@ def take_over(fit_loop: _FitLoop, fitting: Fitting) -> None:
         loop.__class__ = kind
         vars(loop)["fitting"] = fitting
     epoch_loop._results = fitting.results
+    vars(epoch_loop.val_loop)["run"] = fitting.steps.with_agreed_buffers()(epoch_loop.val_loop.run)
 
 
 class _Fit(_FitLoop):
@@ -152,6 +153,11 @@ class _Manual(_ManualOptimization):
         with self.fitting.steps.own_batch(self.trainer.fit_loop.batch_idx):
             super().advance(kwargs)
         self.fitting.steps.commit()
+
+    @override
+    def _on_after_step(self) -> None:
+        super()._on_after_step()
+        self.fitting.steps.after_manual_update()
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import os
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -49,8 +50,7 @@ def leaders(run):
 
 @pytest.fixture(scope="module")
 def top_two(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(os, "environ", os.environ.copy())
+    with mock.patch.dict(os.environ):
         return saved(fit_saving(tmp_path_factory.mktemp("ddp"), strategy="ddp_fork"))
 
 

@@ -6,6 +6,7 @@ import pickle
 import time
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
@@ -67,8 +68,7 @@ def assert_same_logs(run, reference, lost):
 
 @pytest.fixture(scope="module")
 def unharmed(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(os, "environ", os.environ.copy())
+    with mock.patch.dict(os.environ):
         return fit_logged(tmp_path_factory.mktemp("unharmed")).root
 
 
@@ -103,7 +103,7 @@ def test_logs_survive_a_leader_killed_in_a_hook(tmp_path, unharmed, hook, step):
 
 
 def test_a_successor_that_is_a_round_behind_doubles_no_row(tmp_path, unharmed, monkeypatch):
-    """The leader completes a step and logs it, while the others miss that round's last message. One hears it."""
+    """The leader completes a step and logs it, while its successor misses that round's last message."""
     misses, passed, all_gather = Once(tmp_path), Once(tmp_path), Member._all_gather
     kill = KillIn(tmp_path, 0, 6)
 

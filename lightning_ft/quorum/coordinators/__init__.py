@@ -1,0 +1,1 @@
+"""The key-value stores in which views are decided."""
