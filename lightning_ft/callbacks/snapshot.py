@@ -122,8 +122,11 @@ class Snapshot(Callback):
         self.last_step = step
         self._clock_started = time.monotonic()
 
-    def write(self, checkpoint: dict[str, Any], step: int) -> Path:
-        """Writes and prunes, and returns when the file is durable. One background thread may call it."""
+    def write(self, checkpoint: dict[str, Any], step: int, prune: bool = True) -> Path:
+        """Returns when the file is durable. One background thread may call it.
+
+        With `prune=False` it deletes nothing, and any number of replicas may write the same step at once.
+        """
         # Training may have moved on since the dump, so what the checkpoint says of itself comes first.
         state = checkpoint.get("callbacks", {}).get(self.state_key)
         if state is None or (state["run"], state["last_step"]) != (self.run, step):
@@ -136,7 +139,7 @@ class Snapshot(Callback):
             generation=state["generation"],
             step=step,
             revision=state.get("revision", 0),
-            keep=self.keep,
+            keep=self.keep if prune else None,
         )
 
     @override

@@ -52,15 +52,16 @@ class SnapshotFolder:
             ) from error
 
     def write(
-        self, checkpoint: dict[str, Any], *, run: str, generation: int, step: int, keep: int, revision: int = 0
+        self, checkpoint: dict[str, Any], *, run: str, generation: int, step: int, keep: int | None, revision: int = 0
     ) -> Path:
         """Adds a snapshot, then prunes the run's older ones so that `keep` steps remain, counting this one.
 
         At one step and generation, a higher `revision` supersedes a lower one whenever either is written. Among equal
-        revisions, the write that began last wins.
+        revisions, the write that began last wins. With `keep=None` nothing is deleted, not even an abandoned draft.
         """
         label = self._unused_label(Label(step, generation, revision, 0, run))
-        self._remove_abandoned_drafts()  # first, since they may hold the space that we need
+        if keep is not None:
+            self._remove_abandoned_drafts()  # first, since they may hold the space that we need
         try:
             path = self._publish(checkpoint, label)
         except Exception as error:
@@ -69,7 +70,8 @@ class SnapshotFolder:
                 "The earlier snapshots are untouched; remove the cause, and resume from the newest."
             ) from error
         self._known_whole.add(path)
-        self._prune(label, keep)
+        if keep is not None:
+            self._prune(label, keep)
         return path
 
     def _newest(self, wanted: Callable[[Entry], bool]) -> Entry | None:

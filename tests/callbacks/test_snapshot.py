@@ -3,6 +3,7 @@ import pickle
 import resource
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,7 +19,7 @@ from torch.utils.data import DataLoader
 from lightning_ft.callbacks import snapshot as snapshot_module
 from lightning_ft.callbacks.snapshot import Snapshot, latest_snapshot
 from lightning_ft.errors import ConfigurationError, SnapshotError
-from tests.snapshots.processes import gloo_ranks, in_child
+from tests.snapshots.processes import Child, gloo_ranks, in_child
 
 BATCHES = 8
 
@@ -290,6 +291,29 @@ def test_a_former_leaders_late_write_does_not_displace_the_final_snapshot(tmp_pa
 
 
 # Several processes
+
+
+@pytest.mark.parametrize("same_bytes", [True, False])
+def test_replicas_out_of_quorum_write_one_step_at_once_and_delete_nothing(tmp_path, same_bytes):
+    snapshot = Snapshot(tmp_path, keep=1)
+    snapshot.begin(0)
+    earlier = snapshot.write({"step": 1}, 1)
+    abandoned = tmp_path / ".probe.0123456789abcdef.ft-draft"
+    abandoned.touch()
+
+    def write(child):
+        child.receive()
+        return snapshot.write({"step": 2, "writer": same_bytes or os.getpid()}, 2, prune=False)
+
+    with ExitStack() as stack:
+        writers = [stack.enter_context(Child(write)) for _ in range(6)]
+        for writer in writers:
+            writer.send("go")
+        written = {writer.receive() for writer in writers}
+
+    assert set(tmp_path.iterdir()) == {earlier, abandoned, *written}
+    assert {torch.load(path)["step"] for path in written} == {2}
+    assert Path(latest_snapshot(tmp_path)) in written
 
 
 def fit_on_two_nodes(tmp_path, make_callbacks):
