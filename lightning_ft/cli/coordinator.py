@@ -1,0 +1,45 @@
+"""`lightning-ft coordinator`: a coordinator that outlives any training machine."""
+
+import argparse
+import signal
+import time
+from typing import Any
+
+from lightning_ft.quorum.coordinators.sweep import Sweeper
+from lightning_ft.quorum.coordinators.tcp import StoreServer
+from lightning_ft.quorum.coordinators.url import DEFAULT_PORTS, format_endpoint
+
+_SWEEP_EVERY_S = 60.0
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "coordinator",
+        help="serve as the coordinator of any number of runs",
+        description="Serves as the coordinator of any number of runs. It keeps nothing on disk, and trusts all who "
+        "can reach its port.",
+    )
+    parser.add_argument(
+        "--host",
+        default="127.0.0.1",
+        help="the address to listen on; 0.0.0.0 or :: for all (default: %(default)s, this machine only)",
+    )
+    parser.add_argument(
+        "--port", type=int, default=DEFAULT_PORTS["tcp"], help="0 picks a free one (default: %(default)s)"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        server = StoreServer(arguments.host, arguments.port)
+        try:
+            print(f"Listening on tcp://{format_endpoint(server.address)}", flush=True)
+            sweeper = Sweeper(server.store)
+            while True:
+                time.sleep(_SWEEP_EVERY_S)
+                sweeper.sweep(time.monotonic())
+        finally:
+            server.close()
+    except KeyboardInterrupt:
+        return 0
