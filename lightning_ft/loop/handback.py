@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.loop.context import callbacks_of
+from lightning_ft.loop.leadership import logger_pins, point_loggers_at
 from lightning_ft.loop.progress import clear_restart_flags
 from lightning_ft.loop.state import checkpoint_callback_fields, set_checkpoint_callback_fields
 
@@ -66,6 +67,7 @@ class Handback:
             "metrics": (connector._callback_metrics, connector._logged_metrics, connector._progress_bar_metrics),
             "fit_loop": (trainer.fit_loop.state_dict(), trainer.fit_loop.max_batches),
             "checkpoint_callbacks": checkpoint_callback_fields(trainer),
+            "logger_pins": logger_pins(trainer),
             "precision": trainer.precision_plugin.state_dict(),
         }
         stateful = [owner for owner in (*callbacks_of(trainer), datamodule) if owner is not None]
@@ -138,6 +140,7 @@ def unpack(trainer: Trainer, known: list[Any], payload: bytes) -> Any:
         except Exception as error:  # It may need its `setup`, which ran in the replicas only.
             warnings.warn(f"{type(owner).__name__} did not take back its state after the run: {error!r}", stacklevel=1)
     set_checkpoint_callback_fields(trainer, outcome["checkpoint_callbacks"])
+    point_loggers_at(trainer, outcome["logger_pins"])
     return outcome["result"]
 
 

@@ -1,7 +1,9 @@
 """Hands rank zero's duties to a replica when it becomes the leader."""
 
+import secrets
 import time
 from pathlib import Path
+from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -10,17 +12,38 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_ft.loop.collectives import Collectives
 from lightning_ft.loop.context import Context, set_logging_rank
-from lightning_ft.loop.duties import loggers
+from lightning_ft.loop.duties import loggers, pins
 from lightning_ft.loop.duties.checkpoints import CheckpointRelay, WholeFileIO
 from lightning_ft.loop.duties.progress_bar import ProgressBarRelay
+from lightning_ft.loop.duties.saved_config import guard_saved_config
 
-_LAUNCHED_AT = "_lightning_ft_launched_at"
+Pins = dict[str, Any]
+
+_PINS = "_lightning_ft_pins"
 
 
-def pin_loggers(trainer: Trainer) -> None:
-    """Runs in the supervisor before any replica starts, so that whoever leads logs to the same place."""
-    vars(trainer)[_LAUNCHED_AT] = time.time()
-    loggers.pin(trainer.loggers)
+def pin_loggers(trainer: Trainer, *, creates: bool = True) -> None:
+    """Runs in the supervisor before any replica starts, so that whoever leads logs to the same place.
+
+    Only one of a run's supervisors `creates` folders and trackers' runs. The others stop being rank zero for
+    `rank_zero_only`, as under ddp: merely pickling a WandbLogger there would start a run.
+    """
+    set_logging_rank(0 if creates else 1)
+    vars(trainer)[_PINS] = {
+        "run": secrets.token_hex(6),
+        "launched_at_ns": time.time_ns(),
+        "loggers": pins.settle(trainer.loggers, creates=creates),
+    }
+
+
+def logger_pins(trainer: Trainer) -> Pins:
+    """Plain data: the pins that this process has adopted, or else those of its supervisor."""
+    return vars(trainer)[_PINS]
+
+
+def point_loggers_at(trainer: Trainer, shared: Pins) -> None:
+    vars(trainer)[_PINS] = shared
+    pins.point_at(trainer.loggers, shared["loggers"])
 
 
 class Leadership:
@@ -29,17 +52,26 @@ class Leadership:
         trainer, member = context.trainer, context.member
         self._context = context
         self._continues_logs = continues_logs
-        self._leads = self._resumed = False
+        self._leads = self._resumed = self._pinned = False
+        self._first_round: int | None = None
         # Not the slot: a follower in slot 0 must not pass for rank zero.
         set_logging_rank(context.slot or context.size)
         self._loggers = [loggers.LoggerRelay(logger, lambda: self._collectives().alone) for logger in trainer.loggers]
         self._progress_bar = ProgressBarRelay(trainer)
         self._checkpoints = [callback for callback in context.callbacks if isinstance(callback, ModelCheckpoint)]
-        for callback in self._checkpoints:
-            CheckpointRelay(callback, self._collectives, vars(trainer)[_LAUNCHED_AT]).install()
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = WholeFileIO()
         member.on_view, member.before_round, member.after_round = self._on_view, self._before_round, self._after_round
+
+    def adopt_pins(self, shared: Pins) -> None:
+        """Runs once, before set-up, with the same pins in all of a run's replicas. Nobody logs until then."""
+        trainer, member = self._context.trainer, self._context.member
+        point_loggers_at(trainer, shared)
+        self._pinned, self._first_round = True, member._rounds if member.healed else None
+        for callback in self._checkpoints:
+            CheckpointRelay(callback, self._collectives, shared["launched_at_ns"] / 1e9).install()
+        guard_saved_config(trainer, self._collectives, resumes=self._continues_logs)
+        self._on_view()
 
     def between_steps(self) -> None:
         """Runs at each step boundary."""
@@ -54,18 +86,18 @@ class Leadership:
 
     def _on_view(self) -> None:
         context, member = self._context, self._context.member
-        if self._leads or not member.leads:
+        if self._leads or not self._pinned or not member.leads:
             return
         self._leads = True
         set_logging_rank(0)
         generation, rounds = member.view.generation, member._rounds
-        fresh = not (self._continues_logs or generation or rounds)
-        events = Path(context.events.path)
-        for stale in events.parent.glob(f".{events.stem}.{generation - 1}.*.marks"):
-            stale.unlink()
+        first = not generation and rounds == self._first_round
+        folder, run = Path(context.events.path).parent, logger_pins(context.trainer)["run"]
+        for stale in folder.glob(f".{run}.{generation - 1}.*.marks"):
+            stale.unlink(missing_ok=True)
         for index, logger in enumerate(self._loggers):
-            marks = events.with_name(f".{events.stem}.{generation}.{index}.marks")
-            logger.take_over(marks, rounds, self._checkpoints, fresh=fresh, restarted=bool(generation))
+            marks = folder / f".{run}.{generation}.{index}.marks"
+            logger.take_over(marks, rounds, self._checkpoints, fresh=first and not self._continues_logs, first=first)
         self._progress_bar.take_over()
 
     def _before_round(self) -> None:

@@ -21,7 +21,7 @@ from lightning_ft.loop.context import Context, callbacks_of
 from lightning_ft.loop.default_group import warn_when_asked
 from lightning_ft.loop.fitting import Fitting
 from lightning_ft.loop.handback import Handback
-from lightning_ft.loop.leadership import Leadership
+from lightning_ft.loop.leadership import Leadership, logger_pins
 from lightning_ft.loop.loaders import Loaders
 from lightning_ft.loop.metrics import sync_over_live_members
 from lightning_ft.loop.policy import uses_ordered_reduction
@@ -78,6 +78,7 @@ class Replica:
         if member.healed:
             # The pre-barrier: the first view is the roll call, and this is a barrier over its gloo group.
             member.gather("the pre-barrier", lambda: None)
+        self._leadership.adopt_pins(logger_pins(self.context.trainer))
         try:
             result = function()
             member.gather("the end of the run", lambda: None)

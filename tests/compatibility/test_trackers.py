@@ -3,10 +3,10 @@
 import json
 
 import psutil
-import pytest
 from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
 
 from lightning_ft import Fault, FaultInjector
+from tests.compatibility.trackers import wandb_records, wandb_settings
 from tests.harness import AwaitReplacements, KillIn, Net, fit
 
 
@@ -21,40 +21,10 @@ def faults(root):
     return [KillIn(root, 0, 0, "setup"), KillIn(root, 2, 3), KillIn(root, 1, 7), AwaitReplacements(1, 4)]
 
 
-@pytest.fixture
-def wandb(tmp_path, monkeypatch):
-    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true", "CONSOLE": "off"}.items():
-        monkeypatch.setenv(f"WANDB_{name}", value)
-    for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
-        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
-    module = pytest.importorskip("wandb")
-    yield module
-    module.teardown()
-
-
-def wandb_records(path):
-    """Records are cut into chunks with a 7-byte header, in blocks of 32 KiB, after the file's own 7-byte header."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    data, offset, pending = path.read_bytes(), 7, b""
-    while offset + 7 <= len(data):
-        if (room := -offset % 32768) and room < 7:
-            offset += room
-            continue
-        length, kind = int.from_bytes(data[offset + 4 : offset + 6], "little"), data[offset + 6]
-        pending += data[offset + 7 : offset + 7 + length]
-        offset += 7 + length
-        if kind in (1, 4):  # A whole record, or its last chunk.
-            yield Record.FromString(pending)
-            pending = b""
-
-
 def test_wandb_keeps_one_run(tmp_path, wandb):
     def logged(root, **options):
         root.mkdir()
-        # Machine statistics and metadata would probe for cloud services and accelerators.
-        settings = wandb.Settings(x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True)
-        logger = WandbLogger(save_dir=root, settings=settings)
+        logger = WandbLogger(save_dir=root, settings=wandb_settings())
         run = fit(root, Tuned, logger=logger, log_every_n_steps=1, **options)
         logger.log_metrics({"after_fit": 1.0}, step=12)
         run_id = logger.version
@@ -78,11 +48,7 @@ def test_wandb_keeps_one_run(tmp_path, wandb):
     assert not [helper for helper in helpers if helper.is_running() and "wandb" in helper.name()]
 
 
-def test_mlflow_keeps_one_run(tmp_path, monkeypatch):
-    for name in ("MLFLOW_DISABLE_TELEMETRY", "DO_NOT_TRACK", "MLFLOW_ALLOW_FILE_STORE"):
-        monkeypatch.setenv(name, "true")
-    pytest.importorskip("mlflow")
-
+def test_mlflow_keeps_one_run(tmp_path, mlflow):
     def logged(root, **options):
         logger = MLFlowLogger(tracking_uri=f"file:{root}/store", log_model=True)
         run = fit(root, Tuned, logger=logger, log_every_n_steps=1, enable_checkpointing=True, **options)

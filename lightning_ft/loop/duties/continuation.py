@@ -32,13 +32,13 @@ class Continuation:
         self._last_round: int | None = None
         self._unmarked = False
 
-    def take_over(self, rounds: int, *, fresh: bool, restarted: bool) -> None:
+    def take_over(self, rounds: int, *, fresh: bool, first: bool) -> None:
         self._log.open(fresh=fresh)
         position = self._marks.load(rounds)
         if position is not None:
             self._overlap, self._last_round = Overlap(self._log.rows_after(position)), rounds + _ROUNDS_AHEAD
             self._log.skip(self._overlap)
-        elif restarted or rounds:
+        elif not first:
             self.expect_repeats()
         self._flush(rounds)
 

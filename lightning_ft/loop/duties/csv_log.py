@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from lightning.fabric.loggers.csv_logs import _ExperimentWriter
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.core.saving import load_hparams_from_yaml, save_hparams_to_yaml
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.loggers.csv_logs import ExperimentWriter
@@ -18,11 +19,15 @@ from lightning_ft.loop.duties.overlap import Overlap, Row, Verdict
 _END_OF_ROW = b"\r\n"
 
 
-def pin(logger: CSVLogger) -> None:
+def pin(logger: CSVLogger, *, creates: bool) -> None:
     """Gives the logger a writer that replicas inherit, and that the calling process can go on using after them."""
+    if logger._experiment is None and not creates:
+        if type(logger).experiment is CSVLogger.experiment:  # Or else its own writer is made when it first leads.
+            logger._experiment = SharedWriter(logger.log_dir)
+        return
     opened = logger._experiment is not None
     with _keeping_files():
-        writer = logger.experiment
+        writer = logger._experiment or logger.experiment
     writer.save()  # Or else every leader would write the rows that the caller has logged so far.
     if type(writer) is ExperimentWriter:
         writer.__class__ = SharedWriter
@@ -45,7 +50,14 @@ class SharedWriter(ExperimentWriter):
 
     overlap = Overlap()
     rows_saved = 0
+    follows_another_run = True
     _superseded: frozenset[tuple[Any, ...]] = frozenset()
+
+    def __init__(self, log_dir: str) -> None:
+        """Unlike Lightning's, it creates and deletes nothing."""
+        self.metrics, self.metrics_keys, self.hparams = [], [], {}
+        self._fs, self.log_dir = get_filesystem(log_dir), log_dir
+        self.metrics_file_path = os.path.join(log_dir, self.NAME_METRICS_FILE)
 
     @override
     def log_metrics(self, metrics_dict: dict[str, float], step: int | None = None) -> None:
@@ -66,6 +78,7 @@ class SharedWriter(ExperimentWriter):
             with suppress(Exception):  # It may name classes, which the YAML loader refuses to build.
                 self.hparams = {**self.hparams, **load_hparams_from_yaml(path, use_omegaconf=False)}
         self.hparams.update(params)
+        self._fs.makedirs(self.log_dir, exist_ok=True)
         save_hparams_to_yaml(_draft_of(path), self.hparams)
         self._fs.mv(_draft_of(path), path)
 
@@ -81,6 +94,7 @@ class SharedWriter(ExperimentWriter):
             self.rows_saved += len(self.metrics)
         else:
             rows: list[Any] = [row for row in _read(self) if _describe(row)[:2] not in self._superseded]
+            self._fs.makedirs(self.log_dir, exist_ok=True)
             with self._fs.open(_draft_of(self.metrics_file_path), "w", newline="") as file:
                 writer = csv.DictWriter(file, self.metrics_keys, extrasaction="ignore")
                 writer.writeheader()
@@ -105,10 +119,13 @@ class CsvLog:
     """A position is a number of rows."""
 
     def __init__(self, logger: CSVLogger) -> None:
+        if logger._experiment is None:
+            pin(logger, creates=True)
         self._writer: Any = logger._experiment
 
     def open(self, *, fresh: bool) -> None:
         writer = self._writer
+        writer._fs.makedirs(writer.log_dir, exist_ok=True)
         if fresh and writer.follows_another_run:
             writer._check_log_dir_exists()  # Lightning's warning, and its deletion of the other run's rows.
             with suppress(FileNotFoundError):

@@ -14,25 +14,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from torch import Tensor
 
-from lightning_ft.loop.duties import csv_log, tensorboard_log
+from lightning_ft.loop.duties import csv_log, tensorboard_log, trackers
 from lightning_ft.loop.duties.continuation import Continuation, ReadableLog
 from lightning_ft.loop.duties.intercept import intercept
 
 _CALLS = ("log_metrics", "log_hyperparams", "log_graph", "save", "finalize")
-
-
-def pin(loggers: list[Logger]) -> None:
-    """Settles each logger's folder or run in the supervisor, which outlives every leader."""
-    # W&B first, since its `sync_tensorboard` sees only the writers that are made after it.
-    for logger in sorted(loggers, key=lambda logger: not isinstance(logger, WandbLogger)):
-        if isinstance(logger, WandbLogger):
-            # Leaders attach to this run, and its service process is the caller's, as it would be under ddp.
-            _ = logger.experiment
-        _ = logger.version
-        if isinstance(logger, CSVLogger):
-            csv_log.pin(logger)
-        elif isinstance(logger, TensorBoardLogger):
-            tensorboard_log.pin(logger)
 
 
 class LoggerRelay:
@@ -40,7 +26,7 @@ class LoggerRelay:
         """`is_catching_up`: whether this replica is running hooks that the run as a whole is past."""
         self._logger = logger
         self._is_catching_up = is_catching_up
-        self._leads = self._dirty = False
+        self._leads = self._dirty = self._opens_wandb = False
         self._kept: list[Callable[[], object]] = []
         self._unannounced: list[ModelCheckpoint] = []
         self._continuation: Continuation | None = None
@@ -51,13 +37,18 @@ class LoggerRelay:
             intercept(logger, name, functools.partial(self._call, name, getattr(logger, name)))
 
     def take_over(
-        self, marks: Path, rounds: int, checkpoints: list[ModelCheckpoint], *, fresh: bool, restarted: bool
+        self, marks: Path, rounds: int, checkpoints: list[ModelCheckpoint], *, fresh: bool, first: bool
     ) -> None:
+        """`first`: no leader has logged anything since the launch. `fresh`: nor did this run before the launch."""
         self._leads = True
-        self._unannounced = checkpoints if rounds else []
+        self._unannounced = [] if first else checkpoints
         if log := _readable(self._logger):
             self._continuation = Continuation(log, marks)
-            self._continuation.take_over(rounds, fresh=fresh, restarted=restarted)
+            self._continuation.take_over(rounds, fresh=fresh, first=first)
+        elif isinstance(self._logger, MLFlowLogger):
+            trackers.open_mlflow(self._logger)
+        elif isinstance(self._logger, WandbLogger):
+            self._opens_wandb = trackers.is_opened_by_leader(self._logger)
         kept, self._kept = self._kept, []
         for call in kept:
             call()
@@ -94,6 +85,8 @@ class LoggerRelay:
             self._dirty = False
             if self._continuation:
                 self._continuation.close()
+            elif self._opens_wandb and isinstance(self._logger, WandbLogger):
+                trackers.finish_wandb(self._logger)
         elif name != "save":
             self._dirty = True
         elif not self._continuation:
