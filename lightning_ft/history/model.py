@@ -1,0 +1,110 @@
+"""What a run went through. Times are seconds since 1970, by the clock of the machine that saw the event."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+ReplicaState = Literal["starting", "healing", "training", "lost"]
+LaunchState = Literal["running", "completed", "stopped", "failed", "left", "silent"]
+
+
+@dataclass
+class Span:
+    state: ReplicaState
+    start: float
+    end: float
+
+
+@dataclass
+class Replica:
+    """One slot, through all the processes that held it."""
+
+    slot: int
+    host: str | None = None
+    spans: list[Span] = field(default_factory=list)
+    faults: int = 0
+
+    @property
+    def state(self) -> ReplicaState | None:
+        return self.spans[-1].state if self.spans else None
+
+
+@dataclass
+class Fault:
+    time: float
+    step: int
+    replica: int
+    host: str | None
+    cause: str
+    detail: str | None = None
+    """A traceback, or the stacks of a stalled replica."""
+    stall_seconds: float | None = None
+    """How long the others were held up. Faults that were survived together each show the whole of their stall."""
+    stall_is_lower_bound: bool = False
+    absent_seconds: float | None = None
+    """Until the slot trained again; None if it has not."""
+    steps_redone: int = 0
+
+
+@dataclass
+class SavedSnapshot:
+    time: float
+    step: int
+    path: str | None
+    seconds: float | None
+
+
+@dataclass
+class Notice:
+    time: float
+    step: int
+    text: str
+
+
+@dataclass
+class Launch:
+    """One call of `fit`, `validate`, `test` or `predict`, on all its machines."""
+
+    start: float
+    end: float
+    state: LaunchState
+    function: str | None = None
+    size: int = 0
+    step: int = 0
+    leader: int | None = None
+    replicas: dict[int, Replica] = field(default_factory=dict)
+    faults: list[Fault] = field(default_factory=list)
+    snapshots: list[SavedSnapshot] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
+    progress: list[tuple[float, int]] = field(default_factory=list)
+    working_since: float | None = None
+    """When the first view was formed."""
+    wasted_seconds: float = 0.0
+    """Stalls, and work that had to be redone."""
+
+    @property
+    def members(self) -> list[int]:
+        return [slot for slot, replica in self.replicas.items() if replica.state == "training"]
+
+    @property
+    def goodput(self) -> float | None:
+        if self.working_since is None or self.end <= self.working_since:
+            return None
+        return max(0.0, 1 - self.wasted_seconds / (self.end - self.working_since))
+
+
+@dataclass
+class History:
+    launches: list[Launch]
+    """Oldest first; at least one."""
+    damaged_lines: int
+
+    @property
+    def current(self) -> Launch:
+        """The launch that is at work, if any is, and otherwise the newest."""
+        working = [launch for launch in self.launches if launch.state == "running" and launch.working_since]
+        return (working or self.launches)[-1]
+
+    @property
+    def last_snapshot(self) -> SavedSnapshot | None:
+        snapshots = (snapshot for launch in self.launches for snapshot in launch.snapshots)
+        return max(snapshots, key=lambda snapshot: snapshot.time, default=None)
