@@ -1,0 +1,128 @@
+"""Finds the program's own classes by name, and makes their instances without running any of their code."""
+
+import dataclasses
+import enum
+import functools
+import inspect
+import sys
+from collections.abc import Mapping
+from types import MemberDescriptorType
+from typing import Any
+
+
+class UnknownClass(Exception):
+    """A message names a class that this process has not imported."""
+
+
+def name_of(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+@functools.lru_cache(maxsize=1024)
+def find(name: str) -> type:
+    module, _, path = name.partition(":")
+    found: object = sys.modules.get(module)
+    for attribute in path.split("."):
+        # Statically, since a module's __getattr__ may import.
+        found = inspect.getattr_static(found, attribute, None)
+    if not issubclass(type(found), type):
+        raise UnknownClass(f"it holds a {name[:200]!r}, and this replica has imported no such class")
+    return found  # type: ignore[return-value]
+
+
+@functools.lru_cache(maxsize=1024)
+def family_of(cls: type) -> str | None:
+    """The name of the kind that rebuilds the class's instances, if there is one."""
+    if issubclass(cls, enum.Enum):
+        return "enum"
+    if hasattr(cls, "__del__"):
+        return None
+    native = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    if native is tuple and hasattr(cls, "_fields"):
+        return "namedtuple"
+    if native is object and dataclasses.is_dataclass(cls):
+        return "dataclass"
+    return "str subclass" if native is str else None
+
+
+def is_findable(cls: type) -> bool:
+    try:
+        if find(name_of(cls)) is not cls:
+            find.cache_clear()  # A notebook may have defined it again.
+        return find(name_of(cls)) is cls
+    except UnknownClass:
+        return False
+
+
+def find_in(family: str, name: str) -> Any:
+    cls = find(name)
+    if family_of(cls) != family:
+        raise ValueError(f"{name} is not a {family}")
+    return cls
+
+
+def attributes_of(instance: object) -> dict[str, Any]:
+    attributes = dict(_dict_of(instance))
+    attributes.pop("__orig_class__", None)  # Left by calling Generic[T].
+    for name, slot in _slots_of(type(instance)).items():
+        try:
+            attributes[name] = slot.__get__(instance)
+        except AttributeError:
+            continue
+    return attributes
+
+
+def with_attributes(instance: Any, attributes: Mapping[str, Any]) -> Any:
+    slots = _slots_of(type(instance))
+    for name, value in attributes.items():
+        if name in slots:
+            slots[name].__set__(instance, value)
+        elif type(name) is str:
+            object.__getattribute__(instance, "__dict__")[name] = value
+        else:
+            raise ValueError(f"{name!r} is not the name of a field")
+    return instance
+
+
+def enum_member(name: str, key: str | int) -> enum.Enum:
+    cls = find_in("enum", name)
+    if type(key) is str:
+        return cls._member_map_[key]
+    if type(key) is not int or not has_stock_flags(cls):
+        raise ValueError(f"{name} has no such member")
+    return cls(key)
+
+
+def has_stock_flags(cls: type) -> bool:
+    """Whether the standard library alone makes the combinations of these flags."""
+    return issubclass(cls, enum.Flag) and cls._missing_.__module__ == "enum"
+
+
+def runs_code_as_key(value: object) -> bool:
+    """Whether putting the value into a set or a dict would call a `__hash__` or `__eq__` that somebody wrote."""
+    cls: type = type(value)
+    if cls is str or cls is int:
+        return False
+    if family_of(cls) not in (None, "enum") and any(map(_is_handwritten, (cls.__hash__, cls.__eq__))):
+        return True
+    if issubclass(cls, tuple):
+        return any(map(runs_code_as_key, tuple.__iter__(value)))  # type: ignore[arg-type]
+    return family_of(cls) == "dataclass" and any(map(runs_code_as_key, attributes_of(value).values()))
+
+
+def _is_handwritten(method: object) -> bool:
+    return inspect.isfunction(method) and method.__code__.co_filename != "<string>"
+
+
+def _dict_of(instance: object) -> dict[str, Any]:
+    return object.__getattribute__(instance, "__dict__") if type(instance).__dictoffset__ else {}
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(cls: type) -> dict[str, MemberDescriptorType]:
+    return {
+        name: member
+        for base in reversed(cls.__mro__)
+        for name, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType)
+    }
