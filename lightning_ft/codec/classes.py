@@ -64,7 +64,8 @@ def find_in(family: str, name: str) -> Any:
 def attributes_of(instance: object) -> dict[str, Any]:
     attributes = dict(_dict_of(instance))
     attributes.pop("__orig_class__", None)  # Left by calling Generic[T].
-    for name, slot in _slots_of(type(instance)).items():
+    cls: type = type(instance)
+    for name, slot in _slots_of(cls).items():
         try:
             attributes[name] = slot.__get__(instance)
         except AttributeError:
@@ -73,7 +74,8 @@ def attributes_of(instance: object) -> dict[str, Any]:
 
 
 def with_attributes(instance: Any, attributes: Mapping[str, Any]) -> Any:
-    slots = _slots_of(type(instance))
+    cls: type = type(instance)
+    slots = _slots_of(cls)
     for name, value in attributes.items():
         if name in slots:
             slots[name].__set__(instance, value)
@@ -103,11 +105,12 @@ def runs_code_as_key(value: object) -> bool:
     cls: type = type(value)
     if cls is str or cls is int:
         return False
-    if family_of(cls) not in (None, "enum") and any(map(_is_handwritten, (cls.__hash__, cls.__eq__))):
+    family = family_of(cls)
+    if family not in (None, "enum") and any(map(_is_handwritten, (cls.__hash__, cls.__eq__))):
         return True
     if issubclass(cls, tuple):
         return any(map(runs_code_as_key, tuple.__iter__(value)))  # type: ignore[arg-type]
-    return family_of(cls) == "dataclass" and any(map(runs_code_as_key, attributes_of(value).values()))
+    return family == "dataclass" and any(map(runs_code_as_key, attributes_of(value).values()))
 
 
 def _is_handwritten(method: object) -> bool:

@@ -206,7 +206,7 @@ def _rebuild_deque(parts: list[Any]) -> deque[Any]:
 def _rebuild_sparse(parts: list[Any]) -> Tensor:
     indices, values = _exactly(Tensor, parts[:2])
     (coalesced,) = _exactly(bool, parts[2:3])
-    shape = _exactly(int, parts[3:])
+    shape = list(_exactly(int, parts[3:]))
     return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=coalesced, check_invariants=True)
 
 
