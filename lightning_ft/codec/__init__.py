@@ -22,6 +22,11 @@ class Codec:
     def __init__(self, key: bytes | None) -> None:
         self._key = key
 
+    @property
+    def runs_no_code(self) -> bool:
+        """Whether messages are limited to plain data."""
+        return self._key is None
+
     def dumps(self, value: object, set_aside: SetAside | None = None, *, name: str = "value") -> bytes:
         """`set_aside` is handed each plain tensor, and returns its index among the `tensors` that `loads` will get.
 
