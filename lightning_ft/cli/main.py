@@ -4,10 +4,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from lightning_ft.cli import coordinator
+from lightning_ft.cli import coordinator, report, status
 from lightning_ft.errors import FaultToleranceError
 
 _SUBCOMMANDS = {
+    "status": status,
+    "report": report,
     "coordinator": coordinator,
 }
 

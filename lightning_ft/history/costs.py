@@ -42,12 +42,13 @@ class Costs:
                 fault.stall_seconds, fault.stall_is_lower_bound = stall_s, False
         self._before_commit = []
 
-    def wasted_seconds(self, faults: list[Fault], start: float, end: float) -> float:
+    def wasted(self, faults: list[Fault], start: float, end: float) -> list[tuple[float, float]]:
         """Stalls overlap with each other and with redone work. Each moment counts once."""
         estimated = [(f.time, f.time + (f.stall_seconds or 0.0)) for f in faults if f.stall_is_lower_bound]
         unfinished = [] if self._redoing_since is None else [(self._redoing_since, end)]
-        total, counted_until = 0.0, start
+        periods, counted_until = [], start
         for since, until in sorted(self._wasted + estimated + unfinished):
-            total += max(0.0, until - max(since, counted_until))
-            counted_until = max(counted_until, until)
-        return total
+            if until > (since := max(since, counted_until)):
+                periods.append((since, until))
+                counted_until = until
+        return periods

@@ -78,8 +78,12 @@ class Launch:
     progress: list[tuple[float, int]] = field(default_factory=list)
     working_since: float | None = None
     """When the first view was formed."""
-    wasted_seconds: float = 0.0
-    """Stalls, and work that had to be redone."""
+    wasted: list[tuple[float, float]] = field(default_factory=list)
+    """From when to when the run stalled, or did work that had to be redone. They do not overlap."""
+
+    @property
+    def wasted_seconds(self) -> float:
+        return sum((until - since for since, until in self.wasted), 0.0)
 
     @property
     def members(self) -> list[int]:

@@ -61,7 +61,7 @@ class _Player:
         launch = self._launch
         launch.replicas = dict(sorted(launch.replicas.items()))
         launch.size = max(launch.size, len(launch.replicas))
-        launch.wasted_seconds = self._costs.wasted_seconds(launch.faults, self._working_since, launch.end)
+        launch.wasted = self._costs.wasted(launch.faults, self._working_since, launch.end)
 
     @property
     def _working_since(self) -> float:
