@@ -43,14 +43,14 @@ class StoreClient:
         request = bytearray()
         for start in range(0, len(keys), _KEYS_PER_REQUEST):
             batch = keys[start : start + _KEYS_PER_REQUEST]
-            request += bytes([_Query.MULTI_GET]) + _SIZE.pack(len(batch)) + _sized(*(key.encode() for key in batch))
+            request += bytes([_Query.MULTI_GET]) + _SIZE.pack(len(batch)) + _sized(*map(_name, batch))
         link = self._send(request, deadline)
         return [self._receive_value(link, deadline) for _ in keys]
 
     def count_and_compare_set(self, counter: str, key: str, expected: bytes, value: bytes, deadline: float) -> bytes:
         """`add(counter, 1)`, then `compare_set(key, expected, value)`, in one round trip."""
-        add = bytes([_Query.ADD]) + _sized(counter.encode()) + _SIZE.pack(1)
-        link = self._send(add + bytes([_Query.COMPARE_SET]) + _sized(key.encode(), expected, value), deadline)
+        add = bytes([_Query.ADD]) + _sized(_name(counter)) + _SIZE.pack(1)
+        link = self._send(add + bytes([_Query.COMPARE_SET]) + _sized(_name(key), expected, value), deadline)
         self._receive(link, _SIZE.size, deadline)
         return self._receive_value(link, deadline)
 
@@ -103,6 +103,11 @@ class StoreClient:
         data = bytes(self._received[:size])
         del self._received[:size]
         return data
+
+
+def _name(key: str) -> bytes:
+    """With the slash that torch's client adds, so that the sweep, which uses that client, sees the same keys."""
+    return f"/{key}".encode()
 
 
 def _sized(*parts: bytes) -> bytes:
