@@ -1,4 +1,4 @@
-"""A client for three of `TCPStore`'s requests, on a plain socket.
+"""A client for `TCPStore`'s requests that never wait, on a plain socket.
 
 Torch's own client cannot serve a coordinator that may go away. It ignores its timeout while the server is frozen or
 cut off, cannot be interrupted, prints a C++ stack trace for each failure, looks its server up in reverse DNS, and
@@ -6,10 +6,13 @@ waits for absent keys instead of reporting them. The format is that of torch's `
 it against the real server.
 """
 
+import functools
 import os
 import socket
 import struct
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from enum import IntEnum
 
 from lightning_ft.quorum.coordinators.errand import Errand, seconds_until
@@ -17,20 +20,25 @@ from lightning_ft.quorum.coordinators.url import Endpoint
 
 _MAGIC = struct.pack("=I", 0x3C85F7CE)
 _SIZE = struct.Struct("=Q")
+_NUMBER = struct.Struct("=q")
+_READY = b"\0"
 _MAX_VALUE_BYTES = 8 * 2**20  # the server's own limit
 _KEYS_PER_REQUEST = 256  # the server parses a request anew each time that more of it arrives
 
 
 class _Query(IntEnum):
     VALIDATE = 0
+    SET = 1
     COMPARE_SET = 2
     ADD = 4
+    CHECK = 5
+    DELETE_KEY = 8
     MULTI_GET = 10
     PING = 13
 
 
 class StoreClient:
-    """Each call raises `OSError` by its deadline. After that, `close` it: the next call then connects anew."""
+    """Make requests inside `call`. Each raises `OSError` by its deadline, and the next one connects anew."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
@@ -49,10 +57,35 @@ class StoreClient:
 
     def count_and_compare_set(self, counter: str, key: str, expected: bytes, value: bytes, deadline: float) -> bytes:
         """`add(counter, 1)`, then `compare_set(key, expected, value)`, in one round trip."""
-        add = bytes([_Query.ADD]) + _sized(_name(counter)) + _SIZE.pack(1)
-        link = self._send(add + bytes([_Query.COMPARE_SET]) + _sized(_name(key), expected, value), deadline)
-        self._receive(link, _SIZE.size, deadline)
+        request = _addition(counter, 1) + bytes([_Query.COMPARE_SET]) + _sized(_name(key), expected, value)
+        link = self._send(request, deadline)
+        self._receive(link, _NUMBER.size, deadline)
         return self._receive_value(link, deadline)
+
+    def set(self, key: str, value: bytes, deadline: float) -> None:
+        # The server does not answer a write, so a ping tells us that it has arrived.
+        nonce = os.urandom(4)
+        link = self._send(bytes([_Query.SET]) + _sized(_name(key), value) + bytes([_Query.PING]) + nonce, deadline)
+        self._receive(link, len(nonce), deadline)
+
+    def add(self, key: str, amount: int, deadline: float) -> int:
+        return self._receive_number(self._send(_addition(key, amount), deadline), deadline)
+
+    def has_all(self, keys: Sequence[str], deadline: float) -> bool:
+        link = self._send(bytes([_Query.CHECK]) + _SIZE.pack(len(keys)) + _sized(*map(_name, keys)), deadline)
+        return self._receive(link, len(_READY), deadline) == _READY
+
+    def delete(self, key: str, deadline: float) -> bool:
+        return self._receive_number(self._send(bytes([_Query.DELETE_KEY]) + _sized(_name(key)), deadline), deadline) > 0
+
+    @contextmanager
+    def call(self, timeout: float) -> Iterator[float]:
+        """Gives the deadline. It hangs up after any failure, or a late answer would be taken for the next call's."""
+        try:
+            yield time.monotonic() + timeout
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
         if self._socket:
@@ -69,7 +102,11 @@ class StoreClient:
         return self._socket
 
     def _dial(self, deadline: float) -> socket.socket:
-        found = self._lookup.run(lambda: socket.getaddrinfo(*self._endpoint, type=socket.SOCK_STREAM), deadline)
+        look_up = functools.partial(socket.getaddrinfo, *self._endpoint, type=socket.SOCK_STREAM)
+        try:
+            found = look_up(flags=socket.AI_NUMERICHOST)
+        except socket.gaierror:  # only a name can keep us waiting, and so needs a thread
+            found = self._lookup.run(look_up, deadline)
         failure = OSError("the name has no address")
         for tried, (*_, address) in enumerate(found):
             try:
@@ -87,6 +124,9 @@ class StoreClient:
         if self._receive(link, len(nonce), deadline) != nonce:
             raise ConnectionError("what listens there is not a TCPStore")
 
+    def _receive_number(self, link: socket.socket, deadline: float) -> int:
+        return _NUMBER.unpack(self._receive(link, _NUMBER.size, deadline))[0]
+
     def _receive_value(self, link: socket.socket, deadline: float) -> bytes:
         (size,) = _SIZE.unpack(self._receive(link, _SIZE.size, deadline))
         if size > _MAX_VALUE_BYTES:
@@ -103,6 +143,10 @@ class StoreClient:
         data = bytes(self._received[:size])
         del self._received[:size]
         return data
+
+
+def _addition(key: str, amount: int) -> bytes:
+    return bytes([_Query.ADD]) + _sized(_name(key)) + _NUMBER.pack(amount)
 
 
 def _name(key: str) -> bytes:

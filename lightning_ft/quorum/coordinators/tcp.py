@@ -49,11 +49,9 @@ class TcpCoordinator:
     @contextmanager
     def _call(self) -> Iterator[float]:
         try:
-            yield time.monotonic() + self._timeout
-        except BaseException as error:
-            self._client.close()  # or a late answer would be taken for the next call's
-            if not isinstance(error, OSError):
-                raise
+            with self._client.call(self._timeout) as deadline:
+                yield deadline
+        except OSError as error:
             where = format_endpoint(self._endpoint)
             raise CoordinatorUnavailable(f"The coordinator at {where} does not answer: {error}.") from None
 

@@ -16,6 +16,7 @@ from lightning_ft.cli import coordinator as command
 from lightning_ft.cli.main import main
 from lightning_ft.quorum.coordinators import sweep
 from lightning_ft.quorum.coordinators.interface import CoordinatorUnavailable
+from lightning_ft.quorum.coordinators.rendezvous import Rendezvous
 from lightning_ft.quorum.coordinators.sweep import Sweeper
 from lightning_ft.quorum.coordinators.tcp import StoreServer
 from tests.cluster.servers import Standalone
@@ -58,6 +59,33 @@ def test_another_kind_of_server_is_recognised(client):
         threading.Thread(target=serve, daemon=True).start()
         with pytest.raises(CoordinatorUnavailable, match="not a TCPStore"):
             client(f"tcp://127.0.0.1:{listener.getsockname()[1]}/run").read(["key"])
+
+
+def test_a_host_may_be_a_name_and_a_value_megabytes(embedded, client):
+    coordinator = client(f"tcp://localhost:{embedded.address[1]}/run")
+    old, new = b"a" * 2**22, b"b" * 2**22
+    assert coordinator.swap("key", None, old) == old
+    assert coordinator.swap("key", old, new) == new
+    assert coordinator.read(["key"] * 3) == [new] * 3
+
+
+def test_a_rendezvous_agrees_with_torchs_client(embedded):
+    with closing(Rendezvous(embedded.address, 30)) as store:
+        store.set("complete", "")
+        store.set("0", b"\0record")
+        assert (store.add("count", 2), embedded.store.add("count", 1), store.add("count", -4)) == (2, 3, -1)
+        assert store.check(["complete", "0"]) and not store.check(["0", "1"])
+        assert store.multi_get(["0", "complete"]) == embedded.store.multi_get(["0", "complete"]) == [b"\0record", b""]
+        assert (store.delete_key("0"), store.delete_key("0")) == (True, False)
+        with pytest.raises(OSError, match="no longer"):
+            store.multi_get(["0"])
+
+
+def test_a_rendezvous_gives_up_on_a_frozen_server():
+    with Standalone() as server, closing(Rendezvous(server.address, 0.1)) as store:
+        server.freeze()
+        with pytest.raises(OSError, match=r"127\.0\.0\.1:\d+.*timed out"):
+            store.set("key", b"a")
 
 
 def test_a_run_expires_seven_days_after_its_last_write(embedded):
