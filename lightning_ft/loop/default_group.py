@@ -1,17 +1,43 @@
-"""Warns of code that asks torch.distributed for a rank, since there is no default process group to answer."""
+"""There is no default process group. Code that asks for one gets its rank and the world size, a warning or an error."""
 
+import os
 import sys
 import warnings
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from lightning_ft.errors import ConfigurationError
 
 # These ask all the time, and cope with the answer.
 _AWARE = ("torch", "lightning", "lightning_ft", "lightning_utilities", "torchmetrics", "torchdata")
 
 
+class _RankAndSize:
+    """Enough of a group for `get_rank()`, `get_world_size()`, and so for `DistributedSampler(dataset)`."""
+
+    def rank(self) -> int:
+        return int(os.environ["RANK"])
+
+    def size(self) -> int:
+        return int(os.environ["WORLD_SIZE"])
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise ConfigurationError(
+            "torch.distributed was asked to use the default process group, and FaultTolerantStrategy has none: such a "
+            "group cannot outlive a member. Use self.all_gather, or trainer.strategy's reduce, broadcast and barrier."
+        )
+
+
 def warn_when_asked() -> None:
+    stock = distributed_c10d._get_default_group
+    vars(distributed_c10d)["_get_default_group"] = lambda: stock() if dist.is_initialized() else _RankAndSize()
+    _warn_of_fallbacks()
+
+
+def _warn_of_fallbacks() -> None:
     """`get_rank() if is_initialized() else 0` takes every replica for rank 0 without any error."""
     # `is_initialized` reads this property, under whichever name it was imported, and torch.compile still knows it.
     owner: Any = type(dist.GroupMember)

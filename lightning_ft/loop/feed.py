@@ -122,8 +122,8 @@ class TrainingFeed:
         if len(prints) == len(votes) > 1 and len(set(prints)) == 1:
             raise ConfigurationError(
                 "Every replica's training loader began with the same batch, so all would train on the same data. "
-                "There is no default process group: split the data by trainer.global_rank and trainer.world_size, or "
-                "by the RANK and WORLD_SIZE environment variables, rather than by torch.distributed.get_rank(). "
+                "Split the data by trainer.global_rank and trainer.world_size, or by the RANK and WORLD_SIZE "
+                "environment variables, without asking torch.distributed.is_initialized(), which is false here. "
                 "A stream that draws its samples at random needs the rank in its seed."
             )
         everyone_has_a_batch = all(vote[0] for vote in votes.values())

@@ -4,6 +4,8 @@ Lightning's own restart logic skips or repeats hooks, validations and samples de
 switched off, and the loops go on as if they had never stopped.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -44,6 +46,20 @@ def move_within_epoch(trainer: Trainer, position: int) -> None:
     for tracker in (batches.current, batches.total):
         for counter in ("ready", "started", "processed", "completed"):
             setattr(tracker, counter, getattr(tracker, counter) + distance)
+
+
+@contextmanager
+def back_at_batch(trainer: Trainer, position: int) -> Iterator[None]:
+    """While another replica's earlier batch is computed, `is_last_batch` and the counters read as they did there."""
+    batches = trainer.fit_loop.epoch_loop.batch_progress
+    ready, is_last = batches.current.ready, batches.is_last_batch
+    move_within_epoch(trainer, position + 1)
+    batches.is_last_batch = is_last and position + 1 == ready
+    try:
+        yield
+    finally:
+        move_within_epoch(trainer, ready)
+        batches.is_last_batch = is_last
 
 
 def clear_restart_flags(loop: _Loop) -> None:

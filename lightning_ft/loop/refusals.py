@@ -79,6 +79,11 @@ def check_optimizers(trainer: Trainer) -> None:
                 f"{name} searches along each replica's own loss, so they would drift apart. Use an optimizer that "
                 "needs only the gradient."
             )
+        if any(kind.__module__.startswith("torch.distributed.optim") for kind in type(optimizer).__mro__):
+            raise ConfigurationError(
+                f"{name} keeps state that only one replica holds, which would be lost with it. Use the optimizer "
+                "that it wraps."
+            )
         if any(id(parameter) not in own for group in optimizer.param_groups for parameter in group["params"]):
             raise ConfigurationError(
                 f"{name} trains a tensor that is not a parameter of the LightningModule, so it would be neither "

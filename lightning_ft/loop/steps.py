@@ -19,6 +19,7 @@ from lightning_ft.loop.feed import TrainingFeed
 from lightning_ft.loop.gradients import Gradients
 from lightning_ft.loop.logs import SharedResults, Tally
 from lightning_ft.loop.policy import Policy
+from lightning_ft.loop.progress import back_at_batch
 
 
 @dataclass
@@ -52,6 +53,9 @@ class Steps:
         self._stale_gradients = False
         self._standing_in = False
         self._incomplete: set[int] = set()
+        self._unreduced: dict[int, list[int]] = {}
+        """By slot, the earlier batches whose gradients manual optimisation has left on that replica alone."""
+        self._keeps_gradients = False
         self._reseeds = 0
         self._after_backward = AfterBackwardHooks(context, lambda: bool(self.window) and self._reduces_in_backward)
         before_each_update(context, self._share_random_numbers)
@@ -112,10 +116,14 @@ class Steps:
     def after_backward(self) -> None:
         """Under manual optimisation the user clips and steps next, so each backward pass ends with a reduction."""
         context = self._context
-        if self.window and self._reduces_in_backward and not context.module.automatic_optimization:
+        if not self.window or context.module.automatic_optimization:
+            return
+        self._keeps_gradients = not self._reduces_in_backward
+        if self._reduces_in_backward:
             self._gradients.bank(context.slot)
             present = self._gradients.commit(f"a backward pass of {self._name}", lambda: None)
             self._incomplete |= set(range(context.size)) - present.keys()
+            self._unreduced = {slot: batches for slot, batches in self._unreduced.items() if slot not in present}
             self._share_random_numbers()
             self._after_backward.release()
 
@@ -213,7 +221,6 @@ class Steps:
     def _compute_for(self, shard: int, positions: tuple[int, ...]) -> None:
         """Runs forward and backward for another replica's batches, as Lightning would have there."""
         trainer, results = self._context.trainer, self._results
-        loop = trainer.fit_loop.epoch_loop
         own_batch = results.batch, results.batch_size
         self._standing_in = True
         if self._buffers is not None:
@@ -221,15 +228,20 @@ class Steps:
         for position in positions:
             if self._buffers is not None:
                 self._buffers.replay_hooks(position)
-            batch = self._prepare_batch(shard, position)
             accumulating = nullcontext() if position == positions[-1] else self.without_reduction()
-            with torch.enable_grad(), self._computing(shard, position), accumulating:
-                output = loop.automatic_optimization._training_step(loop._build_kwargs(OrderedDict(), batch, position))
-                if output.closure_loss is not None and not trainer.fit_loop._skip_backward:
-                    call._call_strategy_hook(trainer, "backward", output.closure_loss, trainer.optimizers[0])
+            with back_at_batch(trainer, position), accumulating:
+                self._forward_and_backward(shard, position)
         self._standing_in = False
         results.batch, results.batch_size = own_batch
         self._context.vitals.working_on(evaluating=False, batch=self.window[-1], shard=self._context.slot)
+
+    def _forward_and_backward(self, shard: int, position: int) -> None:
+        trainer = self._context.trainer
+        loop, batch = trainer.fit_loop.epoch_loop, self._prepare_batch(shard, position)
+        with torch.enable_grad(), self._computing(shard, position):
+            output = loop.automatic_optimization._training_step(loop._build_kwargs(OrderedDict(), batch, position))
+            if output.closure_loss is not None and not trainer.fit_loop._skip_backward:
+                call._call_strategy_hook(trainer, "backward", output.closure_loss, trainer.optimizers[0])
 
     def _prepare_batch(self, shard: int, position: int) -> object:
         trainer = self._context.trainer
@@ -257,7 +269,9 @@ class Steps:
                 "also runs for the batches of lost replicas, and must change nothing else"
             )
         absent = (set(range(self._context.size)) - tallies.keys()) | self._incomplete
-        missed = [(shard, tuple(self.window)) for shard in sorted(absent)]
+        missed = [(shard, (*self._unreduced.pop(shard, ()), *self.window)) for shard in sorted(absent)]
+        for slot in tallies.keys() - absent if self._keeps_gradients else ():
+            self._unreduced.setdefault(slot, []).extend(self.window)
         self.backlog.settle((window for note in notes for window in note.made_up), missed)
         if self._policy.obstacle:
             self._report_dropped(self.backlog.give_up(), self._policy.obstacle)
