@@ -9,8 +9,10 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 
+import psutil
 import pytest
 
 SERVERS = "servers"
@@ -70,6 +72,25 @@ class Network:
         with _returning():
             _call("setns", self._descriptors[host], _CLONE_NEWNET)
             yield
+
+    def processes(self, *hosts):
+        """Those that live on the given hosts, or on any. Only what the test started can be there."""
+        namespaces = {os.fstat(self._descriptors[host]).st_ino for host in hosts or self.hosts}
+        found = []
+        for process in psutil.process_iter():
+            with suppress(OSError):
+                if process.pid != os.getpid() and os.stat(f"/proc/{process.pid}/ns/net").st_ino in namespaces:
+                    found.append(process)
+        return found
+
+    def kill(self, *hosts):
+        """Ends every process on the given hosts, or on all, as a power cut would. Reaping is left to their parents."""
+        deadline = time.monotonic() + 60
+        while left := self.processes(*hosts):
+            assert time.monotonic() < deadline, f"{left} survived SIGKILL"
+            for process in left:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
 
     def cut(self, a, b, one_way=False):
         """Packets from `a` to `b` vanish, and those back too unless `one_way`."""
