@@ -18,6 +18,10 @@ run_dir: null  # holds everything; by default a folder under runs/ that is named
 seed: 0
 sample_chars: 300
 
+callbacks:
+  snapshot:
+    dirpath: ${hydra:runtime.output_dir}/snapshots
+
 hydra:
   searchpath: [pkg://lightning_ft.conf]
   # The two resolvers are in examples/mingpt/folders.py.
@@ -31,7 +35,8 @@ hydra:
     chdir: false
     config:
       override_dirname:
-        exclude_keys: [run_dir]
+        # A restart may meet on another address.
+        exclude_keys: [run_dir, strategy.coordinator, strategy.interface]
   callbacks:
     check_run_dir:
       _target_: examples.mingpt.folders.CheckRunDir

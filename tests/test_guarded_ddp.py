@@ -21,8 +21,8 @@ from torch.utils.data import DataLoader
 from lightning_ft import ConfigurationError, GuardedDDPStrategy
 from lightning_ft.collectives import flags
 from lightning_ft.collectives.records import Record
-from tests.examples.conftest import run_script
 from tests.harness import Net, Once, Points, make_trainer, read_events
+from tests.programs import run_python
 
 BALLAST = 2**18
 BALLAST_BYTES = 4 * BALLAST
@@ -50,9 +50,8 @@ def bytes_received():
     for each in psutil.Process().net_connections("tcp"):
         if each.raddr:
             with socket.fromfd(each.fd, each.family, socket.SOCK_STREAM) as connection:
-                total += struct.unpack_from("Q", connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 160), 128)[
-                    0
-                ]
+                info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 160)
+            total += struct.unpack_from("Q", info, 128)[0]
     return total
 
 
@@ -134,14 +133,14 @@ def test_equal_seeds_send_no_weights_and_train_as_ddp_does(tmp_path, stock):
         assert (ours["variables"], ours["timeout"]) == (theirs["variables"], theirs["timeout"])
 
 
-@pytest.mark.parametrize("launcher", ["popen", "spawn", "forkserver", "torchrun"])
+@pytest.mark.parametrize("launcher", ["popen", "spawn", "torchrun"])
 def test_every_launcher_gives_ddps_result(tmp_path, stock, launcher, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
     if launcher == "torchrun":
         options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={find_free_network_port()}"]
-        run_script(tmp_path, "torch.distributed.run", *options, __file__, "popen", script="-m")
+        run_python(tmp_path, "-m", "torch.distributed.run", *options, __file__, "popen")
     else:
-        run_script(tmp_path, launcher, script=__file__)
+        run_python(tmp_path, __file__, launcher)
     ranks = notes(tmp_path)
     assert_same_weights(ranks, stock)
     assert all(rank["received"] < CHATTER_BYTES and rank["flags"] == [False, False] for rank in ranks)

@@ -3,7 +3,6 @@ defaults:
   - _self_
 
 snapshot:
-  dirpath: ${hydra:runtime.output_dir}/snapshots
   every_n_steps: 50
 
 progress:

@@ -1,7 +1,8 @@
 _target_: lightning.pytorch.Trainer
 default_root_dir: ${hydra:runtime.output_dir}
 accelerator: cpu
-devices: 3
+num_nodes: 1
+devices: 3  # replicas on each machine
 max_steps: 200
 accumulate_grad_batches: 1
 gradient_clip_val: 1.0

@@ -17,7 +17,10 @@ from lightning_ft import FaultToleranceError
 
 
 def quote_paths(arguments: list[str]) -> list[str]:
-    """Quotes paths such as `Bücher (1).txt`, which Hydra's grammar rejects. In a sweep, commas still separate them."""
+    """Quotes paths such as `Bücher (1).txt`, which Hydra's grammar rejects. In a sweep, commas still separate them.
+
+    A coordinator's URL is quoted whole: its commas separate the servers of one cluster.
+    """
     sweep = "-m" in arguments or "--multirun" in arguments
 
     def quote(path: str) -> str:
@@ -26,9 +29,10 @@ def quote_paths(arguments: list[str]) -> list[str]:
 
     def quote_argument(argument: str) -> str:
         key, equals, value = argument.partition("=")
-        if key not in ("data.path", "run_dir") or not equals or value.startswith(("'", '"', "${")):
+        is_url = key == "strategy.coordinator"
+        if not (is_url or key in ("data.path", "run_dir")) or not equals or value.startswith(("'", '"', "${")):
             return argument
-        return f"{key}={','.join(map(quote, value.split(',') if sweep else [value]))}"
+        return f"{key}={','.join(map(quote, value.split(',') if sweep and not is_url else [value]))}"
 
     return [quote_argument(argument) for argument in arguments]
 
@@ -55,6 +59,7 @@ def tidy_console() -> None:
         r".*isinstance\(treespec, LeafSpec\)",  # Lightning's own use of torch
         r".*is smaller than the logging interval",  # steps are counted across epochs
         r"GPU available but not used",
+        r"The `srun` command is available",
     ):
         warnings.filterwarnings("ignore", message)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -1,11 +1,13 @@
 """What the example prints about a trained model."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import SupportsFloat
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from examples.mingpt.data import TextData
 from examples.mingpt.model import GPT
@@ -13,12 +15,25 @@ from examples.mingpt.model import GPT
 _PROMPT_CHARS = 16
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The work is too small to share, and on a busy machine threads that wait for each other take minutes over it."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_one_thread()
 def print_report(model: GPT, data: TextData, *, sample_chars: int, seed: int) -> None:
     """Prints the validation metrics, a sample and, last, the hash of the weights."""
     # Measured afresh: fit's last validation may be many steps old, and a finished run that is resumed has none.
     validator = Trainer(
         accelerator="cpu",
         devices=1,
+        plugins=[LightningEnvironment()],  # on its own, even as one of SLURM's or torchrun's tasks
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,

@@ -1,4 +1,4 @@
-"""Keeps a run from resuming a snapshot of some other run.
+"""Keeps a run from resuming a snapshot of some other run, and its machines from training on different texts.
 
 Loading the weights would not tell: another `n_head` or another text can leave every tensor's shape as it was, and
 another learning rate would be overwritten by the snapshot's in silence.
@@ -31,6 +31,16 @@ class RunIdentity(Callback):
             "data.max_val_chars": data.max_val_chars,
             "seed": seed,
         }
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        own = {"the text": self.text_sha256, **self.settings}
+        leaders = trainer.strategy.broadcast(own)
+        if changed := [name for name, value in own.items() if leaders.get(name) != value]:
+            raise BadInput(
+                f"replica {trainer.global_rank} differs from the run's leader in {', '.join(changed)}. "
+                "Give every machine the same text and the same overrides."
+            )
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:

@@ -8,8 +8,8 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 
 import lightning_ft
 from lightning_ft import ConfigurationError, FaultTolerantStrategy, GuardedDDPStrategy, Snapshot, latest_snapshot
-from tests.examples.conftest import run_script
 from tests.harness import make_trainer
+from tests.programs import run_python
 
 ADVICE = r"Change `pytorch_lightning` to `lightning\.pytorch` in your imports"
 
@@ -69,4 +69,4 @@ def test_snapshots_work_under_the_old_trainer(old, tmp_path):
 
 
 def test_we_never_import_the_old_package(tmp_path):
-    run_script(tmp_path, "import sys, lightning_ft; assert 'pytorch_lightning' not in sys.modules", script="-c")
+    run_python(tmp_path, "-c", "import sys, lightning_ft; assert 'pytorch_lightning' not in sys.modules")

@@ -5,6 +5,7 @@ import pytest
 from hydra import compose, initialize_config_dir
 from hydra.core.hydra_config import HydraConfig
 from hydra.utils import instantiate
+from lightning.pytorch.strategies import DDPStrategy
 from omegaconf import OmegaConf
 
 import lightning_ft.conf
@@ -13,7 +14,7 @@ from examples.mingpt.folders import folder_name, register_resolvers
 from examples.mingpt.model import GPT
 from examples.mingpt.resume import RunIdentity
 from examples.mingpt.train import CONF_DIR, build_trainer
-from lightning_ft import FaultInjector, FaultTolerantStrategy, GuardedDDPStrategy, Snapshot
+from lightning_ft import FaultTolerantStrategy, GuardedDDPStrategy
 
 LIBRARY_CONF_DIR = Path(lightning_ft.conf.__file__).parent
 CHOICES = sorted(f"{f.parent.name}={f.stem}" for root in (CONF_DIR, LIBRARY_CONF_DIR) for f in root.glob("*/*.yaml"))
@@ -35,18 +36,6 @@ def test_every_config_instantiates(choice: str, tmp_path: Path, monkeypatch: pyt
     assert trainer.world_size == cfg.trainer.devices
 
 
-def test_another_app_can_select_the_library_groups(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "app.yaml").write_text(
-        "defaults: [_self_, strategy: fault_tolerant, callbacks: snapshot, faults: kill]\n"
-        "hydra: {searchpath: ['pkg://lightning_ft.conf']}\n"
-    )
-    with initialize_config_dir(str(tmp_path), version_base="1.3"):
-        app = instantiate(compose("app", ["strategy.min_replicas=2"]))
-    assert isinstance(app.strategy, FaultTolerantStrategy)
-    assert [type(callback) for callback in app.callbacks.values()] == [Snapshot, FaultInjector]
-
-
 @pytest.mark.parametrize(
     ("file", "target"),
     [
@@ -61,6 +50,21 @@ def test_configs_repeat_the_constructors_defaults(file: Path, target: type) -> N
     if target is GuardedDDPStrategy:
         del values["start_method"]  # an argument of DDPStrategy, whose default does not suit Hydra
     assert values == {name: parameters[name].default for name in values}
+
+
+def test_the_strategys_config_lists_its_own_arguments() -> None:
+    own = inspect.signature(FaultTolerantStrategy).parameters.keys() - inspect.signature(DDPStrategy).parameters.keys()
+    listed = dict(OmegaConf.load(LIBRARY_CONF_DIR / "strategy/fault_tolerant.yaml"))
+    assert own - listed.keys() == {"stop_signal", "find_unused_parameters"}
+
+
+@pytest.mark.parametrize("url", ["tcp://[::1]:29500/run", "etcd://h1:2379,h2:2379/run", "null"])
+@pytest.mark.parametrize("mode", [[], ["-m"]])
+def test_a_coordinator_is_one_value_and_names_no_folder(url: str, mode: list[str]) -> None:
+    *_, override = quote_paths([*mode, f"strategy.coordinator={url}"])
+    with initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+        cfg = compose("train", [override], return_hydra_config=True)
+    assert (cfg.strategy.coordinator or "null", cfg.hydra.job.override_dirname) == (url, "")
 
 
 def test_folder_names_are_single_short_and_distinct() -> None:

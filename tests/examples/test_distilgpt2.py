@@ -9,8 +9,9 @@ import pytest
 
 from examples.mingpt.errors import BadInput
 from examples.mingpt.report import weights_sha256
-from tests.examples.conftest import TEXT, run_script
+from tests.examples.conftest import TEXT
 from tests.harness import read_events
+from tests.programs import run_python
 
 transformers = pytest.importorskip("transformers")
 finetune = pytest.importorskip("examples.distilgpt2.finetune")
@@ -51,7 +52,7 @@ def test_a_kill_and_a_resume_change_nothing(workspace: Path, capfd: pytest.Captu
     plain = last_hash(run_here("--run-dir=plain"))
     assert saved_hash("plain/model") == plain != saved_hash("tiny")
 
-    killed = run_script(workspace, *TINY, "--run-dir=killed", "--kill-at=3", script=finetune.__file__)
+    killed = run_python(workspace, finetune.__file__, *TINY, "--run-dir=killed", "--kill-at=3")
     assert [event["replica"] for event in read_events("killed", "lost")] == [0]
     assert last_hash(killed.stdout) == plain
 
@@ -84,7 +85,7 @@ def test_distilgpt2_gives_the_same_hash_through_a_kill(workspace: Path) -> None:
     def run(*arguments: str) -> tuple[str, int]:
         options = ("--data.path=text.txt", "--steps=3", "--block-size=16", "--run-dir=run")
         try:
-            stdout = run_script(workspace, *options, *arguments, script=finetune.__file__).stdout
+            stdout = run_python(workspace, finetune.__file__, *options, *arguments).stdout
             return last_hash(stdout), len(read_events("run", "lost"))
         finally:
             shutil.rmtree("run", ignore_errors=True)  # 1.3 GB

@@ -13,7 +13,8 @@ from examples.mingpt import train
 from examples.mingpt.model import GPT
 from examples.mingpt.report import weights_sha256
 from lightning_ft import FaultToleranceError, latest_snapshot
-from tests.examples.conftest import TEXT, run_script
+from tests.examples.conftest import TEXT
+from tests.programs import run_python
 
 SMOKE = ("experiment=smoke", "data.path=text.txt")
 TRAINED_LOSS = math.log(len(set(TEXT))) / 2  # half of what guessing gives
@@ -32,7 +33,7 @@ def reference(tmp_path_factory: pytest.TempPathFactory) -> Reference:
     """One run with no faults."""
     folder = tmp_path_factory.mktemp("reference")
     (folder / "text.txt").write_text(TEXT, encoding="utf-8")
-    return Reference(folder, run_script(folder, *SMOKE, "run_dir=done").stdout)
+    return Reference(folder, run_python(folder, train.__file__, *SMOKE, "run_dir=done").stdout)
 
 
 @pytest.fixture
@@ -64,11 +65,14 @@ def test_a_run_trains_reports_and_stays_in_its_folder(reference: Reference) -> N
     assert sorted(path.name for path in reference.folder.iterdir()) == ["done", "text.txt"]
 
 
-def test_kills_are_reported_and_change_nothing(reference: Reference, workspace: Path) -> None:
-    result = run_script(workspace, *SMOKE, "faults=kill", "run_dir=killed")
-    assert hashes(result.stdout) == hashes(reference.stdout)
-    assert re.findall(r"replica (\d) lost.*SIGKILL", result.stderr) == ["0", "1"]
-    assert "Traceback" not in result.stderr
+def test_kills_are_reported_and_change_nothing(
+    reference: Reference, workspace: Path, run_here: Run, capfd: pytest.CaptureFixture[str]
+) -> None:
+    run_here(*SMOKE, "faults=kill", "run_dir=killed")
+    stdout, stderr = capfd.readouterr()
+    assert hashes(stdout) == hashes(reference.stdout)
+    assert re.findall(r"replica (\d) lost.*SIGKILL", stderr) == ["0", "1"]
+    assert "Traceback" not in stderr
 
 
 def test_a_finished_run_resumes_and_says_so(
@@ -95,13 +99,16 @@ def test_an_extended_run_equals_a_long_one(
 
 def test_ddp_runs_and_reports_once(tmp_path: Path) -> None:
     (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
-    stdout = run_script(tmp_path, *SMOKE, "strategy=ddp", "trainer.devices=2", "run_dir=ddp").stdout
+    stdout = run_python(tmp_path, train.__file__, *SMOKE, "strategy=ddp", "trainer.devices=2", "run_dir=ddp").stdout
     assert hashes(stdout) == [snapshot_hash(tmp_path / "ddp")]
     assert final_losses(stdout)[0] < TRAINED_LOSS
 
 
-def test_each_job_of_a_sweep_trains_in_its_own_folder(reference: Reference, workspace: Path) -> None:
-    stdout = run_script(workspace, "-m", *SMOKE, "seed=1,0", "run_dir=sweep").stdout
+def test_each_job_of_a_sweep_trains_in_its_own_folder(
+    reference: Reference, workspace: Path, run_here: Run, capfd: pytest.CaptureFixture[str]
+) -> None:
+    run_here("-m", *SMOKE, "seed=1,0", "run_dir=sweep")
+    stdout = capfd.readouterr().out
     seed_1, seed_0 = hashes(stdout)
     assert seed_1 != seed_0 == hashes(reference.stdout)[0]
     assert max(final_losses(stdout)) < TRAINED_LOSS
@@ -126,6 +133,7 @@ def test_each_job_of_a_sweep_trains_in_its_own_folder(reference: Reference, work
         ("trainer.max_steps=many", "trainer.max_steps='many'"),
         ("strategy.min_replicas=4", "min_replicas"),
         ("strategy=ddp faults=kill", "cannot survive faults"),
+        ("callbacks.snapshot.dirpath=text.txt/snapshots", "cannot write"),
         ("run_dir=text.txt/run", "cannot write"),  # permission bits would not stop root
         ("run_dir=text.txt seed=0,1 -m", "cannot write"),
     ],

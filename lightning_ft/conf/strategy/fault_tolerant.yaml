@@ -1,6 +1,8 @@
-# Every argument is listed with its default, so that `strategy.NAME=VALUE` needs no `+`. Durations are seconds.
+# The defaults, listed so that `strategy.NAME=VALUE` needs no `+`. Durations are seconds.
+# stop_signal, whose number depends on the system, and the arguments shared with DDPStrategy need the `+`.
 _target_: lightning_ft.FaultTolerantStrategy
 min_replicas: 1
+initial_replicas: null  # all
 init_sync: auto
 batch_policy: auto
 reduction: auto
@@ -11,4 +13,6 @@ quorum_timeout: 600
 pre_barrier: true
 pre_barrier_timeout: 300
 fast_rendezvous: true
+coordinator: null  # embedded; or tcp://host:port/run, or etcd://h1:2379,h2:2379/run
+interface: null  # GLOO_SOCKET_IFNAME, or the route to the coordinator
 start_method: auto

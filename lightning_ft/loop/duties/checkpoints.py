@@ -87,6 +87,8 @@ class CheckpointRelay:
 def _replace_link(filepath: str, linkpath: str) -> None:
     if os.path.abspath(filepath) == os.path.abspath(linkpath):
         return
+    if not os.path.exists(filepath):
+        return  # The leader that wrote it had another disk. The link that is here, if any, still works.
     link = Path(linkpath)
     draft = link.with_name(f".{link.name}.draft")
     draft.unlink(missing_ok=True)
