@@ -2,7 +2,9 @@
 
 import argparse
 import signal
+import sys
 import time
+from contextlib import suppress
 from typing import Any
 
 from lightning_ft.quorum.coordinators.sweep import Sweeper
@@ -31,6 +33,7 @@ def add_parser(subparsers: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _allow_many_connections()
     try:
         server = StoreServer(arguments.host, arguments.port)
         try:
@@ -43,3 +46,14 @@ def run(arguments: argparse.Namespace) -> int:
             server.close()
     except KeyboardInterrupt:
         return 0
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files is fewer than a large run has supervisors."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS reports no hard limit, and has one
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

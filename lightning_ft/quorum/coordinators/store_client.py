@@ -104,7 +104,7 @@ class StoreClient:
     def _dial(self, deadline: float) -> socket.socket:
         look_up = functools.partial(socket.getaddrinfo, *self._endpoint, type=socket.SOCK_STREAM)
         try:
-            found = look_up(flags=socket.AI_NUMERICHOST)
+            found: list = look_up(flags=socket.AI_NUMERICHOST)
         except socket.gaierror:  # only a name can keep us waiting, and so needs a thread
             found = self._lookup.run(look_up, deadline)
         failure = OSError("the name has no address")

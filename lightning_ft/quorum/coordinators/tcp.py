@@ -62,6 +62,8 @@ class StoreServer:
     def __init__(self, host: str, port: int = 0, *, timeout: float = _OWN_SERVER_TIMEOUT_S) -> None:
         """`timeout` is for the calls of `store` and of `coordinator`."""
         listener = _listen(host, port)
+        # Connections inherit this. Otherwise, that of each machine that lost power would stay open for ever.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self.address: Endpoint = listener.getsockname()[:2]
         self._local = _LOOPBACK_FOR.get(self.address[0], self.address[0]), self.address[1]
         self._timeout = timeout

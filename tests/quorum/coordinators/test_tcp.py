@@ -1,13 +1,14 @@
 """The coordinator on `TCPStore`: its port, its sweep and its command."""
 
 import random
+import resource
 import signal
 import socket
 import struct
 import subprocess
 import sys
 import threading
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 
 import psutil
 import pytest
@@ -126,6 +127,18 @@ def test_the_command_sweeps(client, monkeypatch):
         coordinator = client(server.url())
         assert coordinator.swap("key", None, b"a") == b"a"
         wait_until(lambda: coordinator.read(["key"]) == [None])
+
+
+def test_the_command_serves_more_machines_than_the_soft_limit_on_files(client):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    few = psutil.Process().num_fds() + 50
+    with ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (few, hard))
+        try:
+            server = stack.enter_context(Standalone())
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+        assert all(client(server.url()).swap("key", None, b"a") == b"a" for _ in range(100))
 
 
 def test_the_command_listens_on_loopback_only_and_ends_on_sigterm(client):
