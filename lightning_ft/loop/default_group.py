@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
@@ -24,17 +24,27 @@ class _RankAndSize:
     def size(self) -> int:
         return int(os.environ["WORLD_SIZE"])
 
-    def __getattr__(self, name: str) -> NoReturn:
+
+def warn_when_asked() -> None:
+    _answer_rank_and_size()
+    _warn_of_fallbacks()
+
+
+def _answer_rank_and_size() -> None:
+    stock = distributed_c10d._get_default_group
+    answered = (distributed_c10d.get_rank.__code__, distributed_c10d._get_group_size.__code__)
+
+    def default_group() -> object:
+        if dist.is_initialized():
+            return stock()
+        if sys._getframe(1).f_code in answered:
+            return _RankAndSize()
         raise ConfigurationError(
             "torch.distributed was asked to use the default process group, and FaultTolerantStrategy has none: such a "
             "group cannot outlive a member. Use self.all_gather, or trainer.strategy's reduce, broadcast and barrier."
         )
 
-
-def warn_when_asked() -> None:
-    stock = distributed_c10d._get_default_group
-    vars(distributed_c10d)["_get_default_group"] = lambda: stock() if dist.is_initialized() else _RankAndSize()
-    _warn_of_fallbacks()
+    vars(distributed_c10d)["_get_default_group"] = default_group
 
 
 def _warn_of_fallbacks() -> None:

@@ -115,7 +115,9 @@ class TrainingFeed:
         """The epoch ends with the shortest stream, and all have to know that before its last batch."""
         context = self._context
         compare = not self._compared and batch is not END
-        own = (batch is not END, all(s.has_more for s in self._streams), fingerprint(batch) if compare else None)
+        # Nothing is read ahead of the epoch's last batch, so there a stream's length has to tell.
+        has_more = all(s.has_more or (self.done and (sized_len(s.loader) or 0) > position + 1) for s in self._streams)
+        own = (batch is not END, has_more, fingerprint(batch) if compare else None)
         votes = context.member.gather(f"batch {position} of its stream", lambda: own)
         self._compared = True
         prints = [vote[2] for vote in votes.values() if vote[2] is not None]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.loops.optimization import _AutomaticOptimization, _ManualOptimization
 from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
@@ -62,7 +63,8 @@ class _Fit(_FitLoop):
     def on_advance_start(self) -> None:
         restorer = self.fitting.restorer
         if restorer.in_epoch:
-            self.fitting.set_sampler_epochs()
+            for loader in self._combined_loader.flattened if self._combined_loader is not None else ():
+                _set_sampler_epoch(loader, self.trainer.current_epoch)
             return
         restorer.epoch_starts.append((self.trainer.current_epoch, self.trainer.global_step))
         restorer.begin_epoch(super().on_advance_start)

@@ -1,7 +1,7 @@
 """Runs one program under ddp, under our strategy, and through the loss of every replica in turn."""
 
 import torch
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback, LightningDataModule, LightningModule
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
@@ -56,6 +56,21 @@ class Recorded(Plain):
 def loader(dataset=None, **options):
     """On two replicas: 8 batches an epoch, the last one short."""
     return DataLoader(Points() if dataset is None else dataset, **({"batch_size": 6} | options))
+
+
+class Module(LightningDataModule):
+    """Builds its loader in each replica, from the trainer."""
+
+    def __init__(self, make_loader):
+        super().__init__()
+        self.make_loader = make_loader
+
+    def train_dataloader(self):
+        return self.make_loader(self.trainer)
+
+
+def built_in_a_hook(make_loader, **options):
+    return lambda: {"make_model": Plain, "datamodule": Module(make_loader)} | options
 
 
 def kills(follower=1, leader=6):
