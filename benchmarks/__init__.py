@@ -1,1 +1,1 @@
-"""Measurements, as ratios taken side by side in one run. Run each from the repository's root with `python -m`."""
+"""Measurements, as ratios taken side by side in one run: `python -m benchmarks`. docs/performance.md has the method."""

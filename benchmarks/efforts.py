@@ -1,0 +1,70 @@
+"""How much each measure does."""
+
+from dataclasses import dataclass
+
+from benchmarks.workloads import LARGE_GPT, SMALL_GPT, Workload
+
+
+@dataclass(frozen=True)
+class Effort:
+    name: str
+    pairs: int
+    """Interleaved runs of each system, for a ratio of step times or of start times."""
+    steps: int
+    """Timed steps of the small GPT in one run. The other workloads take fewer or more."""
+    kills: int
+    repeats: int
+    """Of what takes seconds: freezes, heals, snapshots, a peer's recovery, a start of many replicas."""
+    slow_peers: bool
+    """Whether to wait for torchft's default timeouts, and for torchrun outside the goodput."""
+    goodput_s: float
+    replica_counts: tuple[int, ...]
+    beyond_ordered: int
+    """How many replicas to count connections with."""
+    light_members: int
+    growth: float
+    """The share of the full sizes at which tenfold growth is tried."""
+    large: Workload = LARGE_GPT
+
+
+FULL = Effort(
+    "full",
+    pairs=10,
+    steps=20,
+    kills=12,
+    repeats=3,
+    slow_peers=True,
+    goodput_s=120,
+    replica_counts=(4, 8, 16, 32),
+    beyond_ordered=40,
+    light_members=1024,
+    growth=1.0,
+)
+QUICK = Effort(
+    "quick",
+    pairs=6,
+    steps=8,
+    kills=3,
+    repeats=1,
+    slow_peers=False,
+    goodput_s=10,
+    replica_counts=(4, 8),
+    beyond_ordered=16,
+    light_members=128,
+    growth=0.2,
+)
+SMOKE = Effort(
+    "smoke",
+    pairs=1,
+    steps=2,
+    kills=1,
+    repeats=1,
+    slow_peers=False,
+    goodput_s=5,
+    replica_counts=(3, 4),
+    beyond_ordered=4,
+    light_members=8,
+    growth=0.02,
+    large=SMALL_GPT,
+)
+"""Shows that a measure runs. Its figures mean nothing."""

@@ -1,0 +1,134 @@
+"""Jobs under Lightning: with our strategy, or with stock DDP. Only public hooks and the event log are used."""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy, Strategy
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from typing_extensions import override
+
+from benchmarks.commits import Commit, CommitLog
+from benchmarks.jobs import Job
+from benchmarks.workloads import Sequences, Workload, optimizer_for
+from lightning_ft import FaultTolerantStrategy
+
+
+class _Module(LightningModule):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    @override
+    def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
+        return self.network(batch)
+
+    @override
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return optimizer_for(self.network)
+
+
+class _ReportCommits(Callback):
+    def __init__(self, commits: CommitLog) -> None:
+        self._commits = commits
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._commits.append(trainer.global_rank, trainer.global_step, trainer.world_size)
+
+
+class _HoldFirstStep(Callback):
+    def __init__(self, arrivals: CommitLog, gate: Path) -> None:
+        self._arrivals = arrivals
+        self._gate = gate
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if trainer.global_step == 0 and not self._gate.exists():
+            self._arrivals.append(trainer.global_rank, 0, 0)
+            while not self._gate.exists():
+                time.sleep(0.1)
+
+
+class LightningJob(Job):
+    def __init__(self, name: str, workload: Workload, replicas: int, strategy: Callable[[], Strategy]) -> None:
+        super().__init__(name, replicas)
+        self._workload = workload
+        self._strategy = strategy
+        # A measure may change these before it enters the job.
+        self.callbacks: Callable[[Path], Sequence[Callback]] = lambda folder: ()
+        self.dataset: Callable[[Path], Sequences] = lambda folder: workload.dataset()
+        self.prepare: Callable[[], None] = lambda: None
+        self.holds_first_step = False
+
+    @override
+    def launch(self) -> None:
+        self._arrivals = CommitLog(self.folder / "arrivals")
+        self.fork(self._fit)
+
+    def _fit(self) -> None:
+        self.prepare()
+        seed_everything(0, verbose=False)
+        callbacks = [_ReportCommits(self.commits), *self.callbacks(self.folder)]
+        if self.holds_first_step:
+            callbacks.append(_HoldFirstStep(self._arrivals, self.folder / "gate"))
+        trainer = Trainer(
+            accelerator="cpu",
+            devices=self.replicas,
+            strategy=self._strategy(),
+            max_epochs=-1,
+            callbacks=callbacks,
+            default_root_dir=self.folder,
+            logger=False,
+            enable_checkpointing=any(isinstance(callback, ModelCheckpoint) for callback in callbacks),
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        module = _Module(self._workload.network())
+        loader = DataLoader(self.dataset(self.folder), self._workload.batch_size, shuffle=True, collate_fn=_as_loaded)
+        (self.folder / "began").write_text(str(time.monotonic()))
+        trainer.fit(module, loader)
+
+    @property
+    def began(self) -> float:
+        """When `fit` was called."""
+        return float((self.folder / "began").read_text())
+
+    def wait_for_arrivals(self) -> list[Commit]:
+        """With `holds_first_step`: until every replica stands before its first batch."""
+        arrivals: list[Commit] = []
+
+        def all_there() -> bool:
+            arrivals.extend(self._arrivals.read_new())
+            return len({arrival.slot for arrival in arrivals}) == self.replicas
+
+        self.wait_until(all_there, "the first batch")
+        return arrivals
+
+    def release(self) -> None:
+        (self.folder / "gate").touch()
+
+    def events(self, name: str) -> list[dict[str, Any]]:
+        lines = [line for file in self.folder.glob("ft_events/*.jsonl") for line in file.read_text().split("\n")[:-1]]
+        return [event for event in map(json.loads, lines) if event["event"] == name]
+
+
+def _as_loaded(batch: Any) -> Any:
+    return batch
+
+
+def ours(workload: Workload, replicas: int, **settings: Any) -> LightningJob:
+    # "auto" comes to "fixed" for these workloads. Naming it makes sure that each step holds every replica's batch.
+    settings = {"batch_policy": "fixed"} | settings
+    return LightningJob("lightning_ft", workload, replicas, lambda: FaultTolerantStrategy(**settings))
+
+
+def ddp(workload: Workload, replicas: int) -> LightningJob:
+    """`strategy="ddp"`, but for the way in which its processes start."""
+    return LightningJob("Lightning ddp", workload, replicas, lambda: DDPStrategy(start_method="fork"))

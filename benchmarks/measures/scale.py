@@ -1,0 +1,127 @@
+"""What the coordinator is asked, and how the start and a change of view grow with the replicas."""
+
+import importlib
+import math
+import os
+import signal
+import statistics
+import time
+from typing import Any, NamedTuple
+
+from benchmarks.efforts import Effort
+from benchmarks.findings import Findings, Plot, Row, at_most
+from benchmarks.lightning_jobs import LightningJob, ours
+from benchmarks.sockets import CoordinatorTraffic
+from benchmarks.workloads import MLP
+
+_ORDERED_UP_TO = 32
+_ESTIMATED_REPLICAS = 10_000
+
+
+class _Costs(NamedTuple):
+    start_s: float
+    start_requests: float
+    connections: float
+    change_s: float
+    change_requests: float
+
+
+def requests(effort: Effort) -> Findings:
+    """the coordinator's requests on a healthy step"""
+    window_s = max(effort.steps / 5, 1.0)
+    with _held(replicas=2) as job:
+        job.wait_for_arrivals()
+        traffic = CoordinatorTraffic(job)
+        standing, _ = _count(job, traffic, window_s)
+        job.release()
+        job.wait_for_step(3)
+        stepping, steps = _count(job, traffic, window_s)
+    detail = f"{stepping} in {steps} steps, against {standing} in as long a time without a step"
+    # Heartbeats go by the clock, so the two counts differ by a few.
+    row = Row("Coordinator requests for a healthy step", (stepping - standing) / max(steps, 1), "", detail)
+    yield at_most(0.02, row)
+
+
+def scale(effort: Effort) -> Findings:
+    """the start and a change of view with 4 to 32 processes, with fast_rendezvous on and off"""
+    costs: dict[str, dict[int, _Costs]] = {"on": {}, "off": {}}
+    for count in effort.replica_counts:
+        for switch, by_count in costs.items():
+            runs = [_measure(count, fast_rendezvous=switch == "on") for _ in range(effort.repeats)]
+            by_count[count] = _Costs(*map(statistics.median, zip(*runs, strict=True)))
+            yield from _rows(f"{count} replicas, fast_rendezvous {switch}", by_count[count])
+    few, many = effort.replica_counts[0], effort.replica_counts[-1]
+    growth = costs["on"][many].change_requests / costs["on"][few].change_requests
+    exponent = math.log(growth) / math.log((many - 1) / (few - 1))
+    detail = f"from {few} to {many} replicas; 1 is linear, 2 quadratic"
+    yield at_most(1.2, Row("Requests of a view change grow with the replicas to the power", exponent, "", detail))
+    for field, axis in (("change_s", "seconds"), ("change_requests", "requests")):
+        lines = {
+            f"fast_rendezvous {switch}": [(float(count), getattr(cost, field)) for count, cost in by_count.items()]
+            for switch, by_count in costs.items()
+        }
+        yield Plot(f"view-change-{axis}", "replicas", f"{axis} of a view change", lines)
+
+
+def connections(effort: Effort) -> Findings:
+    """a replica's connections above the range of the ordered reduction"""
+    count = effort.beyond_ordered
+    cost = _measure(count, reduction="auto" if count > _ORDERED_UP_TO else "native")
+    yield from _rows(f"{count} replicas, native reduction", cost)
+    row = Row(f"Connections of a replica to its peers, {count} replicas", cost.connections, "", "the limit is 2 log2 N")
+    yield at_most(2 * math.ceil(math.log2(count)), row)
+    estimate = cost.change_requests / (count - 1) * _ESTIMATED_REPLICAS
+    detail = f"an estimate: in proportion to the requests at {count}"
+    yield Row(f"View change, {_ESTIMATED_REPLICAS:,} replicas", estimate, "requests", detail)
+
+
+def members(effort: Effort) -> Findings:
+    """the view protocol against a real store, with 1,024 light members"""
+    figures = importlib.import_module("benchmarks.light_members").measure(effort.light_members)
+    for name, value in figures.items():
+        if isinstance(value, int | float):
+            yield Row(f"{effort.light_members:,} light members: {name.replace('_', ' ')}", value)
+
+
+def _held(replicas: int, **settings: Any) -> LightningJob:
+    job = ours(MLP, replicas, **settings)
+    job.holds_first_step = True
+    return job
+
+
+def _count(job: LightningJob, traffic: CoordinatorTraffic, seconds: float) -> tuple[int, int]:
+    traffic.new_requests()
+    step = job.step
+    job.wait_for_time(time.monotonic() + seconds)
+    return traffic.new_requests(), job.step - step
+
+
+def _measure(count: int, **settings: Any) -> _Costs:
+    # Without a replacement, a kill makes exactly one new view.
+    with _held(count, max_respawns=0, **settings) as job:
+        arrived = max(job.wait_for_arrivals()).time
+        traffic = CoordinatorTraffic(job)
+        start_requests = traffic.new_requests()
+        last_started = max(event["time"] for event in job.events("started")) - time.time() + time.monotonic()
+        job.release()
+        job.wait_for_step(3)
+        most_connections = traffic.most_peer_connections()
+
+        traffic.new_requests()
+        killed = time.monotonic()
+        os.kill(job.latest[count - 1].pid, signal.SIGKILL)
+
+        def steps_without_victim() -> list[float]:
+            # The step after the victim's last may have been complete when it died.
+            step = job.latest[count - 1].step + 2
+            return [steps[step].time for steps in job.reached[:-1] if step in steps]
+
+        job.wait_until(lambda: len(steps_without_victim()) == count - 1, "a step without the killed replica")
+        change_s = max(steps_without_victim()) - killed
+        return _Costs(arrived - last_started, start_requests, most_connections, change_s, traffic.new_requests())
+
+
+def _rows(label: str, cost: _Costs) -> Findings:
+    detail = f"{cost.start_requests:,.0f} requests; a replica then has up to {cost.connections:.0f} peer connections"
+    yield Row(f"Pre-barrier and first view, {label}", cost.start_s, "s", detail)
+    yield Row(f"View change, {label}", cost.change_s, "s", f"{cost.change_requests:,.0f} requests")

@@ -1,0 +1,85 @@
+"""What a healthy step costs."""
+
+import statistics
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from benchmarks.efforts import Effort
+from benchmarks.findings import Findings, Plot, Row, at_most, median_of
+from benchmarks.jobs import Job
+from benchmarks.lightning_jobs import ddp, ours
+from benchmarks.measures.peers import attempt
+from benchmarks.peers.jobs import TorchftJob
+from benchmarks.workloads import MLP, SMALL_GPT
+
+REPLICAS = 2
+_OURS, _DDP, _TORCHFT = "lightning_ft", "Lightning ddp", "torchft"
+
+
+def small(effort: Effort) -> Findings:
+    """a healthy step of the small GPT, against Lightning ddp and torchft"""
+    label = "Healthy step, small GPT"
+    systems: dict[str, Callable[[], Job]] = {
+        _OURS: partial(ours, SMALL_GPT, REPLICAS),
+        _DDP: partial(ddp, SMALL_GPT, REPLICAS),
+    }
+    torchft = partial(TorchftJob, REPLICAS, tuned=True)
+    if (yield from attempt(label, torchft(), partial(_step_s, steps=1, warm_up=0))):
+        systems[_TORCHFT] = torchft
+    times = _interleave(systems, effort.pairs, effort.steps, warm_up=3)
+    row = at_most(1.03, _ratio(f"{label}, over Lightning ddp", times, _DDP))
+    row.target = "1.00 within the interval, at most 1.03"
+    row.met = row.met and (row.interval or [statistics.median(row.samples)])[0] <= 1.0
+    yield row
+    if _TORCHFT in times:
+        yield at_most(1.0, _ratio(f"{label}, over torchft", times, _TORCHFT))
+    yield _plot("step-small", times)
+
+
+def large(effort: Effort) -> Findings:
+    """a healthy step at 25 M parameters, against Lightning ddp"""
+    systems = {_OURS: partial(ours, effort.large, REPLICAS), _DDP: partial(ddp, effort.large, REPLICAS)}
+    # DDP lays its buckets out anew in its second step.
+    times = _interleave(systems, effort.pairs, max(effort.steps // 4, 2), warm_up=2)
+    yield at_most(0.95, _ratio("Healthy step, 25 M parameters, over Lightning ddp", times, _DDP))
+    yield _plot("step-large", times)
+
+
+def tiny(effort: Effort) -> Findings:
+    """a healthy step of a tiny MLP, which is all overhead, against Lightning ddp"""
+    systems = {_OURS: partial(ours, MLP, REPLICAS), _DDP: partial(ddp, MLP, REPLICAS)}
+    times = _interleave(systems, effort.pairs, effort.steps * 10, warm_up=20)
+    extra_ms = [1000 * (own - other) for own, other in zip(times[_OURS], times[_DDP], strict=True)]
+    yield at_most(0.5, median_of("Healthy step, tiny MLP, less Lightning ddp's", extra_ms, "ms", _both(times, _DDP)))
+    yield _plot("step-tiny", times)
+
+
+def _step_s(job: Job, steps: int, warm_up: int) -> float:
+    with job:
+        return job.time_steps(steps, warm_up)
+
+
+def _interleave(
+    systems: Mapping[str, Callable[[], Job]], rounds: int, steps: int, warm_up: int
+) -> dict[str, list[float]]:
+    """Each round starts each system afresh. The order alternates, so that a drift of the machine favours none."""
+    times: dict[str, list[float]] = {name: [] for name in systems}
+    for number in range(rounds):
+        for name in reversed(list(systems)) if number % 2 else systems:
+            times[name].append(_step_s(systems[name](), steps, warm_up))
+    return times
+
+
+def _ratio(label: str, times: Mapping[str, list[float]], peer: str) -> Row:
+    ratios = [own / other for own, other in zip(times[_OURS], times[peer], strict=True)]
+    return median_of(label, ratios, "x", _both(times, peer))
+
+
+def _both(times: Mapping[str, list[float]], peer: str) -> str:
+    own_ms, other_ms = (1000 * statistics.median(times[name]) for name in (_OURS, peer))
+    return f"{own_ms:.4g} ms against {other_ms:.4g} ms; {len(times[peer])} pairs"
+
+
+def _plot(name: str, times: Mapping[str, list[float]]) -> Plot:
+    lines = {system: [(n + 1.0, 1000 * s) for n, s in enumerate(samples)] for system, samples in times.items()}
+    return Plot(name, "round", "step (ms)", lines)
