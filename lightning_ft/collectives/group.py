@@ -54,7 +54,7 @@ class Group:
             prefix: Of this group's keys in the store. No other group may ever use it.
             timeout: In seconds, for the construction and for each operation.
             fast: Use rank-as-sequence-number, and lazy connections unless `full_mesh`.
-            full_mesh: Whether every rank will talk to every other. If not, `all_gather` goes round a ring.
+            full_mesh: Whether every rank will talk to every other. If not, each has O(log N) connections.
             host: The address to listen on. `None` leaves it to `GLOO_SOCKET_IFNAME` or the host's name.
         """
         if not 0 <= rank < size:
@@ -153,7 +153,9 @@ class Group:
             if own is None:
                 return
             shut_connections(own, set(self._listeners.values()) - {own})
-            if self._lazy or self._channel is None:
+            if self._lazy and self._channel is not None:
+                stand_in_for(self._channel.awaited.copy(), own)
+            elif not self._lazy and self._channel is None:
                 stand_in_for((rank for rank in range(self.size) if rank != self.rank), own)
 
     def _serve(self, connect: Callable[[], Store], prefix: str, fast: bool, full_mesh: bool, host: str | None) -> None:

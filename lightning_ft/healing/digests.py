@@ -2,15 +2,44 @@
 
 from collections.abc import Iterable
 
+import torch
 import xxhash
 from torch import Tensor
 
 from lightning_ft.codec import bytes_of
 
+_ROW_WORDS = 2048
+_SQUARE_BYTES = 4 * _ROW_WORDS**2
+
+
+class Digest:
+    """Comparable only between tensors on the same kind of device."""
+
+    def __init__(self) -> None:
+        self._checksum = xxhash.xxh3_128()
+
+    def add(self, tensor: Tensor) -> None:
+        self._checksum.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+        data = bytes_of(tensor.to_dense())
+        self._checksum.update((data if data.is_cpu else fold(data).cpu()).numpy().data)
+
+    def __str__(self) -> str:
+        return self._checksum.hexdigest()
+
 
 def digest(tensors: Iterable[Tensor]) -> str:
-    checksum = xxhash.xxh3_128()
+    total = Digest()
     for tensor in tensors:
-        checksum.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-        checksum.update(bytes_of(tensor.to_dense()).numpy().data)
-    return checksum.hexdigest()
+        total.add(tensor)
+    return str(total)
+
+
+def fold(data: Tensor) -> Tensor:
+    """Shrinks bytes on their device, so that few have to cross to the host: to exact sums of rows and of columns."""
+    whole = len(data) - len(data) % (4 * _ROW_WORDS)
+    parts = []
+    for start in range(0, whole, _SQUARE_BYTES):
+        square = data[start : min(start + _SQUARE_BYTES, whole)]
+        words = (square.clone() if square.storage_offset() % 4 else square).view(torch.int32).view(-1, _ROW_WORDS)
+        parts += [words.sum(dimension, dtype=torch.int64).view(torch.uint8) for dimension in (0, 1)]
+    return torch.cat([*parts, data[whole:]])

@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
+import xxhash
 from torch import Tensor
 
+from lightning_ft.collectives.memory import allocate
+from lightning_ft.collectives.multicast import Parcel, multicast
 from lightning_ft.errors import InitMismatch
 from lightning_ft.healing.digests import digest
 from lightning_ft.quorum.member import Member
@@ -51,26 +54,37 @@ def plan_sync(prints: Mapping[int, Fingerprints], source: int, mode: InitSync) -
 
 def sync_initial_state(member: Member, tensors: Mapping[str, Tensor], mode: InitSync) -> SyncReport:
     own = fingerprints(tensors)
+    summary = xxhash.xxh3_128_hexdigest(repr(own).encode())
 
     def send_what_differs() -> tuple[dict[int, list[str]], dict[str, Tensor]]:
         view = member.view
-        needs = plan_sync(member.exchange("the initial weights' digests", own), view.leader, mode)
+        # One digest for each replica comes first: the full lists grow with replicas times tensors.
+        if set(member.exchange("the initial weights' digest", summary).values()) == {summary}:
+            prints = dict.fromkeys(view.slots, own)
+        else:
+            prints = member.exchange("the initial weights' digests", own)
+        needs = plan_sync(prints, view.leader, mode)
+        receivers: dict[str, set[int]] = {name: set() for name in prints[view.leader]}
+        for slot, names in needs.items():
+            rank = view.rank_of(slot)
+            for name in names:
+                receivers[name].add(rank)
+        parcels = [Parcel(tensors[name].dtype, tensors[name].numel(), frozenset(to)) for name, to in receivers.items()]
         inbox = {
-            name: torch.empty_like(tensors[name], memory_format=torch.contiguous_format)
+            name: allocate(tensors[name].numel(), tensors[name].dtype, tensors[name].device)
             for name in needs.get(member.seat.slot, [])
         }
-        receives = [(view.rank_of(view.leader), tensor) for tensor in inbox.values()]
-        sends = [
-            (view.rank_of(slot), tensors[name].detach().contiguous())
-            for slot, names in (needs.items() if member.leads else [])
-            for name in names
-        ]
-        member.run(lambda channel: channel.transfer(sends, receives))
+        outbox = {name: tensors[name].detach().reshape(-1) for name, to in receivers.items() if to and member.leads}
+        held = inbox | outbox
+        flats = {index: held[name] for index, name in enumerate(receivers) if name in held}
+        if needs:
+            member.run(lambda channel: multicast(channel, view.rank_of(view.leader), parcels, flats))
         return needs, inbox
 
     needs, inbox = member.commit("the initial sync", send_what_differs)
     with torch.no_grad():
-        for name, value in inbox.items():
+        for name, flat in inbox.items():
+            value = flat.view(tensors[name].shape)
             if fingerprints({name: value})[name] != own[name]:
                 tensors[name].copy_(value)
     return SyncReport(sum(tensors[name].nbytes for names in needs.values() for name in names), sorted(needs))

@@ -1,21 +1,24 @@
-"""Sends a nested state to joiners tensor by tensor, so that the donor needs no second copy of it."""
+"""Sends a nested state to joiners tensor by tensor, so that neither end needs a second copy of it."""
 
-import io
-import pickle
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import cloudpickle
 import torch
 from torch import Tensor
 
-from lightning_ft.codec import is_plain_tensor
-from lightning_ft.healing.digests import digest
+from lightning_ft.codec import Codec
+from lightning_ft.collectives.group import Channel, GroupBroken
+from lightning_ft.collectives.memory import allocate, is_dense, memory_of
+from lightning_ft.collectives.multicast import Parcel, multicast
+from lightning_ft.healing.digests import Digest
 from lightning_ft.quorum.member import Member
+
+_RELEASE_TIMEOUT_S = 10.0
 
 
 class CorruptTransfer(Exception):
-    """The joiner's copy differs from the donor's. The joiner ends, and its replacement tries again."""
+    """The joiner's copy cannot be trusted. The joiner ends, and its replacement tries again."""
 
 
 @dataclass(frozen=True)
@@ -25,70 +28,99 @@ class Received:
     bytes: int
 
 
+class _Layout(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """Kept, because kernels may round differently for another memory format."""
+    device_type: str
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Layout":
+        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.device.type)
+
+    @property
+    def length(self) -> int:
+        return torch.Size(self.shape).numel()
+
+
 @dataclass(frozen=True)
 class _Manifest:
     skeleton: bytes
-    layouts: list[tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]]
-    digest: str
+    layouts: list[_Layout]
+    places: dict[int, str]
+    """The names of those tensors that are among the donor's places."""
 
 
-def hand_over(member: Member, state: object) -> Received | None:
-    """One attempt, by all of a view, to send the leader's `state` to the joiners. These get what was sent."""
-    view = member.view
+def hand_over(member: Member, state: object, places: Mapping[str, Tensor] | None = None) -> Received | None:
+    """One attempt, by all of a view, to send the leader's `state` to the joiners. These get what was sent.
+
+    A tensor of `state` that is one of the leader's `places` arrives in the joiner's place of that name, if it fits.
+    """
+    view, places = member.view, places or {}
     if not view.joiners:
         return None
-    manifest, tensors = _take_apart(state) if member.leads else (None, [])
-    manifest = member.exchange("the state for the joiners", manifest)[view.leader]
-    if member.leads:
-        sends = [(view.rank_of(slot), _memory_of(tensor)) for slot in view.joiners for tensor in tensors]
-        member.run(lambda channel: channel.transfer(sends=sends))
-    if member.seat.slot not in view.joiners or manifest is None:
-        return None
+    own, tensors = _take_apart(member.codec, state, places) if member.leads else (None, [])
+    manifest = member.exchange("the state for the joiners", own)[view.leader]
+    if manifest is None:
+        raise RuntimeError(f"Replica {view.leader} leads, and has offered no state.")
+    joins = member.seat.slot in view.joiners
+    if joins:
+        tensors = _make_room(manifest, places)
 
-    # Strides are kept because kernels may round differently for another memory format.
-    tensors = [torch.empty_strided(shape, strides, dtype=dtype) for dtype, shape, strides in manifest.layouts]
-    receives = [(view.rank_of(view.leader), _memory_of(tensor)) for tensor in tensors]
-    member.run(lambda channel: channel.transfer(receives=receives))
-    if digest(map(_memory_of, tensors)) != manifest.digest:
+    receivers = frozenset(map(view.rank_of, view.joiners))
+    parcels = [Parcel(layout.dtype, layout.length, receivers) for layout in manifest.layouts]
+    flats, digest = dict(enumerate(map(memory_of, tensors))), Digest()
+
+    def work(channel: Channel) -> None:
+        multicast(channel, view.rank_of(view.leader), parcels, flats, digest.add)
+
+    released = member.run(lambda channel: channel.released)
+    try:
+        member.run(work)
+    except GroupBroken:
+        if joins and places and not released.wait(_RELEASE_TIMEOUT_S):
+            raise CorruptTransfer("A broken transfer may still be writing into this replica's weights.") from None
+        raise
+    expected = member.exchange("the digest of the state", str(digest))[view.leader]
+    if not joins:
+        return None
+    if str(digest) != expected:
         raise CorruptTransfer(f"The state received from replica {view.leader} does not match its digest.")
     size = len(manifest.skeleton) + sum(tensor.nbytes for tensor in tensors)
-    return Received(_put_together(manifest.skeleton, tensors), view.leader, size)
+    return Received(member.codec.loads(manifest.skeleton, tensors), view.leader, size)
 
 
-def _take_apart(state: object) -> tuple[_Manifest, list[Tensor]]:
+def _take_apart(codec: Codec, state: object, places: Mapping[str, Tensor]) -> tuple[_Manifest, list[Tensor]]:
     tensors: list[Tensor] = []
     indices: dict[object, int] = {}
     originals: list[Tensor] = []  # Kept alive, so that no address in `indices` is used twice.
 
-    class Pickler(cloudpickle.Pickler):
-        def persistent_id(self, value: Any) -> int | None:
-            if type(value) is not Tensor or not is_plain_tensor(value):
-                return None
-            identity = (value.data_ptr(), value.dtype, value.shape, value.stride())
-            if identity not in indices:
-                indices[identity] = len(tensors)
-                originals.append(value)
-                tensors.append(_without_gaps(value.detach().resolve_conj().resolve_neg()))
-            return indices[identity]
+    def set_aside(value: Tensor) -> int:
+        identity = _identity(value)
+        if identity not in indices:
+            indices[identity] = len(tensors)
+            originals.append(value)
+            plain = value.detach().resolve_conj().resolve_neg()
+            tensors.append(plain if is_dense(plain) else plain.contiguous())
+        return indices[identity]
 
-    buffer = io.BytesIO()
-    Pickler(buffer).dump(state)
-    layouts = [(tensor.dtype, tuple(tensor.shape), tensor.stride()) for tensor in tensors]
-    return _Manifest(buffer.getvalue(), layouts, digest(map(_memory_of, tensors))), tensors
+    skeleton = codec.dumps(state, set_aside, name="checkpoint")
+    names = {indices[identity]: name for name, place in places.items() if (identity := _identity(place)) in indices}
+    return _Manifest(skeleton, [_Layout.of(tensor) for tensor in tensors], names), tensors
 
 
-def _put_together(skeleton: bytes, tensors: list[Tensor]) -> Any:
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, index: Any) -> Tensor:
-            return tensors[index]
-
-    return Unpickler(io.BytesIO(skeleton)).load()
+def _identity(tensor: Tensor) -> object:
+    return tensor.data_ptr(), _Layout.of(tensor), tensor.is_conj(), tensor.is_neg()
 
 
-def _without_gaps(tensor: Tensor) -> Tensor:
-    dense = tensor.is_contiguous() or torch.empty_like(tensor, device="meta").stride() == tensor.stride()
-    return tensor if dense else tensor.contiguous()
-
-
-def _memory_of(tensor: Tensor) -> Tensor:
-    return tensor.as_strided((tensor.numel(),), (1,))
+def _make_room(manifest: _Manifest, places: Mapping[str, Tensor]) -> list[Tensor]:
+    tensors = []
+    for index, layout in enumerate(manifest.layouts):
+        place = places.get(manifest.places[index]) if index in manifest.places else None
+        if place is not None and _Layout.of(place) == layout:
+            tensors.append(place.detach())
+        else:
+            flat = allocate(layout.length, layout.dtype, layout.device_type)
+            tensors.append(flat.as_strided(layout.shape, layout.strides).detach())
+    return tensors

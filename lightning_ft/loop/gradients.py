@@ -49,11 +49,9 @@ class Gradients:
     def bank(self, shard: int, weight: int = 1) -> None:
         """Sets the parameters' gradients aside as those of `shard`. `weight` says how many shards' worth they are."""
         layout = self._layout = self._layout or self._current_layout()
-
-        def fill(flats: list[Tensor]) -> None:
-            self._used |= layout.buckets.pack(flats, 1 / self._context.size)
-
-        layout.sums.add(shard, fill)
+        flats, used = layout.buckets.take()
+        layout.sums.add(shard, flats)
+        self._used |= used
         self._weight += weight
 
     def commit(self, purpose: str, prepare: Callable[[], T]) -> dict[int, T]:
@@ -76,21 +74,20 @@ class Gradients:
                     "Every replica must freeze and unfreeze the same ones."
                 )
             if layout.reducer is None or layout.reducer_view != member.view.number or layout.reducer.totals_are_in_use:
-                layout.reducer = Reducer(layout.buckets.allocate(), ordered=self._ordered)
+                layout.reducer = Reducer(layout.buckets.allocate(), size, ordered=self._ordered)
                 layout.reducer_view = member.view.number
             reducer, holdings = layout.reducer, [offer.blocks for offer in offers.values()]
-            member.run(lambda channel: reducer.reduce(channel, size, blocks, holdings))
+            factors = layout.buckets.factors(sum(offer.weight for offer in offers.values()))
+            member.run(lambda channel: reducer.reduce(channel, blocks, holdings, factors))
             return offers, reducer.totals
 
         offers, totals = member.commit(f"the agreement on {purpose}", attempt)
-        used, weight = 0, 0
+        used = 0
         for offer in offers.values():
-            used, weight = used | offer.used, weight + offer.weight
-        if weight != size:
-            for total in totals:
-                total.mul_(size / weight)
+            used |= offer.used
         layout.buckets.install(totals, used)
-        layout.sums.clear()
+        layout.buckets.recycle(layout.sums.blocks.popitem()[1])
+        layout.sums.blocks.clear()
         self._layout, self._used, self._weight = None, 0, 0
         return {slot: offer.notes for slot, offer in offers.items()}
 
@@ -105,8 +102,10 @@ class Gradients:
         key = tuple((id(p), p.shape, p.stride(), p.dtype) for p in parameters.values())
         layout = self._layouts.pop(key, None)
         if layout is None:
-            buckets = Buckets(parameters)
-            layout = _Layout(buckets, PartialSums(self._context.size, buckets.allocate))
+            size, device = self._context.size, self._context.trainer.strategy.root_device
+            # The backend's all-reduce wants few large tensors, and a GPU copies faster than it launches transfers.
+            buckets = Buckets(parameters, size, device, pack_all=not self._ordered or device.type != "cpu")
+            layout = _Layout(buckets, PartialSums(size))
         kept = 0 if module.automatic_optimization else _MOST_LAYOUTS - 1
         self._layouts = dict(list(self._layouts.items())[-kept:] if kept else []) | {key: layout}
         return layout

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch.trainer import call
+from torch import Tensor
 
 from lightning_ft.data.backlog import Backlog
 from lightning_ft.data.streams import Bookmark
@@ -14,12 +15,14 @@ from lightning_ft.loop import state
 from lightning_ft.loop.collectives import Collectives
 from lightning_ft.loop.context import Context, set_logging_rank
 from lightning_ft.loop.logs import SharedResults
+from lightning_ft.loop.places import places_for_healing
 from lightning_ft.loop.policy import Policy
 from lightning_ft.loop.progress import move_within_epoch, set_epoch, settle_progress
 from lightning_ft.loop.state import Checkpoint
 from lightning_ft.loop.steps import Steps
 
 SHUFFLE_SEED = "PL_GLOBAL_SEED"
+_HYPERPARAMETER_KEYS = ("hyper_parameters", "hparams_name", "hparams_type")
 
 
 class Restorer:
@@ -64,7 +67,16 @@ class Restorer:
             policy=self._policy.state_dict(),
             transcript=self._collectives.transcript,
         )
+        if self._context.member.codec.runs_no_code:
+            # A joiner has its own, and they often hold objects that only a pickle could carry.
+            for key in _HYPERPARAMETER_KEYS:
+                checkpoint.pop(key, None)
+                checkpoint.pop(f"datamodule_{key}", None)
         return checkpoint
+
+    def places(self) -> dict[str, Tensor]:
+        """For `hand_over`."""
+        return places_for_healing(self._context.trainer)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Runs the start hooks of the epochs so far, which may add parameter groups or set attributes, then loads."""

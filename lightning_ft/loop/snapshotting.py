@@ -1,11 +1,11 @@
 """Where a snapshot is written: the leader copies the state between two steps, and a thread saves the copy."""
 
-import copy
 import threading
 import time
 
 from lightning_ft.callbacks.snapshot import Snapshot
 from lightning_ft.events import say
+from lightning_ft.healing.copies import HostCopier
 from lightning_ft.loop.context import Context
 from lightning_ft.loop.state import Checkpoint
 from lightning_ft.quorum.member import Wish
@@ -17,6 +17,7 @@ class Snapshots:
         self.unconfirmed = False
         """Whether the last snapshot may still be lost with its writer. The same on every member."""
         self._context = context
+        self._copier = HostCopier()
         self._writer: threading.Thread | None = None
 
     def begin(self) -> None:
@@ -57,7 +58,7 @@ class Snapshots:
         def start_writing() -> None:
             self.finish_writing()
             started = time.monotonic()
-            frozen = checkpoint if wait else copy.deepcopy(checkpoint)
+            frozen = checkpoint if wait else self._copier.copy(checkpoint)
             arguments = (frozen, step, time.monotonic() - started)
             self._writer = threading.Thread(target=self._write, args=arguments, name="lightning-ft-snapshot")
             self._writer.start()

@@ -4,7 +4,7 @@ import torch
 from lightning_ft.collectives.group import Group
 from tests.collectives.processes import FOREVER_S
 
-SHAPES = [(1, True), (2, True), (2, False), (3, True), (4, True), (4, False), (5, False)]
+SHAPES = [(1, True), (2, True), (2, False), (3, True), (4, True), (4, False), (5, False), (7, False)]
 
 
 @pytest.fixture
@@ -68,23 +68,24 @@ def test_transfer_matches_in_order_for_any_dtype(everywhere, size, full_mesh):
         expected = [(peer, tensor) for peer in peers for tensor in tensors(peer, channel.rank)]
         receives = [(peer, torch.zeros_like(tensor)) for peer, tensor in expected]
         channel.transfer([(peer, tensor) for peer in peers for tensor in tensors(channel.rank, peer)], receives)
+        channel.confirm(peers)
         assert all(torch.equal(got, wanted) for (_, got), (_, wanted) in zip(receives, expected, strict=True))
 
     everywhere(work, size, full_mesh)
 
 
-def test_the_two_ends_may_split_a_transfer_differently(everywhere):
-    def work(channel):
-        tensors = [torch.tensor([float(value * (channel.rank == 0))]) for value in range(1, 4)]
-        if channel.rank == 0:
-            channel.transfer(sends=[(1, tensors[0]), (1, tensors[1])])
-            channel.transfer(sends=[(1, tensors[2])])
-        else:
-            channel.transfer(receives=[(0, tensors[0])])
-            channel.transfer(receives=[(0, tensors[1]), (0, tensors[2])])
-        return [tensor.item() for tensor in tensors]
+def test_what_gloo_cannot_take_is_staged(everywhere):
+    """A strided tensor goes the way of one on a GPU."""
 
-    assert everywhere(work, 2) == [[1, 2, 3]] * 2
+    def work(channel):
+        peers = [peer for peer in range(3) if peer != channel.rank]
+        own, table = (torch.arange(6.0) + 10 * channel.rank)[::2], torch.zeros(3, 3)
+        channel.transfer([(peer, own) for peer in peers], [(peer, table[:, peer]) for peer in peers])
+        table[:, channel.rank] = own
+        channel.all_reduce(table[:, 1])
+        return table.T.tolist()
+
+    assert everywhere(work, 3) == [[[0, 2, 4], [30, 36, 42], [20, 22, 24]]] * 3
 
 
 @pytest.mark.parametrize(("size", "full_mesh"), [(1, True), (3, True), (5, False)])
@@ -102,9 +103,9 @@ def test_a_bad_argument_is_refused_and_breaks_nothing(everywhere):
         for peer in (channel.rank, -1, 2):
             with pytest.raises(ValueError, match="has no peer"):
                 channel.transfer(sends=[(peer, torch.ones(1))])
-        with pytest.raises(ValueError, match="contiguous CPU tensor"):
-            channel.transfer(receives=[(1 - channel.rank, torch.ones(2, 2).T)])
-        with pytest.raises(ValueError, match="contiguous CPU tensor"):
+        with pytest.raises(ValueError, match="dense tensor with values"):
+            channel.transfer(receives=[(1 - channel.rank, torch.ones(2, 2).to_sparse())])
+        with pytest.raises(ValueError, match="dense tensor with values"):
             channel.all_reduce(torch.ones(1, device="meta"))
         return channel.all_gather(b"ok")
 

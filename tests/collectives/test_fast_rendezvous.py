@@ -89,6 +89,7 @@ def exercise(channel):
     assert channel.all_gather(bytes([channel.rank]) * 100_000) == [bytes([rank]) * 100_000 for rank in range(SIZE)]
     opposite, received = (channel.rank + SIZE // 2) % SIZE, torch.zeros(1000)
     channel.transfer([(opposite, torch.ones(1000))], [(opposite, received)])
+    channel.confirm([opposite])
     assert received.all()
 
 

@@ -130,7 +130,7 @@ def test_both_ends_notice_a_connection_that_fails_in_the_middle_of_a_message(for
             os.truncate(tmp_path / "memory", usable)
             sends, receives = [], [(0, tensor)]
         before = resources()
-        reason_of_breaking(join(server.connect, rank, 2), lambda channel: channel.transfer(sends, receives))
+        reason_of_breaking(join(server.connect, rank, 2), lambda c: (c.transfer(sends, receives), barrier(c)))
         await_resources(before)
 
     for child in [fork(member, rank) for rank in range(2)]:
