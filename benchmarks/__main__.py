@@ -68,6 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"cannot use the results in {folder}: {error}")
 
     os.environ[PEERS_VARIABLE] = str(arguments.peers.resolve())
+    os.environ["RUST_LOG"] = "warn"  # torchft would spend time on several lines of log a step
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_REPOSITORY), os.environ.get("PYTHONPATH")]))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     names = list(dict.fromkeys(arguments.only or suite.MEASURES))
@@ -77,9 +78,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             results.outcomes[name] = suite.run(name, effort)
             suite.save(results, folder)
             print(tables.text_rows(name, results.outcomes[name]), flush=True)
-            drawn = suite.draw(results, folder)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    finally:
+        drawn = suite.draw(results, folder)
     outcomes = [results.outcomes[name] for name in names]
     verdicts = [row.met for outcome in outcomes for row in outcome.rows]
     failures = sum(outcome.error is not None for outcome in outcomes)

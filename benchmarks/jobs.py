@@ -15,7 +15,7 @@ from benchmarks import processes
 from benchmarks.commits import Commit, CommitLog
 
 _POLL_S = 0.02
-_PATIENCE_S = 180.0
+_PATIENCE_S = 100.0
 
 
 class JobFailed(Exception):

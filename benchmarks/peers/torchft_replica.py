@@ -21,7 +21,12 @@ from benchmarks.workloads import SMALL_GPT, optimizer_for
 
 LOOPBACK = "127.0.0.1"
 _TIMEOUT = {"default": timedelta(seconds=60), "tuned": timedelta(seconds=1)}
-_LIGHTHOUSE = {"default": {}, "tuned": {"heartbeat_timeout_ms": 1000, "quorum_tick_ms": 10}}
+# The defaults are the `torchft_lighthouse` command's. With the class's own join timeout, 100 ms, a replica that is a
+# little late is left out and healed again at every step.
+_LIGHTHOUSE = {
+    "default": {"join_timeout_ms": 60_000},
+    "tuned": {"join_timeout_ms": 1000, "heartbeat_timeout_ms": 1000, "quorum_tick_ms": 10},
+}
 
 
 class _SurvivingDDP(torchft.DistributedDataParallel):
