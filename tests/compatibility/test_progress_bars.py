@@ -1,7 +1,11 @@
 """Whoever leads shows the progress bar, and nobody else does."""
 
+from importlib.metadata import version
+
+import lightning
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar, TQDMProgressBar
+from packaging.version import Version
 from torch.utils.data import DataLoader
 
 from tests.harness import KillIn, Net, Points, fit
@@ -33,6 +37,8 @@ class Tqdm(Recorded, TQDMProgressBar):
 class Rich(Recorded, RichProgressBar):
     def __init__(self, **options):
         pytest.importorskip("rich")
+        if Version(lightning.__version__) < Version("2.5.3") and Version(version("rich")) >= Version("14.1"):
+            pytest.skip("this Lightning's own bar raises with this Rich, under any strategy")
         super().__init__(**options)
 
     def shows(self, task):

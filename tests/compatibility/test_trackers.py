@@ -57,7 +57,7 @@ def test_mlflow_keeps_one_run(tmp_path, mlflow):
         (stored,) = client.search_runs([logger.experiment_id])
         assert (stored.info.run_id, stored.info.status) == (logger.run_id, "FINISHED")
         assert stored.data.params == {"dropout": "0.0"}
-        assert [artifact.path for artifact in client.list_artifacts(logger.run_id)] == ["epoch=2-step=12"]
+        assert [path.name for path in (root / "store").glob("**/artifacts/**/*.ckpt")] == ["epoch=2-step=12.ckpt"]
         history = [point for key in stored.data.metrics for point in client.get_metric_history(logger.run_id, key)]
         return run, {(point.step, point.key) for point in history}
 
