@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable
 from numbers import Integral
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
+import msgspec
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
@@ -17,10 +18,20 @@ from typing_extensions import override
 from lightning_ft.durations import Duration, to_seconds
 from lightning_ft.errors import ConfigurationError, FaultToleranceError, SnapshotError
 from lightning_ft.snapshots import SnapshotFolder
+from lightning_ft.snapshots.format import MAX_DIGITS, RUN_PATTERN
 
 T = TypeVar("T")
 
 _DEFAULT_INTERVAL_S = 600.0
+
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=10**MAX_DIGITS)]
+
+
+class _State(msgspec.Struct):
+    run: Annotated[str, msgspec.Meta(pattern=rf"\A{RUN_PATTERN}\Z")] | None
+    generation: _Count
+    last_step: _Count
+    revision: _Count = 0
 
 
 def latest_snapshot(dirpath: str | os.PathLike[str], *, broadcast: bool = False) -> str | None:
@@ -43,7 +54,7 @@ class Snapshot(Callback):
     """Writes Lightning checkpoints that are whole or absent, from one process, and at the end of training.
 
     Args:
-        dirpath: A local or mounted folder that holds no other run's snapshots.
+        dirpath: A local or mounted folder, or `s3://bucket/folder`, that holds no other run's snapshots.
         every_n_steps: Save at each multiple of this many optimizer steps.
         train_time_interval: Save after the first optimizer step that ends this long after the last snapshot; seconds
             or a `timedelta`. 10 minutes if `every_n_steps` is not given either.
@@ -89,10 +100,13 @@ class Snapshot(Callback):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.run = state_dict["run"]
-        self.generation = state_dict["generation"]
-        self.last_step = state_dict["last_step"]
-        self._revision = state_dict.get("revision", 0)
+        try:
+            state = msgspec.convert(state_dict, _State)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            raise SnapshotError(
+                f"The checkpoint's record of the Snapshot callback is damaged: {error}. Resume from another snapshot."
+            ) from error
+        self.run, self.generation, self.last_step, self._revision = msgspec.structs.astuple(state)
         self._clock_started = time.monotonic()
 
     def begin(self, step: int) -> None:
@@ -122,7 +136,7 @@ class Snapshot(Callback):
         self.last_step = step
         self._clock_started = time.monotonic()
 
-    def write(self, checkpoint: dict[str, Any], step: int, prune: bool = True) -> Path:
+    def write(self, checkpoint: dict[str, Any], step: int, prune: bool = True) -> Path | str:
         """Returns when the file is durable. One background thread may call it.
 
         With `prune=False` it deletes nothing, and any number of replicas may write the same step at once.
@@ -188,7 +202,7 @@ class Snapshot(Callback):
     def _save(self, trainer: Trainer) -> None:
         step = trainer.global_step
         self.mark_saved(step)
-        checkpoint = _dump_checkpoint(trainer, self.folder.path)
+        checkpoint = _dump_checkpoint(trainer)
 
         def write() -> None:
             if checkpoint is None:
@@ -222,12 +236,12 @@ class _CapturingIO(TorchCheckpointIO):
         self.checkpoint = checkpoint
 
 
-def _dump_checkpoint(trainer: Trainer, folder: Path) -> dict[str, Any] | None:
+def _dump_checkpoint(trainer: Trainer) -> dict[str, Any] | None:
     """Gets the checkpoint on rank 0 by Lightning's public API alone. Every rank must call it."""
     original, capture = trainer.strategy.checkpoint_io, _CapturingIO()
     trainer.strategy.checkpoint_io = capture
     try:
-        trainer.save_checkpoint(folder / "unused", weights_only=False)
+        trainer.save_checkpoint("unused", weights_only=False)
     finally:
         trainer.strategy.checkpoint_io = original
     return capture.checkpoint

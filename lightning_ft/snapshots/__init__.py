@@ -1,6 +1,6 @@
-"""Snapshots on disk: atomic write, check and lookup. Knows nothing of Lightning or torch.distributed."""
+"""Snapshots on a disk or in a bucket: atomic write, check and lookup. Free of Lightning and torch.distributed."""
 
-from lightning_ft.snapshots.folder import SnapshotFolder
+from lightning_ft.snapshots.folder import Finding, SnapshotFolder
 from lightning_ft.snapshots.format import Entry
 
-__all__ = ["Entry", "SnapshotFolder"]
+__all__ = ["Entry", "Finding", "SnapshotFolder"]

@@ -8,6 +8,7 @@ Every later format keeps the form `step-*.ft<version>.ckpt`, so that older reade
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,10 +17,15 @@ import torch
 import xxhash
 
 FORMAT_VERSION = 1
+# With these, a draft's name fits the usual limit of 255 bytes. A name that goes past them is not a snapshot's.
+MAX_DIGITS = 18
+MAX_RUN_LENGTH = 64
+RUN_PATTERN = rf"[0-9A-Za-z_]{{1,{MAX_RUN_LENGTH}}}"
 
-_STEM = r"step-([0-9]+)-gen-([0-9]+)-rev-([0-9]+)\.([0-9]+)-run-([0-9A-Za-z_]+)"
+_COUNT = rf"([0-9]{{1,{MAX_DIGITS}}})"
+_STEM = rf"step-{_COUNT}-gen-{_COUNT}-rev-{_COUNT}\.{_COUNT}-run-({RUN_PATTERN})"
 _NAME = re.compile(rf"(?P<stem>{_STEM})-(?P<checksum>[0-9a-f]{{16}})\.ft1\.ckpt")
-_ANY_VERSION = re.compile(r"step-.*\.ft([0-9]+)\.ckpt")
+_ANY_VERSION = re.compile(rf"step-.*\.ft{_COUNT}\.ckpt")
 _CHUNK_BYTES = 1 << 20
 
 
@@ -39,6 +45,10 @@ class Label:
     def stem(self) -> str:
         return f"step-{self.step:08d}-gen-{self.generation}-rev-{self.revision}.{self.attempt}-run-{self.run}"
 
+    def supersedes(self, other: "Label") -> bool:
+        # A later generation may have fallen back to a lower step. Its files are not ours to judge.
+        return other.run == self.run and other < self and other.generation <= self.generation
+
     @staticmethod
     def parse(stem: str) -> "Label | None":
         match = re.fullmatch(_STEM, stem)
@@ -53,7 +63,9 @@ class Entry:
     """A file that is named as a snapshot. It may yet prove damaged."""
 
     label: Label
-    path: Path
+    name: str
+    path: Path | str
+    """A URL is a string."""
     checksum: str
 
     @property
@@ -69,11 +81,11 @@ class Entry:
         return self.label.run
 
     @staticmethod
-    def parse(path: Path) -> "Entry | None":
-        match = _NAME.fullmatch(path.name)
+    def parse(name: str, path: Path | str) -> "Entry | None":
+        match = _NAME.fullmatch(name)
         if match is None or (label := Label.parse(match["stem"])) is None:
             return None
-        return Entry(label, path, match["checksum"])
+        return Entry(label, name, path, match["checksum"])
 
 
 def file_name(label: Label, checksum: str) -> str:
@@ -86,10 +98,14 @@ def is_newer_format(name: str) -> bool:
 
 
 def checksum_of(path: Path) -> str:
-    digest = xxhash.xxh3_64()
     with path.open("rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            digest.update(chunk)
+        return checksum_of_chunks(iter(lambda: file.read(_CHUNK_BYTES), b""))
+
+
+def checksum_of_chunks(chunks: Iterable[bytes]) -> str:
+    digest = xxhash.xxh3_64()
+    for chunk in chunks:
+        digest.update(chunk)
     return digest.hexdigest()
 
 

@@ -41,9 +41,9 @@ class Child:
     def send(self, value):
         self._connection.send(value)
 
-    def receive(self):
+    def receive(self, deadline_s=DEADLINE_S):
         """Returns the next message. The child's last is what its target returned."""
-        assert self._connection.poll(DEADLINE_S), "no message came"
+        assert self._connection.poll(deadline_s), "no message came"
         message = self._connection.recv()
         if isinstance(message, AssertionError):
             raise message

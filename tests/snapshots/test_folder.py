@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from lightning_ft.errors import ConfigurationError, SnapshotError
-from lightning_ft.snapshots import SnapshotFolder
-from lightning_ft.snapshots import folder as folder_module
+from lightning_ft.snapshots import SnapshotFolder, local
 from tests.snapshots.processes import in_child
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -77,7 +76,7 @@ def test_an_unreadable_file_is_an_error_rather_than_a_fresh_start(folder, monkey
         raise PermissionError(errno.EACCES, "Permission denied")
 
     write(folder, 1)
-    monkeypatch.setattr(folder_module, "checksum_of", deny)  # root may read anything
+    monkeypatch.setattr(local, "checksum_of", deny)  # root may read anything
     with pytest.raises(SnapshotError, match="Permission denied"):
         folder.latest()
 
@@ -96,7 +95,7 @@ def test_foreign_files_are_neither_found_nor_touched(folder):
 
 
 def test_a_reader_overtaken_by_a_prune_finds_the_new_snapshot(folder, monkeypatch):
-    checksum_of = folder_module.checksum_of
+    checksum_of = local.checksum_of
 
     def overtake(path):
         monkeypatch.undo()
@@ -104,7 +103,7 @@ def test_a_reader_overtaken_by_a_prune_finds_the_new_snapshot(folder, monkeypatc
         return checksum_of(path)
 
     write(folder, 1)
-    monkeypatch.setattr(folder_module, "checksum_of", overtake)
+    monkeypatch.setattr(local, "checksum_of", overtake)
     assert folder.latest().step == 2
 
 
@@ -222,8 +221,8 @@ def test_a_file_in_place_of_the_folder_is_an_error(folder):
     assert folder.path.read_text() == "mine"
 
 
-@pytest.mark.parametrize("path", ["s3://bucket/run", Path("gs://bucket/run"), "simplecache::s3://bucket"])
-def test_urls_are_refused(path):
+@pytest.mark.parametrize("path", ["https://host/run", Path("gs://bucket/run"), "simplecache::s3://bucket"])
+def test_other_urls_than_s3_are_refused(path):
     with pytest.raises(ConfigurationError, match="URL"):
         SnapshotFolder(path)
 
