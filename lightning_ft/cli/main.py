@@ -4,12 +4,13 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from lightning_ft.cli import coordinator, report, status
+from lightning_ft.cli import coordinator, report, snapshots, status
 from lightning_ft.errors import FaultToleranceError
 
 _SUBCOMMANDS = {
     "status": status,
     "report": report,
+    "snapshots": snapshots,
     "coordinator": coordinator,
 }
 
