@@ -57,6 +57,13 @@ class Stream:
                 self._read_ahead(cursor)
         return batch
 
+    def distance_to(self, epoch: int, position: int) -> int:
+        """How many batches the first read has to discard on its way there."""
+        if self._cursor is not None:
+            return 0
+        marked_epoch, marked, _ = self.bookmark or (epoch, 0, None)
+        return position - marked if marked_epoch == epoch and marked <= position else position
+
     @property
     def has_more(self) -> bool:
         return self._cursor is not None and self._cursor.upcoming is not END

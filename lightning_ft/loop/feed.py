@@ -11,6 +11,7 @@ from lightning_ft.data.seeds import derive
 from lightning_ft.data.shards import Pass, ShardedLoader
 from lightning_ft.data.streams import END, Bookmark, Stream
 from lightning_ft.errors import ConfigurationError
+from lightning_ft.events import say
 from lightning_ft.loop.context import Context
 from lightning_ft.loop.loaders import Source
 
@@ -100,6 +101,12 @@ class TrainingFeed:
     def _part(self, index: int, shard: int, epoch: int, position: int) -> Any:
         source = self._sources[index]
         if isinstance(source, Stream):
+            if distance := source.distance_to(epoch, position):
+                way_round = "" if source.bookmark else "; torchdata's StatefulDataLoader can save most of that"
+                say(
+                    f"step {self._context.trainer.global_step}: replica {shard} reads and discards {distance} batches "
+                    f"of its stream before training goes on{way_round}"
+                )
             return source.batch(epoch, position, last=position + 1 >= self.length)
         current = Pass(epoch, derive(self._context.seed, "training data", epoch, index))
         if self._combined._mode == "max_size" and position >= len(source.plan(shard, current)):

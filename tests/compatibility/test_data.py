@@ -126,6 +126,11 @@ class SortedBatches(BatchSampler):
         return iter(BatchSampler(indices, self.batch_size, self.drop_last))
 
 
+class Overstates(BatchSampler):
+    def __len__(self):
+        return super().__len__() + 1
+
+
 class Halves(DistributedSampler):
     def __iter__(self):
         order = torch.randperm(94, generator=torch.Generator().manual_seed(self.epoch))
@@ -241,8 +246,9 @@ def test_no_sample_is_loaded_twice_by_a_replacement_or_for_an_adopted_shard(tmp_
     [
         (lambda trainer: loader(sampler=DistributedSampler(Points(), 1, 0)), "num_replicas=1, but the run has 2"),
         (lambda trainer: loader(Points(90 + trainer.global_rank)), "differ between the replicas"),
+        (lambda trainer: DataLoader(Points(), batch_sampler=Overstates(range(94), 6, False)), r"len\(\) says 9"),
     ],
-    ids=["a sampler for one rank", "unequal datasets"],
+    ids=["a sampler for one rank", "unequal datasets", "fewer batches than its length"],
 )
 def test_data_that_is_not_split_among_the_replicas_is_refused(tmp_path, make_loader, message):
     with pytest.raises(ConfigurationError, match=message):

@@ -176,6 +176,9 @@ def test_stochastic_weight_averaging(tmp_path):
 
 @pytest.mark.parametrize("whole", [True, False], ids=["the LightningModule", "a part"])
 def test_torch_compile(tmp_path, whole):
+    # Or else each replica spends seconds on the compiler's imports.
+    torch.compile(lambda tensor: tensor.sin(), backend="aot_eager")(torch.ones(1, requires_grad=True))
+
     def compiled():
         model = Plain()
         if whole:

@@ -1,6 +1,7 @@
 """Loaders that only their own replica can read. They run under the elastic policy."""
 
 import os
+import re
 import warnings
 from collections import Counter
 
@@ -94,13 +95,14 @@ STREAMS = {
 
 
 @pytest.mark.parametrize("kind", STREAMS)
-def test_a_stream_goes_on_where_the_others_are(tmp_path, kind):
+def test_a_stream_goes_on_where_the_others_are(tmp_path, capfd, kind):
     like_ddp(tmp_path, program(STREAMS[kind]))
     faulty = run(tmp_path / "faulty", program(STREAMS[kind]), *outages(tmp_path))
     assert_both_replaced(faulty)
     assert faulty.model.updates == THROUGH_OUTAGES
     dropped = [(event["epoch"], *event["windows"]) for event in faulty.events("dropped")]
     assert dropped == [(0, [1, [2, 3]]), (0, [1, [4, 5]]), (1, [0, [2, 3]]), (1, [0, [4, 5]])]
+    assert re.findall(r"replica (.) reads and discards (\d+)", capfd.readouterr().err) == [("1", "6"), ("0", "6")]
     assert_like_one_process(faulty, DATA)
 
 
@@ -181,12 +183,13 @@ def test_a_stateful_loader_resumes_without_reading_again(tmp_path, kept, workers
     assert reads == Counter(sample for update in whole.model.updates[kept + 1 :] for sample in update)
 
 
-def test_a_stateful_loader_through_kills(tmp_path):
+def test_a_stateful_loader_through_kills(tmp_path, capfd):
     stateful = program(lambda: StatefulDataLoader(Resumable(tmp_path / "reads"), batch_size=6))
     faulty = run(tmp_path, stateful, Snapshot(tmp_path / "snapshots", every_n_steps=1), *outages(tmp_path))
     assert faulty.model.updates == THROUGH_OUTAGES
     reads = Counter(map(int, (tmp_path / "reads").read_text().split()))
     assert [reads[sample] for sample in step(0, 0, 1)] == [2] * 24, "replacements start at the last snapshot's place"
+    assert re.findall(r"reads and discards (\d+)", capfd.readouterr().err) == ["4", "4"]
 
 
 class FallsBackToRankZero(Half):
