@@ -63,7 +63,7 @@ class Buckets:
         """Equal on replicas whose gradients line up."""
 
     def allocate(self) -> list[Tensor]:
-        return [memory.allocate(flat.length, flat.dtype, self._device) for flat in self._flats]
+        return [torch.empty(flat.length, dtype=flat.dtype, device=self._device) for flat in self._flats]
 
     def factors(self, weight: int) -> list[float]:
         """What turns the sum of `weight` shards' flat tensors into the mean gradient."""

@@ -48,6 +48,7 @@ class Channel:
         timeout: float,
         full_mesh: bool,
         cancelled: threading.Event,
+        reasons: Sequence[str],
         on_failure: Callable[[str], None],
     ) -> None:
         """`gloo` is a `ProcessGroupGloo`, or `None` for a single rank."""
@@ -56,8 +57,11 @@ class Channel:
         self.last_active = time.monotonic()
         self._gloo = gloo
         self._timeout = timedelta(seconds=max(timeout, 0.001))  # gloo reads 0 ms as "no timeout"
-        self._cancelled = cancelled
-        self._on_failure = on_failure
+        self.cancelled = cancelled
+        self.reasons = reasons
+        """Why the group broke: the first one counts."""
+        self.fail = on_failure
+        """Breaks the group. Unlike the operations, any thread may call it."""
         self.is_mesh = full_mesh or size <= 2
         self.awaited: set[int] = set()
         """The peers that gloo may have been asked to connect to."""
@@ -141,7 +145,7 @@ class Channel:
         else:
             return
         # Raised out here, so that no traceback keeps gloo's objects alive and destroys them on another thread.
-        self._on_failure(reason)
+        self.fail(reason)
         raise GroupBroken(reason)
 
     def _gather_over_hypercube(self, payload: bytes) -> list[bytes]:
@@ -236,14 +240,14 @@ class Channel:
         self._expect(peer)
         self._contacted.add(peer)
         self._posted.append(method([tensor], peer, tag))
-        if self._cancelled.is_set():  # a lazy connection that was made just now may have escaped being shut
+        if self.cancelled.is_set():  # a lazy connection that was made just now may have escaped being shut
             raise GroupBroken("the group was interrupted")
         return self._posted[-1]
 
     def _expect(self, peer: int) -> None:
         # In this order: an interrupt that comes too late to stop us then knows whom we are about to wait for.
         self.awaited.add(peer)
-        if self._cancelled.is_set():
+        if self.cancelled.is_set():
             raise GroupBroken("the group was interrupted")
 
 

@@ -169,6 +169,7 @@ class Group:
                 timeout=self._timeout,
                 full_mesh=full_mesh,
                 cancelled=self._cancelled,
+                reasons=self._reasons,
                 on_failure=self.interrupt,
             )
             while self._do_next_job(self._channel):

@@ -118,7 +118,7 @@ class Reducer:
             return
         for index, total in enumerate(self.totals):
             _sum_into(total, self._shards, {block: flats[index] for block, flats in own.items()}, {}, factors[index])
-            transport.all_reduce(total)
+            transport.all_reduce(torch.view_as_real(total) if total.is_complex() else total)
 
     def _reduce_ordered(
         self,
@@ -132,7 +132,9 @@ class Reducer:
         peers = [peer for peer in range(transport.size) if peer != rank]
         remote = [(peer, block) for peer in peers for block in holdings[peer]]
         swaps_whole = transport.size == 2 and self._bytes <= _SWAP_WHOLE_BYTES
-        self._rounds = self._rounds or ([self._deal(1)[0] * 2] if swaps_whole else self._deal(transport.size))
+        if not self._rounds:
+            whole = [_Cut(index, 0, len(total)) for index, total in enumerate(self.totals)]
+            self._rounds = [[whole, whole]] if swaps_whole else self._deal(transport.size)
         sends: list[tuple[int, Tensor]] = []
         receives: list[tuple[int, Tensor]] = []
         for shares in self._rounds:
@@ -174,7 +176,7 @@ class Reducer:
         sizes = [(cut.stop - cut.start) * self.totals[cut.flat].itemsize for cut in share]
         spans = [-(-size // 64) * 64 for size in sizes]  # aligned for any dtype
         if share and (number not in self._inboxes or len(self._inboxes[number]) < sum(spans)):
-            self._inboxes[number] = memory.allocate(sum(spans), torch.uint8, self.totals[0].device)
+            self._inboxes[number] = torch.empty(sum(spans), dtype=torch.uint8, device=self.totals[0].device)
         tensors, start = [], 0
         for cut, size, span in zip(share, sizes, spans, strict=True):
             tensors.append(self._inboxes[number][start : start + size].view(self.totals[cut.flat].dtype))

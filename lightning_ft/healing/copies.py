@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_ft.codec import is_plain_tensor
-from lightning_ft.collectives.memory import UNSHARED, allocate, references
+from lightning_ft.collectives.memory import UNSHARED, references
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class HostCopier:
             storage, size = tensor.untyped_storage(), tensor.untyped_storage().nbytes()
             key = (storage.device, storage.data_ptr(), size, tensor.dtype)  # `torch.save` wants one dtype a storage
             if key not in storages:
-                room = spare[size].pop() if spare[size] else allocate(size, torch.uint8)
+                room = spare[size].pop() if spare[size] else torch.empty(size, dtype=torch.uint8)
                 room.copy_(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
                 self._memory.append(room)
                 storages[key] = room.untyped_storage()

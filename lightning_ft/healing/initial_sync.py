@@ -7,7 +7,6 @@ import torch
 import xxhash
 from torch import Tensor
 
-from lightning_ft.collectives.memory import allocate
 from lightning_ft.collectives.multicast import Parcel, multicast
 from lightning_ft.errors import InitMismatch
 from lightning_ft.healing.digests import digest
@@ -70,10 +69,7 @@ def sync_initial_state(member: Member, tensors: Mapping[str, Tensor], mode: Init
             for name in names:
                 receivers[name].add(rank)
         parcels = [Parcel(tensors[name].dtype, tensors[name].numel(), frozenset(to)) for name, to in receivers.items()]
-        inbox = {
-            name: allocate(tensors[name].numel(), tensors[name].dtype, tensors[name].device)
-            for name in needs.get(member.seat.slot, [])
-        }
+        inbox = {name: tensors[name].new_empty(tensors[name].numel()) for name in needs.get(member.seat.slot, [])}
         outbox = {name: tensors[name].detach().reshape(-1) for name, to in receivers.items() if to and member.leads}
         held = inbox | outbox
         flats = {index: held[name] for index, name in enumerate(receivers) if name in held}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_ft.codec import Codec
 from lightning_ft.collectives.group import Channel, GroupBroken
-from lightning_ft.collectives.memory import allocate, is_dense, memory_of
+from lightning_ft.collectives.memory import is_dense, memory_of
 from lightning_ft.collectives.multicast import Parcel, multicast
 from lightning_ft.healing.digests import Digest
 from lightning_ft.quorum.member import Member
@@ -121,6 +121,6 @@ def _make_room(manifest: _Manifest, places: Mapping[str, Tensor]) -> list[Tensor
         if place is not None and _Layout.of(place) == layout:
             tensors.append(place.detach())
         else:
-            flat = allocate(layout.length, layout.dtype, layout.device_type)
-            tensors.append(flat.as_strided(layout.shape, layout.strides).detach())
+            dtype, shape, strides, device_type = layout
+            tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=device_type))
     return tensors

@@ -11,7 +11,12 @@ Changes = dict[str, Tensor | None]
 def set_buffers(module: nn.Module, values: Mapping[str, Tensor | None]) -> None:
     for name, value in values.items():
         path, _, attribute = name.rpartition(".")
-        _set_buffer(module.get_submodule(path), attribute, value)
+        owner = module.get_submodule(path)
+        if value is not None:
+            # A snapshot's values are on the CPU.
+            buffer = owner._buffers.get(attribute)
+            value = value.to(getattr(module, "device", value.device) if buffer is None else buffer.device)
+        _set_buffer(owner, attribute, value)
 
 
 class StepBuffers:
@@ -95,7 +100,7 @@ def _set_buffer(owner: nn.Module, attribute: str, value: Tensor | None) -> None:
 
 
 def _alike(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and a.dtype == b.dtype and a.layout == b.layout == torch.strided
+    return a.shape == b.shape and a.dtype == b.dtype and a.device == b.device and a.layout == b.layout == torch.strided
 
 
 def _same(a: Tensor | None, b: Tensor | None) -> bool:

@@ -1,8 +1,10 @@
-"""Which of a joiner's own tensors the state can be received straight into."""
+"""The large tensors of a replica's state by name, so that a joiner can have memory ready for each."""
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, LearningRateMonitor, ProgressBar
 from torch import Tensor, nn
+from torch.optim import SGD, Adam, Optimizer
 
 from lightning_ft.codec import is_plain_tensor
 from lightning_ft.loop.context import callbacks_of
@@ -11,19 +13,51 @@ _HOOKS = ("on_train_epoch_start", "on_save_checkpoint", "on_load_checkpoint")
 _LEAVE_WEIGHTS_ALONE = (ProgressBar, LearningRateMonitor, GradientAccumulationScheduler)
 
 
-def places_for_healing(trainer: Trainer) -> dict[str, Tensor]:
-    """The parameters, unless code that runs while the state is restored could write to them.
+def donors_places(trainer: Trainer) -> dict[str, Tensor]:
+    places: dict[str, Tensor] = {}
+    for name, parameter in trainer.lightning_module.named_parameters():
+        places[name] = parameter
+        for number, optimizer in enumerate(trainer.optimizers):
+            places |= {f"{name} {number} {key}": value for key, value in optimizer.state.get(parameter, {}).items()}
+    return {name: place for name, place in places.items() if is_plain_tensor(place)}
 
-    Such a write would change the received state itself, before it is loaded.
-    """
+
+def joiners_places(trainer: Trainer) -> dict[str, Tensor]:
+    """Writes to all of them, since faulting pages in takes longer than receiving, and survivors would wait for it."""
+    in_place = _nothing_writes_weights(trainer)
+    moments = {
+        (number, id(parameter)): _moments(optimizer, group)
+        for number, optimizer in enumerate(trainer.optimizers)
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+    }
+    places = {}
+    for name, parameter in trainer.lightning_module.named_parameters():
+        if not is_plain_tensor(parameter):
+            continue
+        # A forked replica shares its weights' pages with its template until it writes to them.
+        places[name] = parameter.detach().zero_() if in_place else torch.zeros_like(parameter)
+        for number in range(len(trainer.optimizers) if parameter.requires_grad else 0):
+            keys = moments.get((number, id(parameter)), ())
+            places |= {f"{name} {number} {key}": torch.zeros_like(parameter) for key in keys}
+    return places
+
+
+def _moments(optimizer: Optimizer, group: dict[str, object]) -> tuple[str, ...]:
+    """A guess at the state of a parameter's size. What it misses is allocated when it arrives."""
+    if isinstance(optimizer, Adam):
+        return "exp_avg", "exp_avg_sq"
+    return ("momentum_buffer",) if isinstance(optimizer, SGD) and group["momentum"] else ()
+
+
+def _nothing_writes_weights(trainer: Trainer) -> bool:
+    """While a state is restored, that is. If it had arrived in the weights, such a write would change it unloaded."""
     module = trainer.lightning_module
-    if (
+    return not (
         _overrides(module, LightningModule, _HOOKS)
         or any(_overrides(c, Callback, _HOOKS) and not _is_harmless(c) for c in callbacks_of(trainer))
         or any(map(_converts_its_state, module.modules()))
-    ):
-        return {}
-    return {name: parameter for name, parameter in module.named_parameters() if is_plain_tensor(parameter)}
+    )
 
 
 def _is_harmless(callback: Callback) -> bool:

@@ -15,7 +15,7 @@ from lightning_ft.loop import state
 from lightning_ft.loop.collectives import Collectives
 from lightning_ft.loop.context import Context, set_logging_rank
 from lightning_ft.loop.logs import SharedResults
-from lightning_ft.loop.places import places_for_healing
+from lightning_ft.loop.places import donors_places, joiners_places
 from lightning_ft.loop.policy import Policy
 from lightning_ft.loop.progress import move_within_epoch, set_epoch, settle_progress
 from lightning_ft.loop.state import Checkpoint
@@ -40,6 +40,7 @@ class Restorer:
         self._results = results
         self._policy = policy
         self._steps = steps
+        self._places: dict[str, Tensor] = {}
 
     def for_file(self, *, final: bool) -> Checkpoint:
         context, fit_loop, feed = self._context, self._context.trainer.fit_loop, self._steps.feed
@@ -75,12 +76,16 @@ class Restorer:
         return checkpoint
 
     def places(self) -> dict[str, Tensor]:
-        """For `hand_over`."""
-        return places_for_healing(self._context.trainer)
+        """For `hand_over`. A joiner calls it once before it asks to be admitted, which gets its memory ready."""
+        if self._context.member.healed:
+            return donors_places(self._context.trainer)
+        self._places = self._places or joiners_places(self._context.trainer)
+        return self._places
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Runs the start hooks of the epochs so far, which may add parameter groups or set attributes, then loads."""
         trainer, section = self._context.trainer, state.section_of(checkpoint)
+        self._places = {}
         self._collectives.transcript.update(section.get("transcript", {}))
         with self._collectives.replaying():
             trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])

@@ -82,7 +82,8 @@ def load(trainer: Trainer, checkpoint: Checkpoint) -> None:
         part.training = name not in in_eval_mode
     for name, parameter in module.named_parameters():
         parameter.requires_grad_(name not in frozen)
-        parameter.grad = section["gradients"].get(name)
+        gradient = section["gradients"].get(name)
+        parameter.grad = None if gradient is None else gradient.to(parameter.device)
         # Only a peer sends these. They cover what `on_save_checkpoint` strips, such as a frozen backbone.
         if name in section.get("parameters", {}):
             parameter.detach().copy_(section["parameters"][name])
