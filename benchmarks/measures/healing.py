@@ -15,11 +15,12 @@ from benchmarks.lightning_jobs import ours
 
 
 class _BareTransfers(Job):
-    """In each step rank 0 sends one tensor over gloo, into memory that is in use already."""
+    """In each step rank 0 sends one tensor over gloo."""
 
-    def __init__(self, size_bytes: int) -> None:
+    def __init__(self, size_bytes: int, *, new_memory: bool) -> None:
         super().__init__("a bare transfer", replicas=2)
         self._size_bytes = size_bytes
+        self._new_memory = new_memory
 
     @override
     def launch(self) -> None:
@@ -33,7 +34,7 @@ class _BareTransfers(Job):
             if rank == 0:
                 dist.send(tensor, 1)
             else:
-                dist.recv(tensor, 0)
+                dist.recv(torch.empty_like(tensor) if self._new_memory else tensor, 0)
             step += 1
             self.commits.append(rank, step, self.replicas)
 
@@ -46,7 +47,10 @@ def heal(effort: Effort) -> Findings:
             replace(job, number % job.replicas)
         heals = job.events("healed")
     size_bytes, heal_s = heals[0]["bytes"], statistics.median(event["seconds"] for event in heals)
-    with _BareTransfers(size_bytes) as bare:
-        bare_s = bare.time_steps(effort.steps // 2, warm_up=1)
-    detail = f"{size_bytes / 1e6:.0f} MB in {heal_s:.3f} s against {bare_s:.3f} s; {len(heals)} heals"
-    yield at_most(1.5, Row("Healing, over a bare transfer", heal_s / bare_s, "x", detail))
+    for new_memory in (False, True):
+        with _BareTransfers(size_bytes, new_memory=new_memory) as bare:
+            bare_s = bare.time_steps(effort.steps // 2, warm_up=1)
+        detail = f"{size_bytes / 1e6:.0f} MB in {heal_s:.3f} s against {bare_s:.3f} s; {len(heals)} heals"
+        label = "Healing, over a bare transfer" + (" into new memory" if new_memory else "")
+        row = Row(label, heal_s / bare_s, "x", detail)
+        yield row if new_memory else at_most(1.5, row)
