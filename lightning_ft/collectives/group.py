@@ -21,6 +21,7 @@ from torch.distributed import Store
 from lightning_ft.collectives import flags
 from lightning_ft.collectives.channel import Channel, GroupBroken, describe_failure
 from lightning_ft.collectives.records import RecordStore, delete_records
+from lightning_ft.collectives.scheduling import threads_that_do_not_preempt
 from lightning_ft.collectives.sockets import Address, shut_connections, stand_in_for
 
 __all__ = ["Channel", "Group", "GroupBroken", "delete_records"]
@@ -213,17 +214,20 @@ class Group:
             options = gloo._Options()
             keep_alive += [records, options]
             flag.enter_context(flags.rank_as_sequence_number(fast))
-            interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
-            if host is not None:
-                options._devices = [gloo.create_device(hostname=host, lazy_init=self._lazy)]
-            elif interface:
-                options._devices = [gloo.create_device(interface=interface, lazy_init=self._lazy)]
-            else:
-                options._devices = [gloo.create_default_device(lazy_init=self._lazy)]
+            with threads_that_do_not_preempt():
+                options._devices = [_create_device(gloo, host, lazy=self._lazy)]
             options._threads = 1
             # Long on purpose: a slow peer is no failure, and `stand_in_for` ends the wait for a dead one.
             options._timeout = timedelta(seconds=max(self._timeout, 0.001))
             return gloo(records, self.rank, self.size, options)
+
+
+def _create_device(gloo: Any, host: str | None, *, lazy: bool) -> Any:
+    if host is not None:
+        return gloo.create_device(hostname=host, lazy_init=lazy)
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
+        return gloo.create_device(interface=interface, lazy_init=lazy)
+    return gloo.create_default_device(lazy_init=lazy)
 
 
 _groups: "weakref.WeakSet[Group]" = weakref.WeakSet()

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, Optimizer
 
 from lightning_ft.codec import is_plain_tensor
+from lightning_ft.collectives.memory import is_dense
 from lightning_ft.loop.context import callbacks_of
 
 _HOOKS = ("on_train_epoch_start", "on_save_checkpoint", "on_load_checkpoint")
@@ -35,8 +36,10 @@ def joiners_places(trainer: Trainer) -> dict[str, Tensor]:
     for name, parameter in trainer.lightning_module.named_parameters():
         if not is_plain_tensor(parameter):
             continue
-        # A forked replica shares its weights' pages with its template until it writes to them.
-        places[name] = parameter.detach().zero_() if in_place else torch.zeros_like(parameter)
+        places[name] = parameter.detach().clone()
+        if in_place and is_dense(parameter):
+            # A forked replica shares its weights' pages with its template until it writes to them.
+            places[name] = parameter.detach().copy_(places[name])
         for number in range(len(trainer.optimizers) if parameter.requires_grad else 0):
             keys = moments.get((number, id(parameter)), ())
             places |= {f"{name} {number} {key}": torch.zeros_like(parameter) for key in keys}
