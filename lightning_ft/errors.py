@@ -12,6 +12,10 @@ class ConfigurationError(FaultToleranceError, ValueError):
     """An argument is wrong, or the program does something that we cannot run correctly."""
 
 
+class TurnedAway(ConfigurationError):
+    """This machine does not fit the run that it tried to join, which goes on without it."""
+
+
 class PreBarrierTimeout(FaultToleranceError):
     """Some ranks did not arrive at the start."""
 

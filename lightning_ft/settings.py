@@ -17,6 +17,7 @@ class Settings:
     """See `FaultTolerantStrategy` for the meanings. Durations are in seconds."""
 
     min_replicas: int
+    initial_replicas: int | None
     init_sync: InitSync
     batch_policy: BatchPolicy
     reduction: Reduction
@@ -32,6 +33,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_count("min_replicas", self.min_replicas, least=1)
+        if self.initial_replicas is not None:
+            check_count("initial_replicas", self.initial_replicas, least=self.min_replicas)
         check_count("max_respawns", self.max_respawns, least=0)
         check_choice("init_sync", self.init_sync, True, False, "auto")
         check_choice("batch_policy", self.batch_policy, "auto", "fixed", "elastic")
@@ -50,6 +53,20 @@ class Settings:
     def start_timeout(self) -> float:
         """How long a replica may keep the others waiting before the first step."""
         return self.pre_barrier_timeout if self.pre_barrier else self.quorum_timeout
+
+    @property
+    def start_timeout_name(self) -> str:
+        return "pre_barrier_timeout" if self.pre_barrier else "quorum_timeout"
+
+    @property
+    def beat_interval(self) -> float:
+        """Between a supervisor's heartbeats."""
+        return self.heartbeat_timeout / 10
+
+    @property
+    def late_after(self) -> float:
+        """A supervisor that has been silent for this long is not counted on, though not yet dropped."""
+        return 3 * self.beat_interval
 
     @property
     def transport_timeout(self) -> float:

@@ -16,10 +16,14 @@ from torch.distributed import ReduceOp
 from typing_extensions import override
 
 from lightning_ft.durations import Duration, to_seconds
-from lightning_ft.errors import ConfigurationError, SnapshotError
+from lightning_ft.errors import SnapshotError
+from lightning_ft.launch.calls import calls_with
 from lightning_ft.loop.launcher import Launcher
+from lightning_ft.loop.ranks import ranks_of
 from lightning_ft.loop.replica import Replica
 from lightning_ft.loop.steps import Steps
+from lightning_ft.namespaces import describe_strategy
+from lightning_ft.quorum.coordinators.url import CoordinatorUrl
 from lightning_ft.settings import BatchPolicy, InitSync, Reduction, Settings, StartMethod, check_choice
 
 T = TypeVar("T")
@@ -32,7 +36,7 @@ class FaultTolerantStrategy(ParallelStrategy):
 
     Args:
         min_replicas: With fewer, wait between steps for up to `quorum_timeout`; then snapshot and fail.
-        initial_replicas: How many must arrive before the first step. Only `None` (all) so far.
+        initial_replicas: How many must arrive before the first step. `None`: all. The rest join when they come.
         init_sync: `True` sends the leader's initial state to all. `False` sends nothing, and raises if the replicas'
             digests differ. `"auto"` sends only what differs.
         batch_policy: `"fixed"`: survivors compute a lost replica's batches in the same step. `"elastic"`: the step
@@ -40,15 +44,15 @@ class FaultTolerantStrategy(ParallelStrategy):
         reduction: `"ordered"` sums in a fixed order, so that faults change no bit. `"native"` is the backend's
             all-reduce. `"auto"`: ordered up to 32 replicas, and under `deterministic=True`.
         max_respawns: Replacements in a row, for one slot, that may die before they commit a step. 0: never replace.
-        heartbeat_timeout: A frozen replica is dropped after this. A dead one is dropped at once.
+        heartbeat_timeout: A frozen replica or a silent machine is dropped after this. A dead one is dropped at once.
         stall_timeout: A live replica that keeps the others waiting, or makes no progress, is dropped after this.
-        quorum_timeout: How long to wait for enough replicas, or for a supervisor that does not answer.
+        quorum_timeout: How long to wait for enough replicas, or for a coordinator that does not answer.
         pre_barrier: Whether `pre_barrier_timeout`, rather than `quorum_timeout`, bounds the start.
         pre_barrier_timeout: How long a rank may keep the others waiting before the first step.
         fast_rendezvous: Set gloo groups up with less traffic to the store.
-        coordinator: Only `None` (embedded in the supervisor) so far.
-        interface: Only `None` (loopback) so far.
-        stop_signal: Sent to the supervisor, it snapshots and stops the run. `None`: only SIGTERM does.
+        coordinator: `tcp://host:port/run` or `etcd://host1,host2/run`. `None`: embedded in machine 0's supervisor.
+        interface: The network for every channel. `None`: `GLOO_SOCKET_IFNAME`, or the route to the coordinator.
+        stop_signal: Sent to any supervisor, it snapshots and stops the run on all machines.
         start_method: `"fork"`, or `"spawn"` for fresh interpreters. `"auto"` forks on Linux unless CUDA is in use.
         find_unused_parameters: Accepted, and not needed.
     """
@@ -86,12 +90,13 @@ class FaultTolerantStrategy(ParallelStrategy):
     ) -> None:
         super().__init__(accelerator, parallel_devices, cluster_environment, checkpoint_io, precision_plugin)
         check_choice("process_group_backend", process_group_backend, None, "gloo")
-        across_machines = {"initial_replicas": initial_replicas, "coordinator": coordinator, "interface": interface}
-        for name, value in across_machines.items():
-            if value is not None:
-                raise ConfigurationError(f"{name}={value!r}: runs are on one machine so far. Leave it at None.")
+        if coordinator is not None:
+            CoordinatorUrl.parse(coordinator)
+        self._coordinator = coordinator
+        self._interface = interface
         self._settings = Settings(
             min_replicas=min_replicas,
+            initial_replicas=initial_replicas,
             init_sync=init_sync,
             batch_policy=batch_policy,
             reduction=reduction,
@@ -106,38 +111,59 @@ class FaultTolerantStrategy(ParallelStrategy):
             start_method=start_method,
         )
         self.num_nodes = 1
+        self._local_rank = 0
         self._replica: Replica | None = None
         """None in the supervisor, where the strategy acts as a single process."""
 
     @override
     def _configure_launcher(self) -> None:
-        self._launcher = Launcher(self._settings)
+        self._launcher = Launcher(self._settings, self._coordinator, self._interface)
 
     @override
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_replica": None}
+
+    @override
+    def __repr__(self) -> str:
+        return describe_strategy(self)
 
     # Who am I
 
     @property
     @override
     def world_size(self) -> int:
-        return len(self.parallel_devices or [None]) * self.num_nodes
+        return self._devices * self.num_nodes
 
     @property
     @override
     def global_rank(self) -> int:
-        return self._replica.context.slot if self._replica else 0
+        return self._replica.context.slot if self._replica else self.node_rank * self._devices + self.local_rank
+
+    @property
+    @override
+    def node_rank(self) -> int:
+        return self._replica.context.slot // self._devices if self._replica else self._own_place()[0]
 
     @property
     @override
     def local_rank(self) -> int:
-        return self.global_rank
+        return self._local_rank if self._replica else self._own_place()[1]
 
     @property
     @override
     def is_global_zero(self) -> bool:
-        return self._replica is None or self._replica.context.member.leads
+        if self._replica:
+            return self._replica.context.member.leads
+        settled = calls_with(self._coordinator).is_global_zero if self._coordinator or self.world_size > 1 else None
+        return self.global_rank == 0 if settled is None else settled
+
+    @property
+    def _devices(self) -> int:
+        return len(self.parallel_devices or [None])
+
+    def _own_place(self) -> tuple[int, int]:
+        """A supervisor's node rank and local rank."""
+        return ranks_of(self.cluster_environment, self._devices, self.num_nodes, self._coordinator is not None)
 
     @property
     @override

@@ -1,5 +1,6 @@
 """What runs in a new replica process, around the job itself."""
 
+import faulthandler
 import os
 import pickle
 import signal
@@ -13,15 +14,18 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
-from lightning_ft.errors import FaultToleranceError, QuorumTimeout
+from lightning_ft.errors import FaultToleranceError, QuorumTimeout, TurnedAway
 from lightning_ft.events import EventLog
 from lightning_ft.lifetime import die_with_parent
 from lightning_ft.quorum import vitals
-from lightning_ft.quorum.coordinator import StoreAddress
+from lightning_ft.quorum.coordinators.url import Endpoint
 from lightning_ft.quorum.link import Link
-from lightning_ft.quorum.messages import Failed, Started
+from lightning_ft.quorum.messages import Failed
 from lightning_ft.quorum.views import Seat
 from lightning_ft.settings import Settings
+
+STACKS_SIGNAL = signal.SIGURG
+"""Has a replica write its Python stacks behind its vitals. Until it is handled, it does nothing."""
 
 
 @dataclass(frozen=True)
@@ -31,17 +35,24 @@ class Restart:
     checkpoint: str | None
     """None: wherever the first generation began."""
     step: int
+    generation: int = 0
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """The highest among the machines is the one that counts."""
+        return self.step, self.generation
 
 
 @dataclass(frozen=True)
 class Briefing:
     seat: Seat
     settings: Settings
-    store: StoreAddress
-    key: bytes
+    address: str
+    key: bytes | None
+    """Signs messages between replicas. Without one, they may hold plain data only."""
     events: EventLog
-    started: Started | None
-    """None for a founder, which takes part from the first view. A joiner is healed from a peer instead."""
+    notes: bytes | Endpoint | None
+    """The founders' notes for a joiner, or where to get them. None for a founder: one of the first view."""
     restart: Restart | None
 
 
@@ -72,6 +83,8 @@ def serve(load: Callable[[], Job], briefing: Briefing, connection_fd: int, vital
             if signum is not None:
                 signal.signal(signum, signal.SIG_IGN)
         signal.set_wakeup_fd(-1)
+        # It needs no GIL, so it also shows a replica that hangs in C.
+        faulthandler.register(STACKS_SIGNAL, vitals_fd)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         link = Link(socket.socket(fileno=connection_fd), vitals.attach(vitals_fd), briefing.settings.quorum_timeout)
         try:
@@ -106,6 +119,7 @@ def _describe(error: BaseException) -> Failed:
         origin=None if unrelated else f"{type(error).__name__} at {frames[-1].filename}:{frames[-1].lineno}",
         pickled=pickled,
         fatal=isinstance(error, FaultToleranceError) and not unrelated,
+        turned_away=isinstance(error, TurnedAway),
     )
 
 

@@ -1,17 +1,17 @@
-"""Tells accidents, which a replacement cures, from bugs, which it does not."""
+"""Puts a replica's end into words, and a run's end into the exception that the caller of `fit` sees."""
 
 import pickle
 import signal
-from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
 
+from lightning_ft import errors
 from lightning_ft.errors import EXIT_RESUMABLE, FaultToleranceError, QuorumTimeout, ReplicaFailed
+from lightning_ft.events import say
 from lightning_ft.quorum.messages import Failed
-from lightning_ft.quorum.vitals import Vitals
+from lightning_ft.quorum.records import Ending
 
-_MOST_CRASHES = 3
 _SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
+_LONGEST_TRACEBACK = 16_000
 
 
 class _ResumableQuorumTimeout(QuorumTimeout, SystemExit):
@@ -22,27 +22,6 @@ class _ResumableReplicaFailed(ReplicaFailed, SystemExit):
     code = EXIT_RESUMABLE
 
 
-def resumable(error: QuorumTimeout | ReplicaFailed) -> FaultToleranceError:
-    """The same error, which ends the program with status 75 if nobody catches it."""
-    return (_ResumableQuorumTimeout if isinstance(error, QuorumTimeout) else _ResumableReplicaFailed)(*error.args)
-
-
-@dataclass(frozen=True)
-class Place:
-    step: int
-    evaluating: bool
-    batch: int
-    shard: int
-
-    @classmethod
-    def of(cls, vitals: Vitals) -> "Place":
-        return cls(vitals.step, bool(vitals.evaluating), vitals.batch, vitals.shard)
-
-    def __str__(self) -> str:
-        phase = "evaluation" if self.evaluating else "training"
-        return f"step {self.step} ({phase} batch {self.batch} of shard {self.shard})"
-
-
 def describe_exit(status: int) -> tuple[str, bool]:
     """The cause in words, and whether it is a crash rather than somebody's doing."""
     if status >= 0:
@@ -51,45 +30,35 @@ def describe_exit(status: int) -> tuple[str, bool]:
     return f"killed by {name}", -status not in _SENT_FROM_OUTSIDE
 
 
-def original_error(slot: int, failure: Failed) -> BaseException:
-    """A replica's exception as the caller of `fit` should see it: of its own type, where that can be restored."""
-    remote = ReplicaFailed(f"Replica {slot} raised:\n\n{failure.traceback}")
+def summarise(traceback: str) -> str:
+    """Short enough for a record. The event log has all of it."""
+    if len(traceback) <= _LONGEST_TRACEBACK:
+        return traceback
+    return f"{traceback[: _LONGEST_TRACEBACK // 4]}\n[...]\n{traceback[-3 * _LONGEST_TRACEBACK // 4 :]}"
+
+
+def original_error(slot: int, failed: Failed) -> BaseException:
+    """The exception of one of this supervisor's own replicas: of its own type, where that can be restored."""
+    remote = ReplicaFailed(f"Replica {slot} raised:\n\n{failed.traceback}")
     with suppress(Exception):
-        error = pickle.loads(failure.pickled or b"")
+        error = pickle.loads(failed.pickled or b"")
         error.__cause__ = None if isinstance(error, FaultToleranceError) else remote
         return error
     return remote
 
 
-class FailureLedger:
-    """Counts failures by place, across generations. Its methods raise `ReplicaFailed` when the run should end."""
-
-    def __init__(self) -> None:
-        self._exceptions: list[tuple[Place, int, Failed]] = []
-        self._crashes: Counter[Place] = Counter()
-
-    def raised(self, slot: int, place: Place, failure: Failed) -> None:
-        # Places behind the survivors may come up again after a restart, but only the recent ones are worth keeping.
-        self._exceptions = [*self._exceptions[-999:], (place, slot, failure)]
-        same = [(s, f) for p, s, f in self._exceptions if p == place and f.origin == failure.origin]
-        if failure.origin is not None and len(same) > 1:
-            raise self._bug(f"The same exception was raised twice at {place}", *same[0])
-
-    def crashed(self, place: Place, cause: str) -> None:
-        self._crashes[place] += 1
-        if self._crashes[place] >= _MOST_CRASHES:
-            raise ReplicaFailed(
-                f"{_MOST_CRASHES} replicas crashed or stalled at {place}; the last one: {cause}. Check that batch and "
-                "the code that handles it, or raise stall_timeout if it is merely slow."
-            )
-
-    def everyone_lost(self, step: int, *, can_restart: bool) -> None:
-        """An ordinary bug raises in every replica at once, each on its own shard, so no place fails twice."""
-        recent = [(s, f) for p, s, f in self._exceptions if p.step == step]
-        origins = Counter(failure.origin for _, failure in recent if failure.origin)
-        if recent and (not can_restart or max(origins.values(), default=0) > 1):
-            raise self._bug(f"No replica got past step {step}", *recent[0])
-
-    @staticmethod
-    def _bug(finding: str, slot: int, failure: Failed) -> ReplicaFailed:
-        return ReplicaFailed(f"{finding}, so replacing replicas will not help. Replica {slot}:\n\n{failure.traceback}")
+def exception_for(ending: Ending, step: int, *, can_resume: bool) -> BaseException:
+    """For a run that has stopped or failed. Python shows nothing of a `SystemExit`, so its reason is printed here."""
+    if ending.outcome == "stopped":
+        advice = (
+            "run the same command to resume" if can_resume else "the run has no Snapshot callback, so nothing was saved"
+        )
+        say(f"step {step}: stopped on {ending.message}; {advice}")
+        return SystemExit(EXIT_RESUMABLE if can_resume else 128 + signal.SIGTERM)
+    kind = getattr(errors, ending.error, None)
+    error = kind(ending.message) if isinstance(kind, type) and issubclass(kind, FaultToleranceError) else None
+    error = error or ReplicaFailed(ending.message)
+    if not (ending.resumable and can_resume):
+        return error
+    say(f"{type(error).__name__}: {error} Run the same command to resume.")
+    return (_ResumableQuorumTimeout if isinstance(error, QuorumTimeout) else _ResumableReplicaFailed)(*error.args)

@@ -9,19 +9,21 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import cloudpickle
 import psutil
 
 from lightning_ft.errors import ConfigurationError
-from lightning_ft.launch.entry import Briefing, Job, flush_console, serve
+from lightning_ft.launch.entry import STACKS_SIGNAL, Briefing, Job, flush_console, serve
 from lightning_ft.quorum import vitals
 from lightning_ft.quorum.messages import Deframer, frame
 
 _OMP_PAUSE_HARD = 2
+_STACKS_TIMEOUT_S = 1.0
 _RUNNING = (psutil.STATUS_RUNNING, psutil.STATUS_SLEEPING, psutil.STATUS_IDLE)
 
 # The path comes first, because this package may be importable only through it.
@@ -32,9 +34,11 @@ _BOOTSTRAP = (
 
 
 class ReplicaProcess:
-    def __init__(self, pid: int, connection: socket.socket, memory: vitals.Vitals, child: object = None) -> None:
+    def __init__(self, pid: int, connection: socket.socket, memory: int, child: object = None) -> None:
         self.pid = pid
-        self.vitals = memory
+        self.vitals = vitals.attach(memory)
+        self._memory: int | None = os.dup(memory)
+        self._asked_to_leave = False
         self._connection = connection
         self._connection.setblocking(False)
         self._child = child  # A dropped Popen object would reap the process behind our back.
@@ -93,18 +97,38 @@ class ReplicaProcess:
                 self._child.returncode = self._status
         return self._status
 
+    def stacks(self) -> str:
+        """Where its threads are, in Python."""
+        self._signal(STACKS_SIGNAL)
+        text, deadline = "", time.monotonic() + _STACKS_TIMEOUT_S
+        while self._memory is not None and time.monotonic() < deadline:
+            time.sleep(0.02)
+            before, text = text, vitals.appended(self._memory)
+            if text and text == before:
+                break
+        return text
+
+    def ask_to_leave(self) -> None:
+        if not self._asked_to_leave:
+            self._asked_to_leave = True
+            self._signal(signal.SIGTERM)
+
     def kill(self) -> None:
-        if self.exit_status() is None:
-            with suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGKILL)
+        self._signal(signal.SIGKILL)
         self.close()
 
     def close(self) -> None:
         self._open = False
         self._connection.close()
-        if self._pidfd is not None:
-            os.close(self._pidfd)
-            self._pidfd = None
+        for descriptor in (self._pidfd, self._memory):
+            if descriptor is not None:
+                os.close(descriptor)
+        self._pidfd = self._memory = None
+
+    def _signal(self, signum: int) -> None:
+        if self.exit_status() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signum)
 
     def _flush(self) -> None:
         if self._outbox and self._open:
@@ -121,22 +145,22 @@ class Starter:
         self._job = job
         self._pickled_job = None if fork else _pickle(job)
 
-    def start(self, briefing: Briefing, siblings: list[ReplicaProcess]) -> ReplicaProcess:
+    def start(self, briefing: Briefing, closers: Sequence[Callable[[], None]]) -> ReplicaProcess:
+        """`closers` close what a forked replica must not inherit."""
         ours, theirs = socket.socketpair()
         memory = vitals.allocate()
         try:
-            shared = vitals.attach(memory)
-            shared.holds_state = briefing.started is None
+            vitals.attach(memory).holds_state = briefing.notes is None
             with _signals_held():
                 if self._pickled_job is not None:
                     child = _spawn(self._pickled_job, briefing, theirs.fileno(), memory)
-                    return ReplicaProcess(child.pid, ours, shared, child)
+                    return ReplicaProcess(child.pid, ours, memory, child)
                 if pid := _fork():
-                    return ReplicaProcess(pid, ours, shared)
+                    return ReplicaProcess(pid, ours, memory)
                 # Each replica notices its supervisor's death as the end of its connection, so none may hold another's.
                 ours.close()
-                for sibling in siblings:
-                    sibling.close()
+                for close in closers:
+                    close()
                 serve(lambda: self._job, briefing, theirs.detach(), memory)
         finally:
             theirs.close()
@@ -159,7 +183,7 @@ def _fork() -> int:
     with suppress(AttributeError, OSError):
         ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_HARD)
     with warnings.catch_warnings():
-        # The only thread of ours is the store's server, and the child touches none of its state.
+        # The only threads of ours are the stores' servers, and the child touches none of their state.
         warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
         return os.fork()
 

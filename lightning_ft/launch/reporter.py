@@ -1,16 +1,18 @@
 """Puts what the supervisor sees into the event log and on the console."""
 
-import time
+from collections.abc import Callable, Collection
 
 from lightning_ft.events import EventLog, say
+from lightning_ft.quorum.records import State
 from lightning_ft.quorum.views import Seat, View
 
 
 class Reporter:
-    def __init__(self, events: EventLog, size: int) -> None:
+    def __init__(self, events: EventLog, now: Callable[[], float]) -> None:
         self._events = events
-        self._size = size
-        self._unannounced: list[tuple[str, float]] = []
+        self._now = now
+        self._unannounced: list[tuple[Seat, str, float | None]] = []
+        self._said: dict[str, str | None] = {}
 
     def event(self, name: str, seat: Seat, step: int, **details: object) -> None:
         self._events.write(name, replica=seat.slot, incarnation=seat.incarnation, step=step, **details)
@@ -19,15 +21,37 @@ class Reporter:
         """The console line waits for the outcome, so that one line says it all, and a bug is shown only once."""
         self.event("lost", seat, step, cause=cause, **details)
         ending = " and is not replaced (max_respawns)" if retired else ""
-        self._unannounced.append((f"step {step}: replica {seat.slot} lost ({cause}){ending}", time.monotonic()))
+        self._unannounced.append((seat, f"step {step}: replica {seat.slot} lost ({cause}){ending}", self._now()))
 
-    def view(self, view: View, step: int) -> None:
-        details = {"generation": view.generation, "members": view.slots, "joiners": view.joiners}
-        leader = view.seats[view.rank_of(view.leader)]
-        self.event("view", leader, step, number=view.number, leader=view.leader, **details)
-        self.announce(f"going on with {len(view.seats) - len(view.joiners)} of {self._size}", timed=True)
+    def view(self, state: State, view: View, before: View | None, step: int, own_slots: Collection[int]) -> None:
+        for seat in before.seats if before and before.number + 1 == view.number else ():
+            if seat.slot in state.losses and seat.slot not in own_slots:
+                cause = state.losses[seat.slot] or "its machine has replaced it"
+                self.event("lost", seat, step, cause=cause)
+                if view.leader in own_slots:
+                    self._unannounced.append((seat, f"step {step}: replica {seat.slot} lost ({cause})", None))
+        self.event(
+            "view",
+            view.seats[view.rank_of(view.leader)],
+            step,
+            number=view.number,
+            leader=view.leader,
+            generation=view.generation,
+            members=view.slots,
+            joiners=view.joiners,
+            hosts=[state.hosts[slot // state.terms.block].name for slot in view.slots],
+            lineage=state.lineage,
+        )
+        self.announce(f"going on with {len(view.seats) - len(view.joiners)} of {state.terms.size}", timed=True)
 
-    def announce(self, outcome: str, *, timed: bool = False) -> None:
-        for line, since in self._unannounced:
-            say(f"{line}; {outcome}" + (f" after {time.monotonic() - since:.2f} s" if timed else ""))
-        self._unannounced = []
+    def announce(self, outcome: str, *, timed: bool = False, only: Seat | None = None) -> None:
+        for seat, line, since in self._unannounced:
+            if only in (None, seat):
+                say(f"{line}; {outcome}" + (f" after {self._now() - since:.2f} s" if timed and since else ""))
+        self._unannounced = [entry for entry in self._unannounced if only not in (None, entry[0])]
+
+    def condition(self, topic: str, line: str | None) -> None:
+        """Prints `line` when it becomes true. None: nothing is the matter."""
+        if line is not None and self._said.get(topic) != line:
+            say(line)
+        self._said[topic] = line

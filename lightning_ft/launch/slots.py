@@ -10,19 +10,22 @@ _FIRST_BACKOFF_S = 0.05
 _LONGEST_BACKOFF_S = 5.0
 
 
-@dataclass
+@dataclass(eq=False)
 class Slot:
     seat: Seat
     process: ReplicaProcess | None = None
     report: Report | None = None
     done: Done | None = None
+    has_sat: bool = False
+    """Whether its replica has been given a view."""
+    last_loss: str = ""
     fruitless_respawns: int = 0
     start_at: float | None = 0.0
     """When an empty slot may be filled, on the monotonic clock; None if never again."""
 
     @property
     def standing(self) -> Standing:
-        return Standing(self.seat, self.process is not None, self.start_at is not None, self.report)
+        return Standing(self.seat, self.process is not None, self.start_at is not None, self.report, self.last_loss)
 
     @property
     def holds_state(self) -> bool:
@@ -30,6 +33,7 @@ class Slot:
 
     def empty(self) -> None:
         self.process = self.report = self.done = None
+        self.has_sat = False
 
     def plan_replacement(self, now: float, *, had_committed: bool, max_respawns: int) -> None:
         if had_committed:

@@ -27,6 +27,10 @@ class Left(BaseException):
     """This replica goes, and the others carry on."""
 
 
+class JoinedAtTheEnd(BaseException):
+    """Training was over when this replica was healed. All that is left is to give its supervisor the result."""
+
+
 class Boundary:
     def __init__(self, context: Context, restorer: Restorer, steps: Steps, snapshots: Snapshots | None) -> None:
         self._context = context
@@ -68,6 +72,11 @@ class Boundary:
         """Waits to be admitted, and returns healed."""
         self._admit(None)
 
+    def heal_at_the_end(self) -> None:
+        checkpoint = self._state_for_joiners() if self._member.leads else {SECTION: {}}
+        checkpoint[SECTION]["run_is_over"] = True
+        hand_over(self._member, checkpoint, self._restorer.places())
+
     def finish(self) -> None:
         if self._snapshots:
             self._snapshot(self._snapshots, wait=True, final=True)
@@ -105,7 +114,7 @@ class Boundary:
         def heal() -> None:
             nonlocal checkpoint
             started = time.monotonic()
-            received = hand_over(member, checkpoint)
+            received = hand_over(member, checkpoint, self._restorer.places())
             if received is None:
                 return
             # Kept, because this replica may be the only one left to heal others before the round is over.
@@ -119,6 +128,8 @@ class Boundary:
                 f"{received.donor} ({describe_bytes(received.bytes)} in {seconds:.2f} s); "
                 f"{len(view.seats)} of {self._context.size}"
             )
+            if checkpoint[SECTION].get("run_is_over"):
+                raise JoinedAtTheEnd
 
         member.gather("the admission of joiners", heal, admitting=True)
 

@@ -25,7 +25,7 @@ class _RankAndSize:
         return int(os.environ["WORLD_SIZE"])
 
 
-def warn_when_asked() -> None:
+def stand_in_for_default_group() -> None:
     _answer_rank_and_size()
     _warn_of_fallbacks()
 

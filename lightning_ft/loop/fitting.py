@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_ft.callbacks.snapshot import Snapshot
+from lightning_ft.loop import abandoning, admission
 from lightning_ft.loop.boundary import Boundary
 from lightning_ft.loop.collectives import Collectives
 from lightning_ft.loop.context import Context
@@ -29,6 +29,7 @@ class Fitting:
         leadership: Leadership,
         snapshot: Snapshot | None,
         *,
+        notes: admission.FoundersNotes | None,
         restarted: bool,
         on_started: Callable[[], None],
     ) -> None:
@@ -43,6 +44,8 @@ class Fitting:
         self._snapshots = Snapshots(context, snapshot) if snapshot else None
         self._boundary = Boundary(context, self.restorer, self.steps, self._snapshots)
         self._leadership = leadership
+        self._notes = notes
+        self._at_boundary = False
         self._restarted = restarted
         self._on_started = on_started
         self._started = False
@@ -53,10 +56,11 @@ class Fitting:
             obstacle = "a training loader that is not a map-style DataLoader with a DistributedSampler"
             self.policy.rule_out_takeover(obstacle, announce=self._started)
 
-    def set_sampler_epochs(self) -> None:
-        combined = self.context.trainer.fit_loop._combined_loader
-        for loader in combined.flattened if combined else ():
-            _set_sampler_epoch(loader, self.context.trainer.current_epoch)
+    def describe_data(self) -> str | None:
+        trainer = self.context.trainer
+        if trainer.reload_dataloaders_every_n_epochs or not hasattr(self.steps, "feed") or self.steps.feed.has_streams:  # type: ignore[attr-defined]
+            return None
+        return f"datasets of {self.steps.feed.dataset_lengths} samples in batches of {self.steps.feed.batch_size}"
 
     def before_loops(self) -> None:
         trainer = self.context.trainer
@@ -73,14 +77,20 @@ class Fitting:
         """After `on_train_start`. A joiner is healed here, so that nobody waits while it sets up."""
         context = self.context
         self.collectives.enter_stage(None)
-        if not context.member.healed:
+        if self._notes is not None:
+            admission.check_data(self._notes.data, self.describe_data())
             self._started = True
             self._boundary.join()
+            self._on_started()
             return
         self._resume()
         if self._snapshots:
             self._snapshots.begin()
-        context.member.gather("the start of training", lambda: None)
+        if context.member.codec.runs_no_code:
+            # Now, rather than when the first replica is lost.
+            with self.collectives.replaying():
+                context.member.codec.check(self.restorer.for_peer(), name="checkpoint")
+        admission.check_founders_data(context.member.gather("the start of training", self.describe_data))
         context.announce(f"fault tolerance: {context.size} replicas; {self.policy.describe()}")
         if not self._snapshots:
             context.announce("there is no Snapshot callback, so the run cannot survive the loss of all its replicas")
@@ -89,10 +99,22 @@ class Fitting:
         self._on_started()
 
     def between_steps(self) -> None:
+        self._at_boundary = True
         self._boundary.cross()
+        self._at_boundary = False
         self._leadership.between_steps()
 
+    def abandon(self) -> None:
+        if self._snapshots and self._started:
+            parts = (self.context, self.collectives, self.steps, self.restorer, self._snapshots)
+            abandoning.save_last_commit(*parts, at_boundary=self._at_boundary)
+
+    def heal_at_the_end(self) -> None:
+        with self.collectives.replaying():
+            self._boundary.heal_at_the_end()
+
     def finish(self) -> None:
+        self._at_boundary = True
         self._boundary.finish()
         if self.steps.dropped:
             self.context.announce(f"{self.steps.dropped} batches of lost replicas were dropped; see the event log")
@@ -106,5 +128,6 @@ class Fitting:
         checkpoint, self.resumed = self.resumed, None
         if checkpoint is not None:
             self.restorer.restore(checkpoint)
-            if notice := self.restorer.lapsed_promises(checkpoint):
+            cut_short = section_of(checkpoint).get(abandoning.CUT_SHORT) and abandoning.CUT_SHORT_NOTICE
+            for notice in filter(None, (self.restorer.lapsed_promises(checkpoint), cut_short)):
                 self.context.announce(f"step {self.context.trainer.global_step}: {notice}")

@@ -1,77 +1,46 @@
 """Turns the process that calls `fit`, `validate`, `test` or `predict` into the supervisor of its replicas."""
 
+import dataclasses
 import functools
 import importlib
 import inspect
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from contextlib import closing
+from typing import Any, NoReturn
 
 import torch
-from lightning.fabric.utilities.distributed import _suggested_max_num_threads
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.strategies.launchers.launcher import _Launcher
 from lightning.pytorch.trainer.states import TrainerFn
 from typing_extensions import override
 
-from lightning_ft.data.seeds import RandomState
-from lightning_ft.errors import ConfigurationError
-from lightning_ft.events import EventLog
-from lightning_ft.launch.entry import Briefing, Restart
+from lightning_ft.errors import ConfigurationError, TurnedAway
+from lightning_ft.events import EventLog, say
+from lightning_ft.launch.calls import Calls, calls_with, read_token
+from lightning_ft.launch.placement import Placement
 from lightning_ft.launch.processes import Starter
-from lightning_ft.launch.supervisor import Supervisor
+from lightning_ft.launch.signals import forwarded_to
+from lightning_ft.launch.site import Site
+from lightning_ft.launch.supervisor import Assignment, Finish, Supervisor
 from lightning_ft.loop import handback, refusals
+from lightning_ft.loop.cluster import placement_of
+from lightning_ft.loop.context import callbacks_of, set_logging_rank
+from lightning_ft.loop.job import Job, TorchSettings
 from lightning_ft.loop.leadership import pin_loggers
-from lightning_ft.loop.replica import FoundersNotes, Replica, snapshot_callback
-from lightning_ft.quorum.link import Link
-from lightning_ft.quorum.messages import Started
+from lightning_ft.loop.terms import assignment_for, find_restart
+from lightning_ft.namespaces import refuse_old_objects
+from lightning_ft.quorum.delegate import CallIsOver
+from lightning_ft.quorum.sealing import Sealer
 from lightning_ft.settings import Settings
 
 
-class _TorchSettings:
-    """Process-wide settings that decide results. A fresh interpreter has none of them, and a fork reseeds `random`."""
-
-    def __init__(self, size: int) -> None:
-        self._random = RandomState()
-        self._threads = torch.get_num_threads()
-        if "OMP_NUM_THREADS" not in os.environ:
-            self._threads = min(self._threads, _suggested_max_num_threads(size))
-        self._dtype = torch.get_default_dtype()
-        self._deterministic = torch.are_deterministic_algorithms_enabled()
-        self._warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-        self._matmul_precision = torch.get_float32_matmul_precision()
-
-    def apply(self) -> None:
-        self._random.restore()
-        torch.set_num_threads(self._threads)
-        torch.set_default_dtype(self._dtype)
-        torch.set_float32_matmul_precision(self._matmul_precision)
-        if self._deterministic:
-            torch.use_deterministic_algorithms(True, warn_only=self._warn_only)
-
-
-@dataclass(frozen=True)
-class _Job:
-    trainer: Trainer
-    function: Callable[[], Any]
-    torch_settings: _TorchSettings
-    seed: int
-    continues_logs: bool
-
-    def __call__(self, briefing: Briefing, link: Link) -> None:
-        slot, size = str(briefing.seat.slot), str(self.trainer.world_size)
-        os.environ.update(RANK=slot, LOCAL_RANK=slot, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
-        self.torch_settings.apply()
-        replica = Replica(self.trainer, briefing, link, self.seed, continues_logs=self.continues_logs)
-        vars(self.trainer.strategy)["_replica"] = replica
-        replica.run(self.function)
-
-
 class Launcher(_Launcher):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, coordinator: str | None, interface: str | None) -> None:
         self._settings = settings
+        self._coordinator = coordinator
+        self._interface = interface
         self._has_launched = False
 
     @property
@@ -91,24 +60,69 @@ class Launcher(_Launcher):
                 "Call it after the current one has returned."
             )
         arguments = inspect.signature(function).bind(*args, **kwargs).arguments
+        refuse_old_objects([*callbacks_of(trainer), *trainer.loggers, *arguments.values()])
         _prepare(trainer, arguments)
         refusals.check_trainer(trainer, self._settings)
+        placement = self._place(trainer)
+        calls = Calls() if placement.url is None else calls_with(self._coordinator)
+        assignment = assignment_for(trainer, placement, self._settings, calls, arguments.get("ckpt_path"))
+        sealer = Sealer(None if placement.url is None else read_token())
         events = EventLog.create(trainer.default_root_dir)
         # Here, it runs once, ends before any replica's `setup`, and is under no replica's deadline.
         trainer._data_connector.prepare_data()
-        pin_loggers(trainer)
-        if trainer.state.fn == TrainerFn.FITTING:
+        pin_loggers(trainer, creates=trainer.is_global_zero)
+        if assignment.terms.fitting:
             # The first optimizer imports this, which would cost every replacement a second or two.
             importlib.import_module("torch._dynamo")
+            if placement.hosts_coordinator or (placement.url and not placement.external and placement.node == 0):
+                say("the coordinator runs on this machine, so a replica that is lost while this machine is away cannot "
+                    "be replaced; pass `coordinator` to survive the loss of any machine")  # fmt: skip
 
         continues_logs, self._has_launched = self._has_launched or bool(arguments.get("ckpt_path")), True
         work = functools.partial(function, *args, **kwargs)
-        job = _Job(trainer, work, _TorchSettings(trainer.world_size), torch.initial_seed(), continues_logs)
+        job = Job(trainer, work, placement, TorchSettings(trainer.num_devices), torch.initial_seed(), continues_logs)
         known = handback.landmarks(trainer)
-        starter = Starter(job, fork=self._forks())
-        find_restart = functools.partial(_find_restart, trainer)
-        payload = Supervisor(starter, find_restart, trainer.world_size, self._settings, events).run()
-        return handback.unpack(trainer, known, payload)
+        supervise = functools.partial(self._supervise, trainer, Starter(job, fork=self._forks()), events, sealer)
+        try:
+            finish = supervise(placement, assignment)
+            calls.block, calls.machines, calls.is_global_zero = finish.block, finish.machines, finish.is_global_zero
+        except CallIsOver as over:
+            if assignment.terms.fitting:
+                _end_untrained(over, assignment)
+            say("the other machines have made this evaluation already, so this one repeats it alone")
+            finish = supervise(*_alone(placement, assignment))
+            calls.is_global_zero = False
+        calls.count += 1
+        set_logging_rank(0 if calls.is_global_zero else 1)
+        return handback.unpack(trainer, known, finish.result)
+
+    def _place(self, trainer: Trainer) -> Placement:
+        return placement_of(
+            cluster_environment=vars(trainer.strategy)["cluster_environment"],
+            devices=trainer.num_devices,
+            num_nodes=trainer.num_nodes,
+            coordinator=self._coordinator,
+            interface=self._interface,
+            timeout=self._settings.start_timeout,
+        )
+
+    def _supervise(
+        self,
+        trainer: Trainer,
+        starter: Starter,
+        events: EventLog,
+        sealer: Sealer,
+        placement: Placement,
+        assignment: Assignment,
+    ) -> Finish:
+        with closing(Site(placement, self._settings, starter, functools.partial(find_restart, trainer))) as site:
+            terms, function = assignment.terms, TrainerFn(trainer.state.fn).value
+            slots = list(terms.slots_of(assignment.node)) if assignment.node in terms.blocks else []
+            details = {"function": function, "size": terms.size, "host": site.host.name, "pid": os.getpid()}
+            events.write("launch", replica=min(slots, default=0), incarnation=0, step=0, slots=slots, **details)
+            supervisor = Supervisor(site, assignment, self._settings, events, sealer)
+            with forwarded_to(supervisor, self._settings.stop_signal):
+                return supervisor.run()
 
     def _forks(self) -> bool:
         if self._settings.start_method == "auto":
@@ -126,13 +140,19 @@ def _prepare(trainer: Trainer, arguments: dict[str, Any]) -> None:
     trainer._callback_connector._attach_model_callbacks()
 
 
-def _find_restart(trainer: Trainer, started: Started) -> Restart | None:
-    if not started.admits_joiners:
-        return Restart(None, started.step)  # An evaluation loses nothing by starting again.
-    snapshot = snapshot_callback(trainer)
-    if snapshot is None:
-        return None
-    notes: FoundersNotes = started.notes
-    # Only this fit's: an earlier one on the same trainer had other optimizers.
-    entry = snapshot.folder.latest(notes.snapshot_run, notes.snapshot_generation)
-    return Restart(str(entry.path), entry.step) if entry else Restart(None, started.step)
+def _alone(placement: Placement, assignment: Assignment) -> tuple[Placement, Assignment]:
+    """This machine's replicas take all the shards, as they would if the other machines were lost."""
+    node, needed = assignment.node % placement.nodes, placement.block
+    private = dataclasses.replace(placement, url=None, hosts_coordinator=False, listen_address=None)
+    return private, dataclasses.replace(assignment, node=node, needed=needed, hosts_coordinator=False, alone=True)
+
+
+def _end_untrained(over: CallIsOver, assignment: Assignment) -> NoReturn:
+    """`fit` never returns without the final weights."""
+    again = "To train again, give the run another name in the coordinator's URL."
+    if over.run.fitting and over.run.call > assignment.terms.call and not over.completed:
+        raise TurnedAway(
+            f"The run has gone on to a later fit, and this machine cannot make up the earlier one. {again}"
+        ) from None
+    say(f"the run has finished training, so this machine has nothing to do. {again}")
+    raise SystemExit(0) from None

@@ -2,7 +2,6 @@
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, ModelPruning, OnExceptionCheckpoint
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import distributed, nn
 from torch.optim import LBFGS
@@ -21,17 +20,15 @@ _REFUSED_CALLBACKS = {
 
 def check_trainer(trainer: Trainer, settings: Settings) -> None:
     """In the supervisor, before any replica starts."""
-    environment = trainer._accelerator_connector.cluster_environment
     if trainer.strategy.root_device.type != "cpu":
         raise ConfigurationError(
             f"FaultTolerantStrategy does not run on {trainer.strategy.root_device.type} devices yet. "
             "Pass accelerator='cpu', or use strategy='ddp'."
         )
-    launched_in_plural = not isinstance(environment, LightningEnvironment) and environment.world_size() > 1
-    if trainer.num_nodes > 1 or launched_in_plural or distributed.is_initialized():
+    if distributed.is_initialized():
         raise ConfigurationError(
-            "FaultTolerantStrategy starts its own replicas, on one machine for now. Use num_nodes=1, and run the "
-            "script once: not as several tasks of torchrun or srun, and without init_process_group."
+            "FaultTolerantStrategy makes its own process groups, and a default one would not survive the loss of a "
+            "replica. Remove the call of init_process_group, or call destroy_process_group first."
         )
     if settings.min_replicas > trainer.world_size:
         raise ConfigurationError(

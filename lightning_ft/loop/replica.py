@@ -2,23 +2,25 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities.migration.utils import _pl_migrate_checkpoint
+from torch.distributed import Store
 
 from lightning_ft.callbacks.snapshot import Snapshot
 from lightning_ft.codec import Codec
+from lightning_ft.collectives.group import Group
 from lightning_ft.healing.initial_sync import sync_initial_state
-from lightning_ft.launch.entry import Briefing, flush_console
-from lightning_ft.loop import evaluation, prediction, refusals, training
-from lightning_ft.loop.boundary import Left, Stopped
-from lightning_ft.loop.collectives import Collectives, Transcript
+from lightning_ft.launch.entry import Briefing, UnrelatedFailure, flush_console
+from lightning_ft.loop import admission, evaluation, prediction, refusals, training
+from lightning_ft.loop.admission import FoundersNotes
+from lightning_ft.loop.boundary import JoinedAtTheEnd, Left, Stopped
+from lightning_ft.loop.collectives import Collectives
 from lightning_ft.loop.context import Context, callbacks_of
-from lightning_ft.loop.default_group import warn_when_asked
+from lightning_ft.loop.default_group import stand_in_for_default_group
 from lightning_ft.loop.fitting import Fitting
 from lightning_ft.loop.handback import Handback
 from lightning_ft.loop.leadership import Leadership, logger_pins
@@ -27,20 +29,12 @@ from lightning_ft.loop.metrics import sync_over_live_members
 from lightning_ft.loop.policy import uses_ordered_reduction
 from lightning_ft.loop.restoring import SHUFFLE_SEED
 from lightning_ft.loop.state import Checkpoint, copy_containers, section_of
+from lightning_ft.quorum.coordinators.rendezvous import Rendezvous
 from lightning_ft.quorum.link import Link
-from lightning_ft.quorum.member import Member
+from lightning_ft.quorum.member import Abandoned, Member
 from lightning_ft.quorum.messages import Leaving, Started
-
-
-@dataclass(frozen=True)
-class FoundersNotes:
-    """What joiners, and the supervisor after the loss of all replicas, need to know of the founders' set-up."""
-
-    seed: int
-    shuffle_seed: str | None
-    transcript: Transcript
-    snapshot_run: str | None
-    snapshot_generation: int
+from lightning_ft.quorum.records import Start
+from lightning_ft.quorum.views import View
 
 
 def snapshot_callback(trainer: Trainer) -> Snapshot | None:
@@ -56,13 +50,14 @@ class Replica:
         self._link = link
         self._briefing = briefing
         self._snapshot = snapshot_callback(trainer)
-        settings, founder = briefing.settings, briefing.started is None
-        member = Member(briefing.seat, link, briefing.store, Codec(briefing.key), settings, healed=founder)
-        member.full_mesh = uses_ordered_reduction(settings.reduction, trainer.world_size)
-        self.context = Context(trainer, member, link.vitals, settings, briefing.events, trainer.world_size, seed)
-        notes: FoundersNotes | None = briefing.started.notes if briefing.started else None
-        if notes:
-            self._use_seeds(notes.seed, notes.shuffle_seed)
+        codec = Codec(briefing.key)
+        self._notes = notes = admission.read_notes(briefing, codec)
+        self._shapes: admission.Shapes | None = None
+        self._has_reported_start = False
+        member = Member(briefing.seat, link, self._connect, codec, healed=notes is None)
+        self.context = Context(
+            trainer, member, link.vitals, briefing.settings, briefing.events, trainer.world_size, seed
+        )
         self.collectives = Collectives(self.context, dict(notes.transcript) if notes else {})
         self.loaders = Loaders(self.context, self.collectives)
         self._leadership = Leadership(self.context, continues_logs=continues_logs or briefing.restart is not None)
@@ -70,20 +65,26 @@ class Replica:
         self._take_over_loops()
         self._take_over_connectors()
         sync_over_live_members(self.collectives)
-        warn_when_asked()
+        stand_in_for_default_group()
 
     def run(self, function: Callable[[], Any]) -> None:
         member, result, stopped = self.context.member, None, False
         self.collectives.enter_stage("set-up")
-        if member.healed:
-            # The pre-barrier: the first view is the roll call, and this is a barrier over its gloo group.
-            member.gather("the pre-barrier", lambda: None)
-        self._leadership.adopt_pins(logger_pins(self.context.trainer))
         try:
+            self._agree_on_origins()
             result = function()
+            if not member.healed:
+                raise UnrelatedFailure("there was no training to join")
+            self._report_start()
             member.gather("the end of the run", lambda: None)
+        except JoinedAtTheEnd:
+            self._close_trainer()
         except Stopped:
             self._leadership.flush("interrupted")
+            stopped = True
+        except Abandoned:
+            if self.fitting is not None:
+                self.fitting.abandon()
             stopped = True
         except Left as reason:
             self._leadership.flush("interrupted")
@@ -91,13 +92,52 @@ class Replica:
             self._link.send(Leaving(str(reason)))
             return
         flush_console()
-        member.linger(stopped=stopped, result=lambda: self._handback.pack(result))
+        member.linger(stopped=stopped, result=lambda: self._handback.pack(result), heal=self._heal_at_the_end)
+
+    def _connect(self, view: View) -> Group:
+        settings = self._briefing.settings
+        return Group(
+            lambda: cast(Store, Rendezvous(view.store, settings.transport_timeout)),
+            view.store_prefix,
+            view.rank_of(self.context.slot),
+            len(view.seats),
+            timeout=settings.transport_timeout,
+            fast=settings.fast_rendezvous,
+            full_mesh=uses_ordered_reduction(settings.reduction, self.context.size),
+            host=self._briefing.address,
+        )
+
+    def _agree_on_origins(self) -> None:
+        """For founders this is the pre-barrier: the first view is the roll call, and here its gloo group meets."""
+        member = self.context.member
+        if self._notes is None:
+            own = self._origins()
+            offers = member.gather("the pre-barrier", lambda: own if member.leads else None)
+            origins = next(offer for offer in offers.values() if offer is not None)
+        else:
+            origins = self._notes.origins
+        self._use_seeds(origins.seed, origins.shuffle_seed)
+        self._leadership.adopt_pins(origins.logger_pins)
+
+    def _origins(self) -> admission.Origins:
+        return admission.Origins(self.context.seed, os.environ.get(SHUFFLE_SEED), logger_pins(self.context.trainer))
+
+    def _heal_at_the_end(self) -> None:
+        if self.fitting is not None:
+            self.fitting.heal_at_the_end()
+
+    def _close_trainer(self) -> None:
+        trainer = self.context.trainer
+        trainer.strategy.teardown()
+        trainer.state.status, trainer.state.stage = TrainerStatus.FINISHED, None
 
     def load_checkpoint(self, load: Callable[..., Checkpoint], path: Any, options: dict[str, Any]) -> Checkpoint:
         restart = self._briefing.restart
         if restart and restart.checkpoint and "weights_only" in options:
             # This very run wrote the file, and its checksum holds.
             options = {**options, "weights_only": False}
+        # Loading may reshape the model, and a joiner is compared before it has loaded anything.
+        self._shapes = self._shapes or admission.shapes_of(self.context.module)
         checkpoint = load(path, **options)
         if self.fitting is not None:
             self.fitting.resumed = _pl_migrate_checkpoint(copy_containers(checkpoint))
@@ -109,6 +149,9 @@ class Replica:
         context = self.context
         refusals.check_module(context.module)
         self._handback.check()
+        self._shapes = self._shapes or admission.shapes_of(context.module)
+        if self._notes is not None:
+            admission.check_model(self._notes.shapes, self._shapes)
         # As under DDP, a stream's random numbers differ between ranks only if the user has seeded them so.
         self.loaders.stream_seed = torch.initial_seed()
         if self.fitting is not None:
@@ -122,11 +165,15 @@ class Replica:
             self._report_start()
 
     def _report_start(self) -> None:
+        if self._has_reported_start:
+            return
+        self._has_reported_start = True
         self.collectives.enter_stage(None)
+        data = self.fitting.describe_data() if self.fitting else None
+        notes = self._notes or FoundersNotes(self._origins(), self.collectives.transcript, self._shapes or {}, data)
         run, generation = (self._snapshot.run, self._snapshot.generation) if self._snapshot else (None, 0)
-        seeds = (self.context.seed, os.environ.get(SHUFFLE_SEED))
-        notes = FoundersNotes(*seeds, self.collectives.transcript, run, generation)
-        self._link.send(Started(self.context.trainer.global_step, self.fitting is not None, notes))
+        start = Start(self.context.trainer.global_step, run, generation)
+        self._link.send(Started(start, self.context.member.codec.dumps(notes)))
 
     def _use_seeds(self, seed: int, shuffle_seed: str | None) -> None:
         self.context.seed = seed
@@ -147,6 +194,7 @@ class Replica:
                 self.collectives,
                 self._leadership,
                 self._snapshot,
+                notes=self._notes,
                 restarted=bool(restart and restart.checkpoint),
                 on_started=self._report_start,
             )

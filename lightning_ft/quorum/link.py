@@ -4,12 +4,13 @@ import os
 import queue
 import select
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from lightning_ft.errors import QuorumTimeout
-from lightning_ft.quorum.messages import Deframer, Interrupt, frame
+from lightning_ft.quorum.messages import Abandon, Deframer, Interrupt, frame
 from lightning_ft.quorum.vitals import Vitals
 
 _BEAT_INTERVAL_S = 0.1
@@ -78,7 +79,7 @@ class Link:
             if not data:
                 os._exit(1)  # The supervisor is gone, and with it anyone to train for.
             for message in deframer.feed(data):
-                if isinstance(message, Interrupt):
-                    self.interrupted_view = message.view
+                if isinstance(message, Interrupt | Abandon):
+                    self.interrupted_view = message.view if isinstance(message, Interrupt) else sys.maxsize
                     self.on_interrupt()
                 self._inbox.put(message)

@@ -10,7 +10,6 @@ the outcomes of rounds alone, never on `view`.
 
 import threading
 from collections.abc import Callable
-from concurrent import futures
 from dataclasses import dataclass
 from enum import IntFlag
 from typing import Any, TypeVar
@@ -18,11 +17,9 @@ from typing import Any, TypeVar
 from lightning_ft.codec import Codec
 from lightning_ft.collectives.group import Channel, Group, GroupBroken
 from lightning_ft.errors import CollectiveMismatch, QuorumTimeout
-from lightning_ft.quorum.coordinator import StoreAddress
 from lightning_ft.quorum.link import Link
-from lightning_ft.quorum.messages import Claim, Done, Granted, Result, SendResult
+from lightning_ft.quorum.messages import Abandon, Claim, Done, Granted, Result, SendResult
 from lightning_ft.quorum.views import Report, Seat, View
-from lightning_ft.settings import Settings
 
 T = TypeVar("T")
 
@@ -51,13 +48,15 @@ class _Held:
     product: Any
 
 
+class Abandoned(BaseException):
+    """No view is coming. Not an `Exception`, so that it passes through the user's handlers."""
+
+
 class Member:
-    def __init__(
-        self, seat: Seat, link: Link, store: StoreAddress, codec: Codec, settings: Settings, *, healed: bool
-    ) -> None:
+    def __init__(self, seat: Seat, link: Link, connect: Callable[[View], Group], codec: Codec, *, healed: bool) -> None:
+        """`connect` makes this replica's end of a view's process group."""
         self.seat = seat
         self.codec = codec
-        self.full_mesh = True
         self.wishes: dict[int, Wish] = {}
         """By slot, from everyone who took part in the last round."""
         self.own_wishes: Callable[[], Wish] = lambda: Wish.NONE
@@ -65,8 +64,7 @@ class Member:
         self.before_round: Callable[[], None] = lambda: None
         self.after_round: Callable[[], None] = lambda: None
         self._link = link
-        self._settings = settings
-        self._store = store.connect_in_background(settings.transport_timeout)
+        self._connect = connect
         self._healed = healed
         self._view: View | None = None
         self._group: Group | None = None
@@ -164,8 +162,11 @@ class Member:
         self._link.send(Claim(key, step))
         return self._await(Granted).granted
 
-    def linger(self, *, stopped: bool, result: Callable[[], bytes]) -> None:
-        """Stays until the supervisor ends the process: a peer may be a round behind, or die with the result."""
+    def linger(self, *, stopped: bool, result: Callable[[], bytes], heal: Callable[[], object]) -> None:
+        """Stays until the supervisor ends the process: a peer may be a round behind, or die with the result.
+
+        `heal` hands the final state to the view's joiners, whose machines have no other way to the result.
+        """
         self._link.send(Done(stopped))
         while True:
             if self._result_wanted:
@@ -175,28 +176,19 @@ class Member:
                 self._receive()
             else:
                 try:
-                    self._regroup(admitting=False)
+                    self._regroup(admitting=not stopped)
+                    if self.view.joiners:
+                        heal()
                 except GroupBroken as error:
                     self._give_up_group(error)
 
     def _regroup(self, admitting: bool) -> dict[int, bytes] | None:
         """Moves to the next view. Returns the outcome of the current round if a peer has completed it."""
         previous = self._view
-        if not self._healed:
-            # Connecting includes a reverse DNS lookup that can take seconds, which survivors should not wait for.
-            futures.wait([self._store], timeout=self._settings.quorum_timeout)
         self._link.send(Report(previous.number if previous else -1, self._healed, self._rounds, admitting))
         view = self._await(View)
         self._count_view(previous, view)
-        group = Group(
-            self._store.result,
-            view.store_prefix,
-            view.rank_of(self.seat.slot),
-            len(view.seats),
-            timeout=self._settings.transport_timeout,
-            fast=self._settings.fast_rendezvous,
-            full_mesh=self.full_mesh,
-        )
+        group = self._connect(view)
         with self._group_lock:
             old_group, self._group, self._view = self._group, group, view
         self._interrupt_if_over()
@@ -260,11 +252,13 @@ class Member:
         if self._fruitless_views > _MOST_FRUITLESS_VIEWS:
             raise QuorumTimeout(
                 f"Replicas {view.slots} are alive, but failed to talk to each other {_MOST_FRUITLESS_VIEWS} times in "
-                f"a row. Check the limit on open files and the loopback interface. The last error: {self._last_error}"
+                f"a row. Check the limit on open files and any firewall. The last error: {self._last_error}"
             )
 
     def _receive(self) -> object:
         message = self._link.receive()
+        if isinstance(message, Abandon):
+            raise Abandoned
         self._result_wanted |= isinstance(message, SendResult)
         return message
 

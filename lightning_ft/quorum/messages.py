@@ -6,18 +6,18 @@ They talk over a socket pair that no other process can reach, which is why pickl
 import pickle
 import struct
 from dataclasses import dataclass
-from typing import Any
+
+from lightning_ft.quorum.records import Start
 
 _LENGTH = struct.Struct("!Q")
 
 
 @dataclass(frozen=True)
 class Started:
-    """Replica: the founders' set-up is over."""
+    """Replica: the founders' set-up is over. A joiner repeats it, for its own supervisor."""
 
-    step: int
-    admits_joiners: bool
-    notes: Any
+    start: Start
+    notes: bytes
     """What replacements have to know about that set-up."""
 
 
@@ -47,6 +47,7 @@ class Failed:
     pickled: bytes | None
     fatal: bool
     """Whether any replacement would fail alike."""
+    turned_away: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,11 @@ class Interrupt:
     """Supervisor: this view is over; report."""
 
     view: int
+
+
+@dataclass(frozen=True)
+class Abandon:
+    """Supervisor: no view is coming. Save the last committed step if you can, and say that you are done."""
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """Which view comes next. Pure functions: the caller owns the clock and all I/O.
 
 A view needs every one of its members for each round, so it stops as soon as one of them is lost or asks for another.
-Its successor is chosen once each member has reported or is known to be dead. Nobody is left out for silence here: the
-supervisor kills a silent replica first, which makes it known to be dead.
+Its successor is chosen once each member has reported or is known to be dead. Nobody is left out for silence here: a
+supervisor kills its silent replica first, and `presence` says when a whole machine counts as dead.
 """
 
+import heapq
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,10 +29,9 @@ class Wait:
 
 
 def next_view(
-    previous: View | None, standings: Sequence[Standing], *, generation: int, min_replicas: int
+    previous: View | None, standings: Sequence[Standing], *, number: int, generation: int, min_replicas: int
 ) -> View | Wait:
     """The successor of `previous`, or why there is none yet. `standings` has one entry for each slot, in order."""
-    number = previous.number + 1 if previous else 0
     if previous is None or previous.generation != generation:
         return _first_view(number, generation, standings)
 
@@ -72,11 +72,13 @@ def assign_shards(size: int, slots: Sequence[int], previous: Sequence[int] = ())
     live = set(slots)
     owners = {shard: owner for shard, owner in enumerate(previous) if owner in live} | {slot: slot for slot in slots}
     load = Counter(owners.values())
+    # Ties go to the highest slot, since the lowest tends to lead and has more to do.
+    lightest = sorted((load[slot], -slot) for slot in slots)
     for shard in range(size):
         if shard not in owners:
-            # Ties go to the highest slot, since the lowest tends to lead and has more to do.
-            owners[shard] = min(slots, key=lambda slot: (load[slot], -slot))
-            load[owners[shard]] += 1
+            count, negated = lightest[0]
+            owners[shard] = -negated
+            heapq.heapreplace(lightest, (count + 1, negated))
     return tuple(owners[shard] for shard in range(size))
 
 

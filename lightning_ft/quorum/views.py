@@ -1,8 +1,9 @@
-"""The records that the coordinator holds."""
+"""Views, and what is known of the replicas from which the next one is chosen."""
 
-import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import NamedTuple
+
+from lightning_ft.quorum.coordinators.url import Endpoint
 
 
 class Seat(NamedTuple):
@@ -34,15 +35,8 @@ class Standing:
     alive: bool
     replaceable: bool
     report: Report | None = None
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
-
-    @classmethod
-    def from_json(cls, text: str) -> "Standing":
-        fields = json.loads(text)
-        report = fields["report"] and Report(**fields["report"])
-        return cls(Seat(*fields["seat"]), fields["alive"], fields["replaceable"], report)
+    last_loss: str = ""
+    """What became of the slot's last replica."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +53,8 @@ class View:
     leader: int
     owners: tuple[int, ...]
     """For each shard, the slot that computes it."""
+    store: Endpoint = ("", 0)
+    """Where its process group meets: at the leader's supervisor, so that no coordinator carries that traffic."""
 
     @property
     def slots(self) -> list[int]:
@@ -73,13 +69,3 @@ class View:
     @property
     def store_prefix(self) -> str:
         return f"group/{self.number}"
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
-
-    @classmethod
-    def from_json(cls, text: str) -> "View":
-        fields = json.loads(text)
-        seats = tuple(Seat(*seat) for seat in fields["seats"])
-        joiners, owners = tuple(fields["joiners"]), tuple(fields["owners"])
-        return cls(fields["number"], fields["generation"], seats, joiners, fields["leader"], owners)

@@ -9,6 +9,8 @@ import mmap
 import os
 import tempfile
 
+_MOST_APPENDED_BYTES = 2**16
+
 
 class Vitals(ctypes.Structure):
     # Written by the replica.
@@ -36,15 +38,21 @@ class Vitals(ctypes.Structure):
 
 
 def allocate() -> int:
-    """A descriptor of zeroed memory for `attach`. The caller closes it."""
+    """A descriptor of zeroed memory for `attach`, positioned for `appended`. The caller closes it."""
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("lightning-ft-vitals")
     else:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
     os.ftruncate(descriptor, ctypes.sizeof(Vitals))
+    os.lseek(descriptor, 0, os.SEEK_END)
     return descriptor
 
 
 def attach(descriptor: int) -> Vitals:
     return Vitals.from_buffer(mmap.mmap(descriptor, ctypes.sizeof(Vitals)))
+
+
+def appended(descriptor: int) -> str:
+    """What the replica has written to the descriptor."""
+    return os.pread(descriptor, _MOST_APPENDED_BYTES, ctypes.sizeof(Vitals)).decode(errors="replace")

@@ -33,36 +33,49 @@ class _Clocks:
     silent_while_replaceable_s: float = 0.0
     idle_s: float = 0.0
     waiting_s: float = 0.0
+    held_up_s: float = 0.0
 
 
 class Watchdog:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._clocks: dict[Seat, _Clocks] = {}
-        self.longest_wait_s = 0.0
+        self._longest_wait_s = 0.0
         """For how long some responsive holder of the state has been waiting for another that is not waiting."""
 
-    def observe(self, elapsed_s: float, samples: Mapping[Seat, Sample], *, training: bool) -> list[Eviction]:
+    def observe(
+        self, elapsed_s: float, samples: Mapping[Seat, Sample], *, training: bool, kept_elsewhere: bool = False
+    ) -> list[Eviction]:
+        """`kept_elsewhere`: whether a responsive replica on another machine holds the state."""
         elapsed_s = min(elapsed_s, LONGEST_OBSERVED_GAP_S)
         self._clocks = {seat: self._clocks.get(seat) or _Clocks() for seat in samples}
         holders = [sample for sample in samples.values() if sample.holds_state]
-        state_is_safe = any(holder.responsive for holder in holders)
+        state_is_safe = kept_elsewhere or any(holder.responsive for holder in holders)
         someone_works = any(not holder.waiting for holder in holders)
         for seat, sample in samples.items():
             clocks = self._clocks[seat]
             moved, clocks.progress = sample.progress != clocks.progress, sample.progress
             clocks.idle_s = 0.0 if moved or sample.waiting else clocks.idle_s + elapsed_s
             held_up = sample.waiting and sample.holds_state and sample.responsive and someone_works and not moved
-            clocks.waiting_s = clocks.waiting_s + elapsed_s if held_up else 0.0
+            clocks.held_up_s = clocks.held_up_s + elapsed_s if held_up else 0.0
+            clocks.waiting_s = clocks.waiting_s + elapsed_s if sample.waiting and not moved else 0.0
             if sample.responsive:
                 clocks.silent_s = clocks.silent_while_replaceable_s = 0.0
             else:
                 clocks.silent_s += elapsed_s
                 # If the whole job is suspended and woken, its last holders of the state must not be dropped.
                 clocks.silent_while_replaceable_s += elapsed_s if state_is_safe else 0.0
-        self.longest_wait_s = max((clocks.waiting_s for clocks in self._clocks.values()), default=0.0)
+        self._longest_wait_s = max((clocks.held_up_s for clocks in self._clocks.values()), default=0.0)
         verdicts = (self._verdict(seat, sample, training) for seat, sample in samples.items())
         return [eviction for eviction in verdicts if eviction]
+
+    def waiting_s(self, seat: Seat) -> float:
+        """For how long the replica has been in one wait, for its peers or for a view."""
+        return self._clocks[seat].waiting_s if seat in self._clocks else 0.0
+
+    def is_responsive(self, seat: Seat) -> bool:
+        """Overlooks a moment's silence, such as a wait for the disk."""
+        return seat not in self._clocks or self._clocks[seat].silent_s < self._settings.late_after
 
     def _verdict(self, seat: Seat, sample: Sample, training: bool) -> Eviction | None:
         clocks, settings = self._clocks[seat], self._settings
@@ -73,7 +86,7 @@ class Watchdog:
         if sample.waiting or not sample.responsive:
             return None
         if training and sample.holds_state:
-            limit_s, stalled_s = settings.stall_timeout, max(clocks.idle_s, self.longest_wait_s)
+            limit_s, stalled_s = settings.stall_timeout, max(clocks.idle_s, self._longest_wait_s)
         else:
             # Starting up takes longer than a step, and a stall_timeout tuned for steps must not prevent it.
             limit_s, stalled_s = settings.stall_timeout + settings.start_timeout, clocks.idle_s

@@ -79,19 +79,19 @@ def test_the_leader_alone_writes_and_its_successor_takes_over(tmp_path, folder):
 
 @pytest.mark.parametrize("fatal_step", [6, 12], ids=["periodic", "final"])
 def test_a_kill_during_a_snapshot(tmp_path, folder, reference, monkeypatch, fatal_step):
-    once, publish, fsync = Once(tmp_path), SnapshotFolder._publish, os.fsync
+    once, write, fsync = Once(tmp_path), SnapshotFolder.write, os.fsync
 
-    def die_before_the_rename(self, checkpoint, label):
+    def die_before_the_rename(self, checkpoint, **options):
         if checkpoint["global_step"] == fatal_step:
             monkeypatch.setattr(os, "fsync", lambda descriptor: (once.kill(), fsync(descriptor)))
-        return publish(self, checkpoint, label)
+        return write(self, checkpoint, **options)
 
     class AwaitsTheKill(Callback):
         def on_train_batch_start(self, trainer, *args):
             if trainer.global_step == fatal_step:
                 wait_until(lambda: once.fired)
 
-    monkeypatch.setattr(SnapshotFolder, "_publish", die_before_the_rename)
+    monkeypatch.setattr(SnapshotFolder, "write", die_before_the_rename)
     run = fit(tmp_path, callbacks=[Snapshot(folder, every_n_steps=6), AwaitsTheKill()])
     assert [event["replica"] for event in run.events("lost")] == [0]
     # The successor makes up for a periodic one at the first boundary that it can.

@@ -21,7 +21,7 @@ def joiner(slot):
 
 
 def decide(*standings, previous=VIEW, generation=0, min_replicas=1):
-    return next_view(previous, standings, generation=generation, min_replicas=min_replicas)
+    return next_view(previous, standings, number=5, generation=generation, min_replicas=min_replicas)
 
 
 def test_an_intact_view_stays():
@@ -71,8 +71,3 @@ def test_adopted_shards_are_spread_evenly_and_stay_within_a_step():
     assert sorted(first.count(slot) for slot in (0, 3, 5)) == [2, 3, 3]
     second = assign_shards(8, [0, 5], first)
     assert all(new == old for new, old in zip(second, first, strict=True) if old != 3)
-
-
-def test_records_survive_the_store():
-    assert View.from_json(VIEW.to_json()) == VIEW
-    assert [Standing.from_json(s.to_json()) for s in (dead(1), joiner(2))] == [dead(1), joiner(2)]

@@ -1,0 +1,288 @@
+"""The run's next state, from the machines' records. Pure: the caller passes the records and the time.
+
+Any supervisor may act as the chair, and two at once do no harm: a decision counts only if its compare-and-set
+succeeds. A chair keeps nothing but clocks, and a new one starts them at zero.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from lightning_ft.collectives.roll_call import describe_absence, format_ranks
+from lightning_ft.quorum import census, ledger, succession
+from lightning_ft.quorum.presence import Presence
+from lightning_ft.quorum.records import Ending, Failure, Machine, State, Terms
+from lightning_ft.quorum.rules import Obstacle, Wait, next_view, waiting_joiners
+from lightning_ft.quorum.views import Standing, View
+from lightning_ft.settings import Settings
+
+_SEE_EVENTS = "See the event log, in ft_events, for the causes"
+
+
+class Chair:
+    def __init__(self, terms: Terms, settings: Settings, needed: int, new_id: Callable[[], str]) -> None:
+        self.presence = Presence(settings)
+        self._terms = terms
+        self._settings = settings
+        self._needed = needed
+        self._new_id = new_id
+        self._machines: Mapping[int, Machine] = {}
+        self._live: dict[int, Machine] = {}
+        self._elapsed_s = 0.0
+        self._clocks: dict[object, float] = {}
+        self._running: dict[object, float] = {}
+
+    def decide(self, state: State | None, machines: Mapping[int, Machine], elapsed_s: float) -> State | None:
+        """`machines` must have been read after `state` was. Returns `state` itself if nothing is to change."""
+        self.presence.observe(self._terms.blocks, machines, elapsed_s)
+        self._machines, self._live, self._elapsed_s = machines, self.presence.live(), elapsed_s
+        self._clocks, self._running = self._running, {}
+        has_no_history = state is None or (state.view is None and state.ending is None)
+        if has_no_history and (memory := succession.latest_memory(state, self._live)):
+            return succession.adopt(memory, machines)
+        if state is None or succession.is_over(state, self._live):
+            return self.begin(state)
+        if state.ending:
+            return state
+        successor = self._advance(state)
+        if successor.lineage != state.lineage:
+            return successor
+        return state if successor == state else replace(successor, version=state.version + 1)
+
+    def begin(self, previous: State | None) -> State:
+        return State(self._new_id(), self._terms, self._needed, previous.lineage if previous else None)
+
+    def _timed(self, *condition: object) -> float:
+        """For how long each decision in a row has asked this."""
+        self._running[condition] = self._clocks[condition] + self._elapsed_s if condition in self._clocks else 0.0
+        return self._running[condition]
+
+    def _advance(self, state: State) -> State:
+        present = {block: machine for block, machine in self._live.items() if census.follows(machine, state)}
+        if ending := ledger.recurring_failure(self._failures(state)):
+            return replace(state, ending=ending)
+        if state.stop is None and (request := next((m.stop for m in present.values() if m.stop), None)):
+            state = replace(state, stop=Ending("stopped", request, resumable=True))
+        if start := state.start or next((machine.start for machine in present.values() if machine.start), None):
+            state = replace(state, start=start, first_start=state.first_start or start)
+        if state.stop and not (state.start and self._terms.fitting):
+            return replace(state, ending=state.stop)  # No step boundary is coming, and no step can be lost.
+        if state.start is None and (ending := self._missed_start(state, present)):
+            return replace(state, ending=ending)
+        view = state.current_view
+        return self._call_the_roll(state, present) if view is None else self._oversee(state, view, present)
+
+    def _failures(self, state: State) -> list[Failure]:
+        return [failure for m in self._machines.values() if m.lineage == state.lineage for failure in m.failures]
+
+    def _step(self, state: State) -> int:
+        steps = [machine.step for machine in self._machines.values() if census.follows(machine, state)]
+        return max([state.start.step if state.start else max(state.lost_at_step, 0), *steps])
+
+    def _missed_start(self, state: State, present: Mapping[int, Machine]) -> Ending | None:
+        if not any(machine.overdue for machine in present.values()):
+            return None
+        arrived = {slot for machine in present.values() for slot in machine.present}
+        view, settings = state.current_view, self._settings
+        missing = set(view.slots if view else range(self._terms.size)) - arrived
+        if not missing:
+            return None
+        hosts = [machine.host.name for machine in present.values() if machine.present]
+        message = describe_absence(missing, arrived, settings.start_timeout, hosts, settings.start_timeout_name)
+        return Ending("failed", message, "PreBarrierTimeout" if settings.pre_barrier else "QuorumTimeout")
+
+    def _call_the_roll(self, state: State, present: Mapping[int, Machine]) -> State:
+        # Even with enough replicas, the rest get a moment: they may have newer snapshots, or remember a run.
+        waited = self._timed("roll call", state.lineage, state.generation) >= self._settings.heartbeat_timeout
+        state = replace(state, vacant=self._vacancies(()))
+        reported = sum(standing.report is not None for machine in present.values() for standing in machine.standings)
+        catching_up = self._live.keys() - present.keys()
+        standings = census.at_roll_call(
+            state, present, awaits_the_rest=bool(catching_up) or not waited or reported < state.needed
+        )
+        decision = self._next_view(state, standings, 1)
+        if isinstance(decision, Wait):
+            return self._start_again(state) if decision.obstacle is Obstacle.NO_STATE else state
+
+        arrived = {block: m for block, m in present.items() if any(standing.alive for standing in m.standings)}
+        newest = max(machine.checkpoint for machine in arrived.values())
+        founders = {block: machine for block, machine in arrived.items() if machine.checkpoint == newest}
+        decision = self._next_view(state, census.at_roll_call(state, founders, awaits_the_rest=False), 1)
+        if isinstance(decision, Wait):
+            raise RuntimeError(f"All founders have reported, and yet {decision.obstacle.value}.")
+        return replace(self._issue(state, decision, {}), latecomers=tuple(sorted(arrived.keys() - founders.keys())))
+
+    def _oversee(self, state: State, view: View, present: Mapping[int, Machine]) -> State:
+        least = 1 if state.stop or any(machine.done for machine in present.values()) else self._settings.min_replicas
+        as_reported = self._next_view(state, census.in_view(state, view, self._machines, present, ()), least)
+        broken = isinstance(as_reported, View) or as_reported.obstacle is not Obstacle.UNCHANGED
+        absent = self.presence.absentees(state, broken=broken or state.interrupted, elapsed_s=self._elapsed_s)
+        members = {b: m for b, m in present.items() if b in state.hosts and b not in absent}
+        if ending := self._conclusion(state, members, present):
+            return replace(state, ending=ending)
+
+        standings = census.in_view(state, view, self._machines, present, absent)
+        decision = self._next_view(state, standings, least) if absent else as_reported
+        libraries = [machine.host.store for machine in members.values() if machine.start]
+        state = replace(
+            state,
+            absent=tuple(sorted(absent)),
+            vacant=self._vacancies(state.hosts.keys() - absent.keys()),
+            keepers=tuple(sorted(block for block, machine in members.items() if machine.keeps)[:2]),
+            unheard=not any(block in self._live for block in state.hosts) and not absent,
+            too_few=False,
+            notes_at=state.notes_at if state.notes_at in libraries else next(iter(libraries), None),
+        )
+        waiting = waiting_joiners(standings)
+        if isinstance(decision, View):
+            if self._awaits_latecomers(state, view, standings, present):
+                return state
+            issued = self._issue(state, decision, self._losses(view, decision, standings, absent))
+            latecomers = tuple(block for block in state.latecomers if block not in issued.hosts and block in present)
+            still_waiting = bool(set(waiting) - set(decision.seats))
+            if self._between_steps(view, standings):
+                latecomers = ()
+            return replace(issued, joiners_waiting=still_waiting or bool(latecomers), latecomers=latecomers)
+        if decision.obstacle is Obstacle.NO_STATE:
+            return self._start_again(state)
+        if decision.obstacle is Obstacle.TOO_FEW:
+            return self._await_more_replicas(state, decision, standings)
+        # An admission needs a new view, which a member that cannot reach the coordinator would not get.
+        admits = bool(waiting) and all(map(self.presence.is_prompt, state.hosts))
+        # Those who are done pass no more step boundaries, at which they would notice a joiner.
+        idle = bool(members) and all(machine.done or not machine.holds for machine in members.values())
+        interrupted = state.interrupted or decision.obstacle is Obstacle.UNREPORTED or (admits and idle)
+        return replace(state, joiners_waiting=admits or bool(state.latecomers), interrupted=interrupted)
+
+    def _next_view(self, state: State, standings: Sequence[Standing], least: int) -> View | Wait:
+        return next_view(state.view, standings, number=state.next_view, generation=state.generation, min_replicas=least)
+
+    def _vacancies(self, taken: Collection[int]) -> dict[int, str]:
+        vacant = {}
+        for block in self._terms.blocks:
+            machine = self._machines.get(block)
+            if block not in taken and (self.presence.is_silent(block) or (machine and machine.gone)):
+                vacant[block] = machine.host.id if machine else ""
+        return vacant
+
+    @staticmethod
+    def _between_steps(view: View, standings: Sequence[Standing]) -> bool:
+        reports = [standings[slot].report for slot in view.slots]
+        return all(report.admitting for report in reports if report and report.healed)
+
+    def _awaits_latecomers(
+        self, state: State, view: View, standings: Sequence[Standing], present: Mapping[int, Machine]
+    ) -> bool:
+        slots = [slot for block in state.latecomers if block in present for slot in self._terms.slots_of(block)]
+        coming = any(s.report is None and (s.alive or s.replaceable) for s in (standings[slot] for slot in slots))
+        if not coming or state.stop or not self._between_steps(view, standings):
+            return False
+        return self._timed("latecomers") < self._settings.start_timeout
+
+    def _issue(self, state: State, view: View, losses: dict[int, str]) -> State:
+        block = self._terms.block
+        hosts = {slot // block: self._machines[slot // block].host for slot in view.slots}
+        return replace(
+            state,
+            view=dataclasses.replace(view, store=hosts[view.leader // block].store),
+            next_view=view.number + 1,
+            hosts=hosts,
+            incarnations=state.incarnations | {seat.slot: seat.incarnation for seat in view.seats if seat.incarnation},
+            losses=losses,
+            interrupted=False,
+            absent=(),
+            vacant={block: id_ for block, id_ in state.vacant.items() if block not in hosts},
+            joiners_waiting=False,
+        )
+
+    def _losses(self, old: View, new: View, standings: Sequence[Standing], absent: Mapping[int, str]) -> dict[int, str]:
+        gone = sorted(set(old.seats) - set(new.seats))
+        # A joiner that is left out, because the step that it was admitted at is over, is still waiting.
+        lost = [seat.slot for seat in gone if not (standings[seat.slot].seat == seat and standings[seat.slot].alive)]
+        return {slot: absent.get(slot // self._terms.block) or standings[slot].last_loss for slot in lost}
+
+    def _await_more_replicas(self, state: State, wait: Wait, standings: Sequence[Standing]) -> State:
+        settings = self._settings
+        possible = sum(standing.alive or standing.replaceable for standing in standings) >= settings.min_replicas
+        if possible and self._timed("too few") < settings.quorum_timeout:
+            return replace(state, too_few=True)
+        message = (
+            f"Fewer than min_replicas={settings.min_replicas} are left at step {self._step(state)}: replicas "
+            f"[{format_ranks(wait.slots)}] {'did not come back in time' if possible else 'are not replaced any more'} "
+            f"(max_respawns={settings.max_respawns}, quorum_timeout={settings.quorum_timeout:g} s). {_SEE_EVENTS}."
+        )
+        return replace(state, too_few=True, stop=Ending("failed", message, "QuorumTimeout", resumable=True))
+
+    def _conclusion(
+        self, state: State, members: Mapping[int, Machine], present: Mapping[int, Machine]
+    ) -> Ending | None:
+        """The run ends once all its holders are done, and every machine that can have the result has it."""
+        outcomes = {machine.done for machine in members.values() if machine.holds or machine.has_result}
+        unheard = [block for block in state.hosts if block in self._live and block not in present]
+        if not outcomes or None in outcomes or unheard:
+            return None
+        if "stopped" in outcomes:
+            return state.stop or Ending("stopped", "SIGTERM", resumable=True)
+        can_heal = self._terms.fitting and any(machine.holds for machine in members.values())
+        expecting = [
+            machine
+            for machine in present.values()
+            if not machine.has_result
+            and (machine.holds or (can_heal and any(s.alive or s.replaceable for s in machine.standings)))
+            and not machine.cut_from
+        ]
+        finishers = self._finishers(state)
+        if not finishers or (expecting and self._timed("handing back") < self._settings.start_timeout):
+            return None
+        return Ending("completed", finishers=finishers)
+
+    def _finishers(self, state: State) -> tuple[str, ...]:
+        leading = state.view.leader // self._terms.block if state.view else None
+        blocks = [block for block, m in self._live.items() if m.has_result and m.lineage == state.lineage]
+        return tuple(self._live[block].host.id for block in sorted(blocks, key=lambda block: (block != leading, block)))
+
+    def _start_again(self, state: State) -> State:
+        """No replica holds the state."""
+        if finishers := self._finishers(state):
+            return replace(state, ending=Ending("completed", finishers=finishers))
+        remaining = [machine for machine in self._live.values() if machine.lineage == state.lineage]
+        if state.view and not any(machine.veteran for machine in remaining):
+            return self.begin(state)  # The whole job was started again, and brings its own checkpoints.
+
+        step, first, settings = self._step(state), state.first_start, self._settings
+        has_source = self._terms.can_restart or first is None or first.step == step
+        replaceable = any(s.alive or s.replaceable for machine in remaining for s in machine.standings)
+        fruitless = 0 if step > state.furthest_step else state.fruitless_generations + 1
+        furthest = max(step, state.furthest_step)
+        ending = (
+            ledger.common_failure(self._failures(state), step, can_restart=has_source and replaceable) or state.stop
+        )
+        if ending is None and not has_source:
+            message = (
+                f"Every replica was lost at step {step}, and the run has no Snapshot callback to resume from. "
+                f"Add one. {_SEE_EVENTS}."
+            )
+            ending = Ending("failed", message, "ReplicaFailed")
+        if ending is None and (not replaceable or fruitless >= max(settings.max_respawns, 1)):
+            message = (
+                f"Every replica was lost, and after max_respawns={settings.max_respawns} replacements the run has not "
+                f"got past step {furthest}. {_SEE_EVENTS}; SIGKILL often means that the machine ran out of memory."
+            )
+            ending = Ending("failed", message, "ReplicaFailed", resumable=True)
+        if ending:
+            return replace(state, ending=ending)
+        return replace(
+            state,
+            generation=state.generation + 1,
+            needed=1,
+            start=None,
+            notes_at=None,
+            interrupted=False,
+            joiners_waiting=False,
+            latecomers=(),
+            keepers=(),
+            lost_at_step=step,
+            furthest_step=furthest,
+            fruitless_generations=fruitless,
+        )
