@@ -78,7 +78,7 @@ class _Weed:
 
 
 class Storage(_Weed):
-    """The processes behind the gateway, which hold the data."""
+    """The processes behind the gateway, which hold the data. They hold writes back for their first 15 s."""
 
     def __init__(self, folder):
         names = [f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]

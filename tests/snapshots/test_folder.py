@@ -2,6 +2,7 @@ import errno
 import fcntl
 import os
 import resource
+import sys
 from pathlib import Path
 
 import pytest
@@ -225,6 +226,14 @@ def test_a_file_in_place_of_the_folder_is_an_error(folder):
 def test_other_urls_than_s3_are_refused(path):
     with pytest.raises(ConfigurationError, match="URL"):
         SnapshotFolder(path)
+
+
+def test_an_s3_url_without_s3fs_names_the_extra(monkeypatch):
+    for module in ("lightning_ft.snapshots.s3", "lightning_ft.snapshots.s3_client"):
+        monkeypatch.delitem(sys.modules, module, raising=False)
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    with pytest.raises(ConfigurationError, match=r"lightning-ft\[s3\]"):
+        SnapshotFolder("s3://bucket/run")
 
 
 @pytest.mark.parametrize("path", ["", None, 3, b"bytes", "a\0b"])

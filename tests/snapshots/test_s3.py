@@ -38,7 +38,6 @@ def gateway(storage):
     with Gateway(storage) as gateway, pytest.MonkeyPatch.context() as monkeypatch:
         aim_at(gateway.port, monkeypatch)
         call("create_bucket")
-        call("put_object", Key="warm-up", Body=bytes(4096))  # The first has to wait for a volume.
         yield gateway
 
 
@@ -139,6 +138,20 @@ def test_an_object_is_never_overwritten(folder, size):
 
     assert call("get_object", Key=key)["Body"] == b"other content"
     assert not uploads(folder)
+
+
+def test_a_store_without_conditional_writes_or_a_list_of_uploads_will_do(folder, monkeypatch):
+    stock = s3_client.Client.call
+
+    def with_less(client, method, **arguments):
+        if "IfNoneMatch" in arguments:
+            raise s3_client.Refused(501, "NotImplemented", "")
+        if method == "list_multipart_uploads":
+            raise s3_client.Refused(403, "AccessDenied", "")
+        return stock(client, method, **arguments)
+
+    monkeypatch.setattr(s3_client.Client, "call", with_less)
+    assert write(folder, 1) == latest_snapshot(folder.path)
 
 
 def pause_before_completing(child, monkeypatch):
