@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable
 
+from msgspec.structs import replace
+
 from lightning_ft.history.model import History, Launch, LaunchState
 from lightning_ft.history.reader import Event, LogFile
 from lightning_ft.history.replay import replay
@@ -13,13 +15,8 @@ _ENDINGS: dict[str | None, LaunchState] = {"failed": "failed", "left": "left"}
 
 
 def history_of(files: list[LogFile], now: float) -> History:
-    groups: dict[Hashable, list[list[Event]]] = {}
-    for file in files:
-        if events := file.events:
-            lineage = next((event.lineage for event in events if event.lineage is not None), file.path)
-            groups.setdefault(lineage, []).append(events)
     launches = []
-    for machines in groups.values():
+    for machines in _by_launch([file.events for file in files]):
         events = _merge(machines)
         launch = Launch(start=events[0].time, end=events[-1].time, state=_state(machines, now))
         replay(events, launch)
@@ -27,16 +24,31 @@ def history_of(files: list[LogFile], now: float) -> History:
     return History(sorted(launches, key=lambda launch: launch.start), sum(file.damaged_lines for file in files))
 
 
+def _by_launch(files: list[list[Event]]) -> list[list[list[Event]]]:
+    """Files that share any lineage belong together. A launch gets a new one if its coordinator forgets it."""
+    groups: list[tuple[set[Hashable], list[list[Event]]]] = []
+    for events in filter(None, files):
+        lineages: set[Hashable] = {event.lineage for event in events if event.lineage is not None}
+        machines = [events]
+        for known, others in groups:
+            if known & lineages:
+                lineages, machines = lineages | known, others + machines
+        groups = [group for group in groups if not group[0] & lineages] + [(lineages, machines)]
+    return [machines for _, machines in groups]
+
+
 def _merge(machines: list[list[Event]]) -> list[Event]:
-    """In order of time. Of an event that several machines wrote, the first counts."""
+    """In order of time. Of an event that several machines wrote, the first counts, with any other's details."""
     merged: dict[Hashable, Event] = {}
     for position, event in enumerate(sorted((e for events in machines for e in events), key=lambda e: e.time)):
         key: Hashable = position
         if event.event == "lost":
             key = (event.event, event.replica, event.incarnation)
-        elif event.event in ("view", "generation") and event.number is not None:
-            key = (event.event, event.number)
-        merged.setdefault(key, event)
+        elif event.event == "view" and event.number is not None:
+            key = (event.event, event.lineage, event.number)
+        first = merged.setdefault(key, event)
+        if event.traceback or event.stacks:
+            merged[key] = replace(event, time=first.time)
     return list(merged.values())
 
 

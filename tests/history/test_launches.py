@@ -39,10 +39,11 @@ def test_work_since_the_snapshot_is_wasted_when_all_are_lost(tmp_path):
 
 def test_machines_files_merge_and_what_each_logged_counts_once(tmp_path):
     for name, slots, skew in (("a", [0, 1], 0), ("b", [2], 0.01)):
-        shared = [event(5 + skew, "lost", 2, cause="killed"), view(5.1 + skew, 1, [0, 1])]
+        details = {"stacks": "in forward"} if 2 in slots else {}
+        shared = [event(5 + skew, "lost", 2, cause="stalled", **details), view(5.1 + skew, 1, [0, 1])]
         write(tmp_path, [*opening(slots), *shared], name)
     (launch,) = read(tmp_path).launches
-    assert [(fault.replica, fault.host) for fault in launch.faults] == [(2, "host2")]
+    assert [(fault.replica, fault.host, fault.detail) for fault in launch.faults] == [(2, "host2", "in forward")]
     assert (launch.members, launch.size) == ([0, 1], 3)
 
 
@@ -52,6 +53,14 @@ def test_replicas_of_a_machine_whose_file_is_missing_are_known_from_the_views(tm
     assert {slot: replica.host for slot, replica in launch.replicas.items()} == {0: "host0", 1: "host1", 2: "host2"}
     (fault,) = launch.faults
     assert (fault.replica, fault.cause, fault.absent_seconds) == (2, "not recorded in this folder", 3)
+    assert launch.members == [0, 1, 2]
+
+
+def test_a_launch_stays_one_when_it_gets_a_new_lineage(tmp_path):
+    write(tmp_path, opening([0]), "a")
+    write(tmp_path, opening([2], at=10, lineage="second"), "b")
+    write(tmp_path, [*opening([1]), view(11, 0, [0, 1, 2], lineage="second")], "c")
+    (launch,) = read(tmp_path).launches
     assert launch.members == [0, 1, 2]
 
 
