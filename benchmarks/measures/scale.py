@@ -32,6 +32,8 @@ def requests(effort: Effort) -> Findings:
     with _held(replicas=2) as job:
         job.wait_for_arrivals()
         traffic = CoordinatorTraffic(job)
+        # A supervisor asks more often for some seconds after a change, which would hide requests of the steps.
+        job.wait_for_time(time.monotonic() + min(effort.steps, 5))
         standing, _ = _count(job, traffic, window_s)
         job.release()
         job.wait_for_step(3)

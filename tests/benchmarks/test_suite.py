@@ -7,7 +7,7 @@ from benchmarks.findings import Row, at_least, at_most, median_interval
 
 
 def test_a_smoke_run_stores_and_prints_its_figures(tmp_path):
-    names = ["step-tiny", "kill", "heal", "requests"]
+    names = ["step-tiny", "kill", "heal", "connections"]
     command = [sys.executable, "-m", "benchmarks", "--smoke", "--out", tmp_path, "--peers", tmp_path, "--only", *names]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=280)
 
