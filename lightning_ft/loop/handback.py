@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.loop.context import callbacks_of
-from lightning_ft.loop.leadership import logger_pins, point_loggers_at
+from lightning_ft.loop.leadership import logger_pins, take_back_loggers
 from lightning_ft.loop.progress import clear_restart_flags
 from lightning_ft.loop.state import checkpoint_callback_fields, set_checkpoint_callback_fields
 
@@ -140,7 +140,7 @@ def unpack(trainer: Trainer, known: list[Any], payload: bytes) -> Any:
         except Exception as error:  # It may need its `setup`, which ran in the replicas only.
             warnings.warn(f"{type(owner).__name__} did not take back its state after the run: {error!r}", stacklevel=1)
     set_checkpoint_callback_fields(trainer, outcome["checkpoint_callbacks"])
-    point_loggers_at(trainer, outcome["logger_pins"])
+    take_back_loggers(trainer, outcome["logger_pins"])
     return outcome["result"]
 
 

@@ -41,9 +41,10 @@ def logger_pins(trainer: Trainer) -> Pins:
     return vars(trainer)[_PINS]
 
 
-def point_loggers_at(trainer: Trainer, shared: Pins) -> None:
+def take_back_loggers(trainer: Trainer, shared: Pins) -> None:
+    """Runs in each supervisor after the run, with the pins that its replicas went by."""
     vars(trainer)[_PINS] = shared
-    pins.point_at(trainer.loggers, shared["loggers"])
+    pins.take_back(trainer.loggers, shared["loggers"])
 
 
 class Leadership:
@@ -66,7 +67,8 @@ class Leadership:
     def adopt_pins(self, shared: Pins) -> None:
         """Runs once, before set-up, with the same pins in all of a run's replicas. Nobody logs until then."""
         trainer, member = self._context.trainer, self._context.member
-        point_loggers_at(trainer, shared)
+        vars(trainer)[_PINS] = shared
+        pins.point_at(trainer.loggers, shared["loggers"])
         self._pinned, self._first_round = True, member._rounds if member.healed else None
         for callback in self._checkpoints:
             CheckpointRelay(callback, self._collectives, shared["launched_at_ns"] / 1e9).install()

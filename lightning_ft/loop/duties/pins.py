@@ -1,6 +1,7 @@
 """Where a run's loggers write, as plain data that can travel to other machines."""
 
 import secrets
+import warnings
 from typing import Any
 
 from lightning.pytorch.loggers import CSVLogger, Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
@@ -24,6 +25,8 @@ def settle(loggers: list[Logger], *, creates: bool) -> list[Pin]:
             if isinstance(logger, WandbLogger):
                 # Leaders attach to this run, and its service process is the caller's, as it would be under ddp.
                 _ = logger.experiment
+            elif isinstance(logger, MLFlowLogger):
+                trackers.open_mlflow(logger)
             _ = logger.version
     return [{"kind": kind, **_describe(logger)} for logger in loggers if (kind := _kind_of(logger))]
 
@@ -35,6 +38,18 @@ def point_at(loggers: list[Logger], pins: list[Pin]) -> None:
         if pin := next((pin for pin in unused if pin["kind"] == _kind_of(logger)), None):
             unused.remove(pin)
             _point_at(logger, pin)
+
+
+def take_back(loggers: list[Logger], pins: list[Pin]) -> None:
+    """Readies a supervisor's loggers for whatever its program logs after the run."""
+    point_at(loggers, pins)
+    for logger in loggers:
+        if isinstance(logger, MLFlowLogger) and logger._run_id is not None:
+            try:
+                trackers.open_mlflow(logger)
+                trackers.end_mlflow(logger)
+            except Exception as error:  # A server that is down must not cost the trained model.
+                warnings.warn(f"MLflow's run could not be looked up after the training: {error!r}", stacklevel=1)
 
 
 def _kind_of(logger: Logger) -> str | None:

@@ -7,6 +7,8 @@ from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
 
 from lightning_ft.events import say
 
+_CONTINUES = "lightning_ft.continues"
+
 
 def point_wandb_at(logger: WandbLogger, run: str) -> None:
     if logger.version != run and not is_opened_by_leader(logger):
@@ -41,11 +43,24 @@ def point_mlflow_at(logger: MLFlowLogger, run: str | None, experiment: str | Non
 
 
 def open_mlflow(logger: MLFlowLogger) -> None:
+    """A store of this machine's own lacks the first leader's run, and gets one run that stands in for it."""
     try:
         _ = logger.experiment
     except importlib.import_module("mlflow.exceptions").MlflowException as error:
         if error.error_code != "RESOURCE_DOES_NOT_EXIST" or logger._run_id is None:
             raise
-        say(f"this machine's MLflow store {logger._tracking_uri} lacks run {logger._run_id}; logging to a new run")
-        logger._run_id = logger._experiment_id = None
+        client, absent = logger._mlflow_client, logger._run_id
+        experiment = client.get_experiment_by_name(logger._experiment_name)
+        found = experiment and client.search_runs([experiment.experiment_id], f"tags.`{_CONTINUES}` = '{absent}'")
+        logger._run_id, logger._experiment_id = found[0].info.run_id if found else None, None
+        if not found:
+            say(f"this machine's MLflow store lacks run {absent}; logging to a new run, tagged {_CONTINUES}")
+            logger.tags = {**(logger.tags or {}), _CONTINUES: absent}
         _ = logger.experiment
+
+
+def end_mlflow(logger: MLFlowLogger) -> None:
+    """The last leader has ended the run only in the store that it could reach."""
+    client, run = logger._mlflow_client, logger._run_id
+    if logger._initialized and run is not None and client.get_run(run).info.status == "RUNNING":
+        client.set_terminated(run, "FINISHED")
