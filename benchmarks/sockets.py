@@ -4,10 +4,17 @@ import re
 import shutil
 import subprocess
 from collections import Counter
+from typing import NamedTuple
 
 import psutil
 
 from benchmarks.jobs import Job, Unavailable
+
+
+class Traffic(NamedTuple):
+    requests: int
+    bytes: int
+    """In both directions."""
 
 
 class CoordinatorTraffic:
@@ -21,16 +28,20 @@ class CoordinatorTraffic:
         self._ports = {listener.laddr.port for listener in listeners}
         if not self._ports:
             raise job.failure("has no coordinator listening in its supervisor")
-        self._seen: dict[str, int] = {}
+        self._seen: dict[str, Traffic] = {}
 
-    def new_requests(self) -> int:
+    def new(self) -> Traffic:
         """Since the last call, on the connections that are still open."""
         ports = " or ".join(f"sport = :{port}" for port in self._ports)
         command = ["ss", "--tcp", "--info", "--numeric", "--no-header", "--oneline", "state", "established", ports]
         lines = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout.splitlines()
         before = self._seen
-        self._seen = {line.split()[3]: sum(map(int, re.findall(r"data_segs_in:(\d+)", line))) for line in lines}
-        return sum(count - before.get(client, 0) for client, count in self._seen.items())
+        self._seen = {
+            line.split()[3]: Traffic(_total("data_segs_in", line), _total("bytes_(?:acked|received)", line))
+            for line in lines
+        }
+        pairs = [(now, before.get(client, Traffic(0, 0))) for client, now in self._seen.items()]
+        return Traffic(sum(a.requests - b.requests for a, b in pairs), sum(a.bytes - b.bytes for a, b in pairs))
 
     def most_peer_connections(self) -> int:
         """Of any one replica, to anything but the coordinator."""
@@ -41,3 +52,8 @@ class CoordinatorTraffic:
             if connection.raddr.port not in self._ports
         )
         return max(counts[commit.pid] for commit in self._job.latest.values())
+
+
+def _total(counters: str, line: str) -> int:
+    """`ss` leaves out a counter that is 0."""
+    return sum(map(int, re.findall(rf"\b{counters}:(\d+)", line)))

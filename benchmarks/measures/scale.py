@@ -21,9 +21,11 @@ _ESTIMATED_REPLICAS = 10_000
 class _Costs(NamedTuple):
     start_s: float
     start_requests: float
+    start_bytes: float
     connections: float
     change_s: float
     change_requests: float
+    change_bytes: float
 
 
 def requests(effort: Effort) -> Findings:
@@ -92,10 +94,10 @@ def _held(replicas: int, **settings: Any) -> LightningJob:
 
 
 def _count(job: LightningJob, traffic: CoordinatorTraffic, seconds: float) -> tuple[int, int]:
-    traffic.new_requests()
+    traffic.new()
     step = job.step
     job.wait_for_time(time.monotonic() + seconds)
-    return traffic.new_requests(), job.step - step
+    return traffic.new().requests, job.step - step
 
 
 def _measure(count: int, **settings: Any) -> _Costs:
@@ -103,13 +105,13 @@ def _measure(count: int, **settings: Any) -> _Costs:
     with _held(count, max_respawns=0, **settings) as job:
         arrived = max(job.wait_for_arrivals()).time
         traffic = CoordinatorTraffic(job)
-        start_requests = traffic.new_requests()
+        start = traffic.new()
         last_started = max(event["time"] for event in job.events("started")) - time.time() + time.monotonic()
         job.release()
         job.wait_for_step(3)
         most_connections = traffic.most_peer_connections()
 
-        traffic.new_requests()
+        traffic.new()
         killed = time.monotonic()
         os.kill(job.latest[count - 1].pid, signal.SIGKILL)
 
@@ -120,10 +122,12 @@ def _measure(count: int, **settings: Any) -> _Costs:
 
         job.wait_until(lambda: len(steps_without_victim()) == count - 1, "a step without the killed replica")
         change_s = max(steps_without_victim()) - killed
-        return _Costs(arrived - last_started, start_requests, most_connections, change_s, traffic.new_requests())
+        return _Costs(arrived - last_started, *start, most_connections, change_s, *traffic.new())
 
 
 def _rows(label: str, cost: _Costs) -> Findings:
-    detail = f"{cost.start_requests:,.0f} requests; a replica then has up to {cost.connections:.0f} peer connections"
+    detail = f"{cost.start_requests:,.0f} requests, {cost.start_bytes / 1e3:,.0f} kB"
+    detail += f"; up to {cost.connections:.0f} peer connections a replica"
     yield Row(f"Pre-barrier and first view, {label}", cost.start_s, "s", detail)
-    yield Row(f"View change, {label}", cost.change_s, "s", f"{cost.change_requests:,.0f} requests")
+    detail = f"{cost.change_requests:,.0f} requests, {cost.change_bytes / 1e3:,.0f} kB"
+    yield Row(f"View change, {label}", cost.change_s, "s", detail)
