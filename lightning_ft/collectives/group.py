@@ -10,7 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar, cast
@@ -30,6 +30,7 @@ T = TypeVar("T")
 
 _LONGEST_TIMEOUT_S = 365 * 86400.0  # far longer ones overflow the clocks below us
 _EXIT_PATIENCE_S = 3.0
+_MOST_HANG_UPS = 12
 
 
 class Group:
@@ -153,11 +154,22 @@ class Group:
             own = self._listeners.get(self.rank)
             if own is None:
                 return
-            shut_connections(own, set(self._listeners.values()) - {own})
+            if shut_connections(own, set(self._listeners.values()) - {own}):
+                with suppress(RuntimeError):  # the interpreter is shutting down
+                    threading.Thread(target=self._hang_up_further_calls, daemon=True).start()
             if self._lazy and self._channel is not None:
                 stand_in_for(self._channel.awaited.copy(), own)
             elif not self._lazy and self._channel is None:
                 stand_in_for((rank for rank in range(self.size) if rank != self.rank), own)
+
+    def _hang_up_further_calls(self) -> None:
+        """Calls to a peer that is cut off would ring for minutes, and hold the group's thread and sockets."""
+        for attempt in range(_MOST_HANG_UPS):
+            self._thread.join(0.005 * 2**attempt)
+            with self._listeners_lock:
+                if (own := self._listeners.get(self.rank)) is None:
+                    return
+                shut_connections(own, set(self._listeners.values()) - {own})
 
     def _serve(self, connect: Callable[[], Store], prefix: str, fast: bool, full_mesh: bool, host: str | None) -> None:
         # Gloo does not keep the Python half of its store alive, and the listener must outlive `_listeners`.

@@ -1,8 +1,6 @@
 """The records by which the members of a gloo group find each other, and their way through the store."""
 
-import socket
 import struct
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -11,7 +9,7 @@ from datetime import timedelta
 
 from torch.distributed import Store
 
-from lightning_ft.collectives.sockets import Address
+from lightning_ft.collectives.sockets import Address, parse_sockaddr
 
 _LENGTH = struct.Struct("N")
 _SHORTEST_PAUSE_S = 0.001
@@ -34,13 +32,7 @@ class Record:
         (name_length,) = _LENGTH.unpack_from(raw)
         (address_length,) = _LENGTH.unpack_from(raw, _LENGTH.size + name_length)
         start = 2 * _LENGTH.size + name_length
-        address = raw[start : start + address_length]
-        # The BSDs, macOS among them, spend the first byte of a sockaddr on its length.
-        family = struct.unpack_from("H", address)[0] if sys.platform == "linux" else address[1]
-        if family not in (socket.AF_INET, socket.AF_INET6):
-            raise ValueError(f"gloo's record has an unknown format (address family {family})")
-        host = socket.inet_ntop(family, address[4:8] if family == socket.AF_INET else address[8:24])
-        return cls((host, int.from_bytes(address[2:4], "big")), len(raw) > start + address_length)
+        return cls(parse_sockaddr(raw[start : start + address_length]), len(raw) > start + address_length)
 
 
 def wait_until(is_done: Callable[[], bool], cancelled: threading.Event) -> None:
