@@ -57,6 +57,9 @@ def _state(machines: list[list[Event]], now: float) -> LaunchState:
     if any(ending.outcome == "completed" for ending in endings):
         return "completed"
     unfinished = [events for events in machines if all(event.event != "finished" for event in events)]
+    ended = max((ending.time for ending in endings if ending.outcome != "left"), default=None)
+    if ended is not None:
+        unfinished = [events for events in unfinished if not _was_gone(events, machines, ended)]
     last_heard = max((event.time for events in unfinished for event in events), default=None)
     if last_heard is not None and now - last_heard < SILENT_AFTER_S:
         return "running"
@@ -66,3 +69,12 @@ def _state(machines: list[list[Event]], now: float) -> LaunchState:
         return "silent"
     ending = max(final, key=lambda event: (event.outcome != "left", event.time))
     return _ENDINGS.get(ending.outcome, "stopped")
+
+
+def _was_gone(machine: list[Event], machines: list[list[Event]], time: float) -> bool:
+    """Whether it has been silent since before `time`, and never saw the last view: every live supervisor logs that."""
+    views = [event for events in machines for event in events if event.event == "view"]
+    if not views or any(event.time > time for event in machine):
+        return False
+    last = max(views, key=lambda view: view.time)
+    return not any((e.event, e.lineage, e.number) == ("view", last.lineage, last.number) for e in machine)

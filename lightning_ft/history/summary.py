@@ -82,7 +82,7 @@ def _replica_lines(launch: Launch) -> list[str]:
         for replica in sorted(troubled_first[:_REPLICAS_LISTED], key=lambda replica: replica.slot)
     ]
     rest = len(launch.replicas) - len(rows)
-    table = _columns([("replica", "host", "state", "faults"), *rows])
+    table = _columns([("replica", "host", "state" if launch.state == "running" else "last state", "faults"), *rows])
     return table + ([f"and {rest} more; --json lists all"] if rest else [])
 
 

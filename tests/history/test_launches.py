@@ -78,6 +78,7 @@ def test_a_later_launch_is_told_apart_and_keeps_the_last_snapshot(tmp_path):
         (None, None, 20, "running"),
         (None, None, 100, "silent"),
         ("left", None, 20, "running"),
+        ("failed", None, 20, "running"),
         ("left", "left", 20, "left"),
         ("left", "failed", 20, "failed"),
         ("left", "stopped", 20, "stopped"),
@@ -89,6 +90,12 @@ def test_the_state_follows_from_all_machines(tmp_path, first, second, now, state
         last = event(10, "finished", outcome=outcome) if outcome else event(10, "progress", step=5)
         write(tmp_path, [*opening(slots), last], name)
     assert read(tmp_path, at=now).current.state == state
+
+
+def test_an_end_is_final_at_once_if_the_other_machines_were_lost_before(tmp_path):
+    write(tmp_path, opening([2]), "killed")
+    write(tmp_path, [*opening([0, 1]), view(5, 1, [0, 1]), event(6, "finished", outcome="stopped")], "survivor")
+    assert read(tmp_path, at=7).current.state == "stopped"
 
 
 def test_a_thousand_faults_add_up(tmp_path):
