@@ -158,6 +158,11 @@ class FaultTolerantStrategy(ParallelStrategy):
         return self.global_rank == 0 if settled is None else settled
 
     @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+    @property
     def _devices(self) -> int:
         return len(self.parallel_devices or [None])
 
