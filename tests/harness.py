@@ -102,10 +102,12 @@ def make_trainer(root, *, strategy=None, devices=3, **options):
     return Trainer(accelerator="cpu", devices=devices, strategy=strategy, default_root_dir=root, **options)
 
 
-def fit(root, make_model=Net, *, train=None, val=None, datamodule=None, ckpt_path=None, seed=0, **options):
+def fit(root, make_model=Net, *, train=None, val=None, datamodule=None, ckpt_path=None, seed=0, before=None, **options):
     """With 3 replicas and the defaults: 3 epochs of 8 batches, 4 steps each. `val=False` leaves validation out."""
     seed_everything(seed, verbose=False)
     model, trainer = make_model(), make_trainer(root, **options)
+    if before is not None:
+        before(trainer, model)
     if datamodule is not None:
         trainer.fit(model, datamodule=datamodule, ckpt_path=ckpt_path)
     else:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from lightning_ft.collectives.roll_call import format_ranks
 from lightning_ft.errors import EXIT_RESUMABLE, SnapshotError
 from lightning_ft.events import EventLog, say
@@ -254,7 +256,7 @@ class Supervisor:
         if old is not None:
             self._site.forget(old)
         if seated:
-            self._last_seat_in, self._answers = view.number, {}
+            self._last_seat_in, self._answers, self._stuck_since = view.number, {}, None
         if seated and view.leader in own_slots and self._restart and (old is None or old.generation != view.generation):
             restart = self._restart.result()
             lost_steps = max(state.lost_at_step - restart.step, 0)
@@ -293,12 +295,15 @@ class Supervisor:
             crew.watch(elapsed_s, training=self._has_started, kept_elsewhere=bool(others))
         members = [slot for slot, _ in crew.live if slot.has_sat and not slot.done]
         stuck = any(crew.watchdog.waiting_s(slot.seat) >= 2 * self._settings.beat_interval for slot in members)
+        # Giving up the group and reporting is no way out, and the probes' verdicts must last until the next view.
+        ending = state is not None and (state.interrupted or any(slot.report for slot in members))
+        stuck |= self._stuck_since is not None and ending and bool(members)
         self._stuck_since = (self._stuck_since or now) if stuck else None
         self._done_since = (self._done_since or now) if crew.result is not None or crew.done == "stopped" else None
         self._probe(state)
-        if now - self._last_progress >= _PROGRESS_EVERY_S and crew.holders:
+        if now - self._last_progress >= _PROGRESS_EVERY_S:
             self._last_progress = now
-            self._reporter.event("progress", crew.holders[0].seat, crew.step)
+            self._reporter.event("progress", crew.holders[0].seat if crew.holders else self._leader, crew.step)
 
     def _probe(self, state: State | None) -> None:
         """A machine is admitted only once it reaches the view's, so that one cut cannot break view after view."""
@@ -307,7 +312,8 @@ class Supervisor:
         if self._block is None:
             targets = [self._contact.rival] if self._contact.rival else []
         elif state is not None and state.current_view and (self._stuck_since is not None or not seated):
-            targets = peers_to_probe(state, self._block)
+            # A member goes on probing those who are about to be dropped, or the reason to drop them would vanish.
+            targets = peers_to_probe(replace(state, absent=()) if seated else state, self._block)
         self._answers = self._site.probe(targets)
         self._is_cleared = seated or all(self._answers.get(host.id) is Answer.ANSWERED for host in targets)
         cut = [h for h in targets if self._answers.get(h.id) is Answer.UNREACHABLE and self._block is not None]

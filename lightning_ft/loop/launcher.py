@@ -70,7 +70,7 @@ class Launcher(_Launcher):
         events = EventLog.create(trainer.default_root_dir)
         # Here, it runs once, ends before any replica's `setup`, and is under no replica's deadline.
         trainer._data_connector.prepare_data()
-        pin_loggers(trainer, creates=trainer.is_global_zero)
+        pin_loggers(trainer, creates=assignment.node == 0)
         if assignment.terms.fitting:
             # The first optimizer imports this, which would cost every replacement a second or two.
             importlib.import_module("torch._dynamo")
