@@ -26,7 +26,7 @@ JobAcctGatherType=jobacct_gather/none
 SelectType=select/linear
 MailProg=/bin/true
 SlurmdParameters=config_overrides
-SchedulerParameters=batch_sched_delay=0
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
 KillOnBadExit=1
 WaitTime=1
 StateSaveLocation={folder}/state
