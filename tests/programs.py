@@ -1,6 +1,7 @@
-"""Runs whole programs in interpreters of their own."""
+"""Runs whole programs in processes of their own."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -8,6 +9,9 @@ import sys
 import time
 
 import psutil
+
+from lightning_ft.lifetime import die_with_parent
+from tests.cluster.servers import free_ports
 
 
 def run_python(cwd, *arguments, python=sys.executable):
@@ -32,6 +36,37 @@ def run_python(cwd, *arguments, python=sys.executable):
     assert process.returncode == 0, stdout + stderr
     assert not left
     return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+
+def run_on_machines(folders, program):
+    """Calls `program(node)` in one forked process for each folder, which is its working directory and gets its output.
+
+    Returns the exit statuses and the outputs.
+    """
+    (port,) = free_ports(1)
+
+    def machine(node, folder):
+        die_with_parent()
+        os.environ.update(NODE_RANK=str(node), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        os.chdir(folder)
+        sys.stdout = sys.stderr = open(f"{node}.out", "w", buffering=1)  # noqa: SIM115
+        program(node)
+
+    for folder in folders:
+        folder.mkdir(exist_ok=True)
+    machines = [multiprocessing.get_context("fork").Process(target=machine, args=pair) for pair in enumerate(folders)]
+    for process in machines:
+        process.start()
+    try:
+        for process in machines:
+            process.join(120)
+    finally:
+        for process in machines:
+            process.kill()
+            process.join()
+    outputs = [(folder / f"{node}.out").read_text() for node, folder in enumerate(folders)]
+    print(*outputs, sep="\n-----\n")
+    return [process.exitcode for process in machines], outputs
 
 
 def _running_in_session(session):

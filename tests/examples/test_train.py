@@ -14,7 +14,7 @@ from examples.mingpt.model import GPT
 from examples.mingpt.report import weights_sha256
 from lightning_ft import FaultToleranceError, latest_snapshot
 from tests.examples.conftest import TEXT
-from tests.programs import run_python
+from tests.programs import run_on_machines, run_python
 
 SMOKE = ("experiment=smoke", "data.path=text.txt")
 TRAINED_LOSS = math.log(len(set(TEXT))) / 2  # half of what guessing gives
@@ -114,6 +114,38 @@ def test_each_job_of_a_sweep_trains_in_its_own_folder(
     assert max(final_losses(stdout)) < TRAINED_LOSS
     jobs = sorted(path for path in (workspace / "sweep").iterdir() if path.is_dir())
     assert [snapshot_hash(job) for job in jobs] == [seed_0, seed_1]
+
+
+def test_machines_with_folders_of_their_own_train_and_resume(
+    reference: Reference, tmp_path: Path, run_here: Run
+) -> None:
+    folders = [tmp_path / name for name in "abc"]
+
+    def run(*overrides: str) -> list[str]:
+        def program(node: int) -> None:
+            Path("text.txt").write_text(TEXT, encoding="utf-8")
+            run_here(*SMOKE, "trainer.devices=1", "trainer.num_nodes=3", "run_dir=run", *overrides)
+
+        statuses, outputs = run_on_machines(folders, program)
+        assert statuses == [0, 0, 0]
+        return outputs
+
+    run("faults=kill", "trainer.max_steps=30")
+    assert [latest_snapshot(folder / "run/snapshots") is not None for folder in folders] == [False, True, False]
+    for step in (30, 60):
+        outputs = run()
+        assert f"resuming from step {step}" in "".join(outputs)
+        assert [hashes(output) for output in outputs] == [hashes(reference.stdout)] * 3
+
+
+def test_a_machine_with_another_text_is_refused(tmp_path: Path, run_here: Run) -> None:
+    def program(node: int) -> None:
+        Path("text.txt").write_text(TEXT[::-1] if node else TEXT, encoding="utf-8")
+        run_here(*SMOKE, "trainer.devices=1", "trainer.num_nodes=2")
+
+    statuses, outputs = run_on_machines([tmp_path / "a", tmp_path / "b"], program)
+    assert statuses[1] == 1
+    assert "error: replica 1 differs from the run's leader in the text" in outputs[1]
 
 
 @pytest.mark.parametrize(
