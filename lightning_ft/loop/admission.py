@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from lightning_ft.codec import Codec
-from lightning_ft.errors import ConfigurationError, TurnedAway
+from lightning_ft.errors import TurnedAway
 from lightning_ft.launch import notes as shelf
 from lightning_ft.launch.entry import Briefing, UnrelatedFailure
 from lightning_ft.loop.collectives import Transcript
@@ -61,13 +61,3 @@ def check_model(theirs: Shapes, ours: Shapes) -> None:
 def check_data(theirs: str | None, ours: str | None) -> None:
     if theirs != ours:
         raise TurnedAway(f"This machine cannot join the run, which has other data: {theirs} there, and {ours} here.")
-
-
-def check_founders_data(data: dict[int, str | None]) -> None:
-    first = min(data)
-    for slot, own in data.items():
-        if own != data[first]:
-            raise ConfigurationError(
-                f"Replica {slot} has other training data than replica {first}: {own}, not {data[first]}. A replica "
-                "must be able to load any other's batches, so give all the same dataset."
-            )

@@ -90,7 +90,7 @@ class Fitting:
             # Now, rather than when the first replica is lost.
             with self.collectives.replaying():
                 context.member.codec.check(self.restorer.for_peer(), name="checkpoint")
-        admission.check_founders_data(context.member.gather("the start of training", self.describe_data))
+        context.member.gather("the start of training", lambda: None)
         context.announce(f"fault tolerance: {context.size} replicas; {self.policy.describe()}")
         if not self._snapshots:
             context.announce("there is no Snapshot callback, so the run cannot survive the loss of all its replicas")

@@ -6,7 +6,7 @@ import signal
 import sys
 import tempfile
 import traceback
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 
 import psutil
@@ -14,6 +14,9 @@ import torch
 from lightning.pytorch import Callback
 
 from lightning_ft import Snapshot, latest_snapshot
+from lightning_ft.quorum.coordinators.connect import connect
+from lightning_ft.quorum.coordinators.url import CoordinatorUrl
+from tests.cluster.network import SERVERS
 from tests.cluster.servers import free_ports
 from tests.harness import fit, read_events, wait_until
 
@@ -141,7 +144,7 @@ class Hosts:
             self.throttle.run_to(step)
         return step
 
-    def assert_finished(self, reference, *hosts):
+    def assert_finished(self, reference, *hosts, lost_steps=0):
         """Each returned from `fit` with the reference's weights, and one of them as global rank zero."""
         self.throttle.allow()
         hosts = hosts or list(self.processes)
@@ -151,7 +154,7 @@ class Hosts:
             torch.testing.assert_close(outcome["weights"], reference.model.state_dict(), rtol=0, atol=0)
             assert outcome["step"] == reference.trainer.global_step
         assert sum(outcome["is_global_zero"] for outcome in outcomes) == 1
-        assert not any(self.events(host, "generation") for host in hosts), "steps were lost"
+        assert sum(event["lost_steps"] for host in hosts for event in self.events(host, "generation")) == lost_steps
 
     def _main(self, host, node, environment, strategy, program, options):
         os.setpgid(0, 0)
@@ -176,6 +179,12 @@ class Hosts:
         except BaseException:
             traceback.print_exc()
             os._exit(1)
+
+
+def read_key(server, key, network=None):
+    where = network.inside(SERVERS) if network else nullcontext()
+    with where, closing(connect(CoordinatorUrl.parse(server.url()), timeout=10)) as coordinator:
+        return coordinator.read([key])[0]
 
 
 def _runs(process):
