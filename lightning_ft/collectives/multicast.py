@@ -12,7 +12,8 @@ from torch import Tensor
 
 from lightning_ft.collectives.channel import Channel
 
-_BATCH_BYTES = 8 << 20
+_BATCH_BYTES = 64 << 20
+"""Each costs a round trip, and as much memory on a rank that passes it on or stages it for a GPU."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ def multicast(
 ) -> None:
     """Every rank calls it. `tensors` are those that this one sends or fills, by their index in `parcels`.
 
-    `on_piece` sees them stretch by stretch, cut alike on every rank, while they are still in the processor's cache.
+    `on_piece` sees them stretch by stretch, cut alike on every rank, while they travel on.
     """
     hops = functools.cache(functools.partial(_hops, channel, source))
     for batch in _batches(parcels):
@@ -51,9 +52,9 @@ def multicast(
             channel.transfer(receives=receives)
         if sends:
             channel.transfer(sends=sends)
-        channel.confirm(list({peer for peer, _ in (*sends, *receives)}))
         for piece in own:
             on_piece(piece)
+        channel.confirm(list({peer for peer, _ in (*sends, *receives)}))
 
 
 def _hops(channel: Channel, source: int, receivers: frozenset[int]) -> tuple[set[int], set[int]]:
