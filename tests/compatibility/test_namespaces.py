@@ -51,6 +51,10 @@ def test_old_parts_name_the_import_before_any_replica_starts(old, tmp_path, part
         "datamodule": ({}, {"datamodule": data}),
         "datamodule as loader": ({}, {"train_dataloaders": data}),
     }[part]
+    try:
+        make_trainer(tmp_path, strategy="auto", devices=1, **options)
+    except (TypeError, ValueError):
+        pytest.skip("this Lightning's Trainer rejects it by itself, under any strategy")
     with pytest.raises(ConfigurationError, match=f"is built on pytorch_lightning's .*{ADVICE}"):
         make_trainer(tmp_path, devices=1, max_steps=1, **options).fit(BoringModel(), **arguments)
     assert not (tmp_path / "ft_events").exists()
