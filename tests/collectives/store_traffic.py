@@ -16,7 +16,7 @@ SET_UPS = {
     "torch": None,
     "plain": {"fast": False, "full_mesh": True},
     "fast mesh": {"fast": True, "full_mesh": True},
-    "fast ring": {"fast": True, "full_mesh": False},
+    "fast lazy": {"fast": True, "full_mesh": False},
 }
 
 

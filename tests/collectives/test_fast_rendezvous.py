@@ -19,10 +19,10 @@ SIZE = 4
 
 
 def test_it_cuts_store_traffic():
-    stock, plain, mesh, ring = (measure(name, 24) for name in ("torch", "plain", "fast mesh", "fast ring"))
+    stock, plain, mesh, lazy = (measure(name, 24) for name in ("torch", "plain", "fast mesh", "fast lazy"))
     assert mesh[0] < stock[0]
     assert mesh[1] < 0.7 * min(plain[1], stock[1])
-    assert ring[1] < 0.5 * mesh[1]
+    assert lazy[1] < 0.5 * mesh[1]
 
 
 def environment():
@@ -135,7 +135,7 @@ def survivor(pipe, server, full_mesh):
     assert environment() == variables
 
 
-@pytest.mark.parametrize("full_mesh", [True, False], ids=["mesh", "lazy ring"])
+@pytest.mark.parametrize("full_mesh", [True, False], ids=["mesh", "lazy"])
 def test_it_holds_across_view_changes_with_kills_during_set_up(fork, server, full_mesh):
     def quiet_survivor(pipe):
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
