@@ -30,6 +30,7 @@ class Settings:
     fast_rendezvous: bool
     stop_signal: int | None
     start_method: StartMethod
+    process_group_backend: str | None
 
     def __post_init__(self) -> None:
         check_count("min_replicas", self.min_replicas, least=1)
@@ -40,6 +41,7 @@ class Settings:
         check_choice("batch_policy", self.batch_policy, "auto", "fixed", "elastic")
         check_choice("reduction", self.reduction, "auto", "ordered", "native")
         check_choice("start_method", self.start_method, "auto", "fork", "spawn")
+        check_choice("process_group_backend", self.process_group_backend, None, "gloo", "nccl")
         check_choice("pre_barrier", self.pre_barrier, True, False)
         check_choice("fast_rendezvous", self.fast_rendezvous, True, False)
         taken = {signal.SIGKILL, signal.SIGSTOP, signal.SIGINT, signal.SIGCHLD}

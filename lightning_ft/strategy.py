@@ -24,7 +24,7 @@ from lightning_ft.loop.replica import Replica
 from lightning_ft.loop.steps import Steps
 from lightning_ft.namespaces import describe_strategy
 from lightning_ft.quorum.coordinators.url import CoordinatorUrl
-from lightning_ft.settings import BatchPolicy, InitSync, Reduction, Settings, StartMethod, check_choice
+from lightning_ft.settings import BatchPolicy, InitSync, Reduction, Settings, StartMethod
 
 T = TypeVar("T")
 
@@ -42,18 +42,20 @@ class FaultTolerantStrategy(ParallelStrategy):
         batch_policy: `"fixed"`: survivors compute a lost replica's batches in the same step. `"elastic"`: the step
             goes without them, and they are made up later in the epoch. `"auto"`: fixed where possible.
         reduction: `"ordered"` sums in a fixed order, so that faults change no bit. `"native"` is the backend's
-            all-reduce. `"auto"`: ordered up to 32 replicas, and under `deterministic=True`.
+            all-reduce. `"auto"`: ordered on gloo up to 32 replicas, and under `deterministic=True`.
         max_respawns: Replacements in a row, for one slot, that may die before they commit a step. 0: never replace.
         heartbeat_timeout: A frozen replica or a silent machine is dropped after this. A dead one is dropped at once.
         stall_timeout: A live replica that keeps the others waiting, or makes no progress, is dropped after this.
         quorum_timeout: How long to wait for enough replicas, or for a coordinator that does not answer.
         pre_barrier: Whether `pre_barrier_timeout`, rather than `quorum_timeout`, bounds the start.
-        pre_barrier_timeout: How long a rank may keep the others waiting before the first step.
+        pre_barrier_timeout: How long a rank may keep the others waiting before the first step. It holds again for
+            each set-up and each collective of NCCL.
         fast_rendezvous: Set gloo groups up with less traffic to the store.
         coordinator: `tcp://host:port/run` or `etcd://host1,host2/run`. `None`: embedded in machine 0's supervisor.
         interface: The network for every channel. `None`: `GLOO_SOCKET_IFNAME`, or the route to the coordinator.
         stop_signal: Sent to any supervisor, it snapshots and stops the run on all machines.
         start_method: `"fork"`, or `"spawn"` for fresh interpreters. `"auto"` forks on Linux unless CUDA is in use.
+        process_group_backend: What carries the gradients. `None`: `"nccl"` on CUDA devices, otherwise `"gloo"`.
         find_unused_parameters: Accepted, and not needed.
     """
 
@@ -89,7 +91,6 @@ class FaultTolerantStrategy(ParallelStrategy):
         precision_plugin: Precision | None = None,
     ) -> None:
         super().__init__(accelerator, parallel_devices, cluster_environment, checkpoint_io, precision_plugin)
-        check_choice("process_group_backend", process_group_backend, None, "gloo")
         if coordinator is not None:
             CoordinatorUrl.parse(coordinator)
         self._coordinator = coordinator
@@ -109,6 +110,7 @@ class FaultTolerantStrategy(ParallelStrategy):
             fast_rendezvous=fast_rendezvous,
             stop_signal=stop_signal,
             start_method=start_method,
+            process_group_backend=process_group_backend,
         )
         self.num_nodes = 1
         self._local_rank = 0

@@ -160,7 +160,7 @@ class _OneRoundStore(Store):
     def get(self, key: str) -> bytes:
         return (self._meet(b"") if self._values is None else self._values)[key]
 
-    def wait(self, *arguments: object) -> None:  # type: ignore[override]
+    def wait(self, *arguments: object) -> None:
         """Does nothing, since `get` waits."""
 
     def _meet(self, own: bytes) -> dict[str, bytes]:

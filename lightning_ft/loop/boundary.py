@@ -70,6 +70,7 @@ class Boundary:
 
     def join(self) -> None:
         """Waits to be admitted, and returns healed."""
+        self._restorer.places()
         self._admit(None)
 
     def heal_at_the_end(self) -> None:

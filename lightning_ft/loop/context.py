@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
+from lightning_ft.collectives.carrier import Carrier
 from lightning_ft.data.seeds import derive, reseed
 from lightning_ft.events import EventLog, say
 from lightning_ft.quorum.member import Member
@@ -21,6 +22,7 @@ class Context:
     events: EventLog
     size: int
     seed: int
+    carrier: Carrier
 
     @property
     def module(self) -> LightningModule:

@@ -59,7 +59,7 @@ class Gradients:
 
         `prepare` runs once for each view in which this is attempted: it may bank more, and returns the notes.
         """
-        member, size, layout = self._context.member, self._context.size, self._layout
+        member, carrier, size, layout = self._context.member, self._context.carrier, self._context.size, self._layout
         if layout is None:
             raise RuntimeError("No gradient has been banked.")
 
@@ -67,6 +67,7 @@ class Gradients:
             notes = prepare()
             blocks = dict(layout.sums.blocks)
             own = _Offer(layout.buckets.signature, sorted(blocks), self._used, self._weight, notes)
+            carrier.await_own_kernels()
             offers = member.exchange(purpose, own)
             if others := [slot for slot, offer in offers.items() if offer.signature != own.signature]:
                 raise CollectiveMismatch(
@@ -78,7 +79,7 @@ class Gradients:
                 layout.reducer_view = member.view.number
             reducer, holdings = layout.reducer, [offer.blocks for offer in offers.values()]
             factors = layout.buckets.factors(sum(offer.weight for offer in offers.values()))
-            member.run(lambda channel: reducer.reduce(channel, blocks, holdings, factors))
+            member.run(carrier.job(lambda transport: reducer.reduce(transport, blocks, holdings, factors)))
             return offers, reducer.totals
 
         offers, totals = member.commit(f"the agreement on {purpose}", attempt)

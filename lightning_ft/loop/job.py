@@ -29,12 +29,18 @@ class TorchSettings:
         self._deterministic = torch.are_deterministic_algorithms_enabled()
         self._warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
         self._matmul_precision = torch.get_float32_matmul_precision()
+        self._cudnn = {name: getattr(torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")}
+        convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+        self._cudnn["allow_tf32"] = convolutions.fp32_precision == "tf32"
 
     def apply(self) -> None:
         self._random.restore()
+        torch.cuda.manual_seed_all(torch.initial_seed())  # once CUDA starts, if it ever does
         torch.set_num_threads(self._threads)
         torch.set_default_dtype(self._dtype)
         torch.set_float32_matmul_precision(self._matmul_precision)
+        for name, value in self._cudnn.items():
+            setattr(torch.backends.cudnn, name, value)
         if self._deterministic:
             torch.use_deterministic_algorithms(True, warn_only=self._warn_only)
 

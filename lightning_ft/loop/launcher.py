@@ -82,7 +82,7 @@ class Launcher(_Launcher):
         work = functools.partial(function, *args, **kwargs)
         job = Job(trainer, work, placement, TorchSettings(trainer.num_devices), torch.initial_seed(), continues_logs)
         known = handback.landmarks(trainer)
-        supervise = functools.partial(self._supervise, trainer, Starter(job, fork=self._forks()), events, sealer)
+        supervise = functools.partial(self._supervise, trainer, Starter(job, fork=self._forks(trainer)), events, sealer)
         try:
             finish = supervise(placement, assignment)
             calls.block, calls.machines, calls.is_global_zero = finish.block, finish.machines, finish.is_global_zero
@@ -124,9 +124,11 @@ class Launcher(_Launcher):
             with forwarded_to(supervisor, self._settings.stop_signal):
                 return supervisor.run()
 
-    def _forks(self) -> bool:
+    def _forks(self, trainer: Trainer) -> bool:
         if self._settings.start_method == "auto":
-            return sys.platform == "linux" and not torch.cuda.is_initialized()
+            # A mere torch.cuda.is_available() leaves forks unable to use CUDA, and nothing tells whether it was called.
+            uses_cuda = trainer.strategy.root_device.type == "cuda" or torch.cuda.is_initialized()
+            return sys.platform == "linux" and not uses_cuda
         return self._settings.start_method == "fork"
 
 

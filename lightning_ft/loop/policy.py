@@ -3,17 +3,22 @@
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 
+from lightning_ft.collectives.carrier import uses_nccl
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.loop.context import Context
+from lightning_ft.settings import Settings
 
 _MOST_REPLICAS_FOR_ORDERED = 32
 
 
-def uses_ordered_reduction(reduction: str, size: int) -> bool:
-    if reduction != "auto":
-        return reduction == "ordered"
-    return size <= _MOST_REPLICAS_FOR_ORDERED or torch.are_deterministic_algorithms_enabled()
+def uses_ordered_reduction(trainer: Trainer, settings: Settings) -> bool:
+    if settings.reduction != "auto":
+        return settings.reduction == "ordered"
+    on_gloo = not uses_nccl(trainer.strategy.root_device, settings.process_group_backend)
+    is_cheap = on_gloo and trainer.world_size <= _MOST_REPLICAS_FOR_ORDERED
+    return is_cheap or torch.are_deterministic_algorithms_enabled()
 
 
 class Policy:
@@ -21,7 +26,7 @@ class Policy:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.ordered = uses_ordered_reduction(context.settings.reduction, context.size)
+        self.ordered = uses_ordered_reduction(context.trainer, context.settings)
         self.obstacle: str | None = None
         """Why one replica cannot compute another's batch."""
         self.hooks_edit_batches = False
@@ -46,6 +51,8 @@ class Policy:
             exact = f"no, because a lost replica's batches cannot be redone with {self.obstacle}"
         elif not self.fixed:
             exact = "no, because the elastic policy moves a lost replica's batches to later steps"
+        elif self._context.trainer.strategy.root_device.type == "cuda" and not _kernels_are_deterministic():
+            exact = "no, because GPU kernels round differently each time without Trainer(deterministic=True)"
         else:
             exact = "yes" if self.ordered else "no, because the native reduction's order depends on who is alive"
         policy, reduction = "fixed" if self.fixed else "elastic", "ordered" if self.ordered else "native"
@@ -56,3 +63,8 @@ class Policy:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.obstacle, self.hooks_edit_batches = state["obstacle"], state["hooks_edit_batches"]
+
+
+def _kernels_are_deterministic() -> bool:
+    strict = torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
+    return strict and not torch.backends.cudnn.benchmark

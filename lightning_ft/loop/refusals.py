@@ -1,11 +1,13 @@
 """What we cannot run correctly, refused with the reason and the way round."""
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, ModelPruning, OnExceptionCheckpoint
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import distributed, nn
 from torch.optim import LBFGS
 
+from lightning_ft.collectives.carrier import uses_nccl
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.loop.context import callbacks_of
 from lightning_ft.settings import Settings
@@ -20,11 +22,7 @@ _REFUSED_CALLBACKS = {
 
 def check_trainer(trainer: Trainer, settings: Settings) -> None:
     """In the supervisor, before any replica starts."""
-    if trainer.strategy.root_device.type != "cpu":
-        raise ConfigurationError(
-            f"FaultTolerantStrategy does not run on {trainer.strategy.root_device.type} devices yet. "
-            "Pass accelerator='cpu', or use strategy='ddp'."
-        )
+    check_devices(vars(trainer.strategy)["_parallel_devices"], settings)
     if distributed.is_initialized():
         raise ConfigurationError(
             "FaultTolerantStrategy makes its own process groups, and a default one would not survive the loss of a "
@@ -51,6 +49,22 @@ def check_trainer(trainer: Trainer, settings: Settings) -> None:
             raise ConfigurationError(
                 f"{step}(dataloader_iter) hides which batches it reads, so they cannot be redone. Take `batch`."
             )
+
+
+def check_devices(devices: list[torch.device], settings: Settings) -> None:
+    kind, backend = devices[0].type, settings.process_group_backend
+    if kind not in ("cpu", "cuda"):
+        raise ConfigurationError(
+            f"FaultTolerantStrategy does not run on {kind} devices. Pass accelerator='cpu' or 'cuda'."
+        )
+    if backend == "nccl" and kind == "cpu":
+        raise ConfigurationError("process_group_backend='nccl' needs CUDA devices. Leave it at None on the CPU.")
+    if not uses_nccl(devices[0], backend):
+        return
+    if len(set(devices)) < len(devices):
+        raise ConfigurationError("NCCL needs a GPU for each replica. To share one, pass process_group_backend='gloo'.")
+    if not distributed.is_nccl_available():
+        raise ConfigurationError("This build of torch has no NCCL. Pass process_group_backend='gloo'.")
 
 
 def check_module(module: LightningModule) -> None:

@@ -12,6 +12,7 @@ from torch.distributed import Store
 
 from lightning_ft.callbacks.snapshot import Snapshot
 from lightning_ft.codec import Codec
+from lightning_ft.collectives.carrier import Carrier
 from lightning_ft.collectives.group import Group
 from lightning_ft.healing.initial_sync import sync_initial_state
 from lightning_ft.launch.entry import Briefing, UnrelatedFailure, flush_console
@@ -55,8 +56,10 @@ class Replica:
         self._shapes: admission.Shapes | None = None
         self._has_reported_start = False
         member = Member(briefing.seat, link, self._connect, codec, healed=notes is None)
+        settings, device = briefing.settings, trainer.strategy.root_device
+        carrier = Carrier.choose(device, settings.process_group_backend, settings.pre_barrier_timeout)
         self.context = Context(
-            trainer, member, link.vitals, briefing.settings, briefing.events, trainer.world_size, seed
+            trainer, member, link.vitals, settings, briefing.events, trainer.world_size, seed, carrier
         )
         self.collectives = Collectives(self.context, dict(notes.transcript) if notes else {})
         self.loaders = Loaders(self.context, self.collectives)
@@ -103,7 +106,7 @@ class Replica:
             len(view.seats),
             timeout=settings.transport_timeout,
             fast=settings.fast_rendezvous,
-            full_mesh=uses_ordered_reduction(settings.reduction, self.context.size),
+            full_mesh=uses_ordered_reduction(self.context.trainer, settings),
             host=self._briefing.address,
         )
 
@@ -157,6 +160,8 @@ class Replica:
         if self.fitting is not None:
             refusals.check_optimizers(context.trainer)
         if context.member.healed:
+            if self.fitting is not None and context.carrier.has_own_backend:
+                context.member.gather("the set-up of NCCL", lambda: context.member.run(context.carrier.job()))
             tensors = dict(context.module.named_parameters()) | dict(context.module.named_buffers())
             report = sync_initial_state(context.member, tensors, context.settings.init_sync)
             if context.member.leads:

@@ -5,6 +5,7 @@ import os
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
+from lightning_ft.collectives.carrier import uses_nccl
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.launch.calls import Calls
 from lightning_ft.launch.entry import Restart
@@ -32,11 +33,14 @@ def assignment_for(
             f"initial_replicas={settings.initial_replicas} is more than the run's {size} replicas. Lower it, or raise "
             "devices or num_nodes."
         )
+    device = trainer.strategy.root_device
     options = {
         "the trainer's function": trainer.state.fn and trainer.state.fn.value,
         **{name: getattr(trainer, name) for name in _SHARED_TRAINER_ARGUMENTS},
         **{name: getattr(settings, name) for name in _SHARED_SETTINGS},
-        "reduction": "ordered" if uses_ordered_reduction(settings.reduction, size) else "native",
+        "reduction": "ordered" if uses_ordered_reduction(trainer, settings) else "native",
+        "accelerator": device.type,
+        "process_group_backend": "nccl" if uses_nccl(device, settings.process_group_backend) else "gloo",
     }
     # An evaluation loses nothing by starting again.
     can_restart = not fitting or snapshot_callback(trainer) is not None
