@@ -212,7 +212,7 @@ def test_a_bug_ends_the_script_within_seconds_and_is_shown_once(tmp_path):
 def test_every_event_has_the_documented_fields(tmp_path):
     callbacks = [Snapshot(tmp_path / "snapshots"), FaultInjector([Fault(1, 2)]), AwaitReplacements(3)]
     events = fit(tmp_path, callbacks=callbacks).events()
-    expected = {"launch", "started", "view", "init_sync", "lost", "healed", "snapshot", "finished"}
+    expected = {"launch", "started", "view", "init_sync", "lost", "recovered", "healed", "snapshot", "finished"}
     assert {e["event"] for e in events} - {"progress"} == expected
     for event in events:
         assert event["v"] == 1

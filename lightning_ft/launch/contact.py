@@ -23,7 +23,6 @@ class Contact:
     def __init__(self, site: Site, sealer: Sealer, terms: Terms, settings: Settings, *, node: int, needed: int) -> None:
         self.away_since: float | None = site.now()
         """Since when the coordinator has had no state that this machine can follow."""
-        self.has_been_away = False
         self.problem = ""
         self._site = site
         self._settings = settings
@@ -103,5 +102,5 @@ class Contact:
 
     def _be_away(self, problem: str, since: float) -> None:
         if self.away_since is None:
-            self.away_since, self.has_been_away = since, True
+            self.away_since = since
         self.problem = problem

@@ -15,6 +15,8 @@ from lightning_ft.quorum.watchdog import Sample, Watchdog
 from lightning_ft.settings import Settings
 
 _MOST_FAILURES = 16
+_LEADERS_MEMORY_STEPS = 200
+"""A bug in code that only the leader runs, such as a logger's, strikes each new leader at a later step."""
 _REAP_TIMEOUT_S = 10.0
 
 
@@ -64,7 +66,7 @@ class Crew:
 
     def begin_generation(self) -> None:
         self.dismiss_all("the run has gone on without it")
-        self.start = self.notes = None
+        self.start, self.notes, self.step = None, None, 0
 
     def fill(self, brief: Callable[[Seat], Briefing], incarnations: Mapping[int, int]) -> None:
         """`incarnations`: by slot, a number that has been used already."""
@@ -88,7 +90,11 @@ class Crew:
                 self._lose(slot, process, cause, crashed=crashed)
         self._dying = [process for process in self._dying if process.exit_status() is None]
         # What the survivors have got past may come up again after a restart, but then it is counted again too.
-        self.failures = [failure for failure in self.failures if failure.fatal or failure.place.step + 1 >= self.step]
+        self.failures = [
+            failure
+            for failure in self.failures
+            if failure.fatal or self.step - failure.place.step <= (_LEADERS_MEMORY_STEPS if failure.led else 1)
+        ]
         self.exceptions = {f.id: self.exceptions[f.id] for f in self.failures if f.id in self.exceptions}
 
     def watch(self, elapsed_s: float, *, training: bool, kept_elsewhere: bool) -> None:
@@ -113,7 +119,7 @@ class Crew:
         seats = set(view.seats) if seated else set()
         for slot, process in self.live:
             if slot.seat in seats:
-                slot.report, slot.has_sat = None, True
+                slot.report, slot.has_sat, slot.leads = None, True, slot.seat.slot == view.leader
                 process.send(view)
             elif slot.has_sat and (slot.holds_state or slot.report is None):
                 self.dismiss(slot, losses.get(slot.seat.slot) or "the others have gone on without it")
@@ -132,6 +138,20 @@ class Crew:
             self._asked_for_result = source.seat
             if source.process is not None:
                 source.process.send(messages.SendResult())
+
+    def save_last_commit(self, tick_s: float) -> None:
+        """Has one holder after another try, and returns when one has."""
+        for slot in self.holders:
+            if (process := slot.process) is None or slot.done:
+                continue
+            process.send(messages.Abandon())
+            deadline = self._site.now() + self._settings.stall_timeout
+            while slot.process is process and not slot.done and self._site.now() < deadline:
+                self._site.sleep(tick_s, [process])
+                self.listen()
+                self.watch(tick_s, training=True, kept_elsewhere=False)
+            if slot.done:
+                return
 
     def dismiss(self, slot: Slot, cause: str | None = None) -> None:
         """For a replica that has done nothing wrong, so it costs the slot no respawn."""
@@ -180,7 +200,7 @@ class Crew:
                 self.result = payload
 
     def _handle_exception(self, slot: Slot, process: ReplicaProcess, failed: messages.Failed) -> None:
-        holds_state = slot.holds_state
+        holds_state, led = slot.holds_state, slot.leads
         self._lose(slot, process, f"raised {failed.summary}", traceback=failed.traceback)
         if not holds_state:
             # A joiner's troubles are its own: they cost its slot a respawn, and never end a healthy run.
@@ -189,9 +209,8 @@ class Crew:
         fatal = failed.fatal or (not self.has_ever_started and failed.origin is not None)
         place, id_ = _place(process), self._site.new_id()
         self.exceptions[id_] = failed
-        self._record(
-            Failure(id_, slot.seat.slot, place, failed.summary, summarise(failed.traceback), failed.origin, fatal)
-        )
+        traceback = summarise(failed.traceback)
+        self._record(Failure(id_, slot.seat.slot, place, failed.summary, traceback, failed.origin, fatal, led))
 
     def _lose(self, slot: Slot, process: ReplicaProcess, cause: str, crashed: bool = False, **details: object) -> None:
         held_state, was_member = slot.holds_state, slot.has_sat and slot.report is None

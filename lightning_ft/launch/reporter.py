@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 
 from lightning_ft.events import EventLog, say
+from lightning_ft.launch.entry import Restart
 from lightning_ft.quorum.records import State
 from lightning_ft.quorum.views import Seat, View
 
@@ -43,6 +44,18 @@ class Reporter:
             lineage=state.lineage,
         )
         self.announce(f"going on with {len(view.seats) - len(view.joiners)} of {state.terms.size}", timed=True)
+
+    def generation(self, leader: Seat, number: int, lost_at_step: int, restart: Restart) -> None:
+        lost_steps = max(lost_at_step - restart.step, 0)
+        say(f"step {lost_at_step}: resuming from {restart.checkpoint or 'the start'}; {lost_steps} steps are redone")
+        self.event("generation", leader, restart.step, number=number, lost_steps=lost_steps)
+
+    def coordinator(self, leader: Seat, step: int, problem: str | None) -> None:
+        self.event("coordinator", leader, step, reachable=problem is None)
+        say(
+            f"step {step}: "
+            + (f"{problem} Training goes on while no replica is lost." if problem else "the coordinator is back")
+        )
 
     def announce(self, outcome: str, *, timed: bool = False, only: Seat | None = None) -> None:
         for seat, line, since in self._unannounced:

@@ -18,6 +18,7 @@ class Slot:
     done: Done | None = None
     has_sat: bool = False
     """Whether its replica has been given a view."""
+    leads: bool = False
     last_loss: str = ""
     fruitless_respawns: int = 0
     start_at: float | None = 0.0
@@ -33,7 +34,7 @@ class Slot:
 
     def empty(self) -> None:
         self.process = self.report = self.done = None
-        self.has_sat = False
+        self.has_sat = self.leads = False
 
     def plan_replacement(self, now: float, *, had_committed: bool, max_respawns: int) -> None:
         if had_committed:

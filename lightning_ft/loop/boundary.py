@@ -2,19 +2,24 @@
 
 import functools
 import operator
+import socket
 import time
+from typing import NamedTuple
 
+from lightning_ft.data.streams import Bookmark
 from lightning_ft.events import describe_bytes, say
 from lightning_ft.healing.audit import odd_ones_out
 from lightning_ft.healing.digests import digest
 from lightning_ft.healing.transfer import hand_over
 from lightning_ft.launch.entry import LeaveRequest
 from lightning_ft.loop.context import Context
+from lightning_ft.loop.health import Health
 from lightning_ft.loop.restoring import Restorer
 from lightning_ft.loop.snapshotting import Snapshots
 from lightning_ft.loop.state import SECTION, Checkpoint
 from lightning_ft.loop.steps import Steps
 from lightning_ft.quorum.member import Wish
+from lightning_ft.quorum.views import Seat
 
 AUDIT_EVERY_N_STEPS = 20
 
@@ -31,6 +36,15 @@ class JoinedAtTheEnd(BaseException):
     """Training was over when this replica was healed. All that is left is to give its supervisor the result."""
 
 
+class _Statement(NamedTuple):
+    """A member's part of an audit."""
+
+    seat: Seat
+    fingerprint: str
+    bookmarks: list[Bookmark | None]
+    pace: tuple[float | None, str]
+
+
 class Boundary:
     def __init__(self, context: Context, restorer: Restorer, steps: Steps, snapshots: Snapshots | None) -> None:
         self._context = context
@@ -39,11 +53,13 @@ class Boundary:
         self._steps = steps
         self._snapshots = snapshots
         self._audited_step = 0
+        self._health = Health(context)
         self._member.own_wishes = self._own_wishes
 
     def cross(self) -> None:
         """Each pass depends only on the last round's outcome, so a joiner can enter the loop after its admission."""
         member, settings, snapshots = self._member, self._context.settings, self._snapshots
+        self._health.step_has_ended()
         while True:
             step = self._context.trainer.global_step
             wishes = functools.reduce(operator.or_, member.wishes.values())
@@ -63,10 +79,12 @@ class Boundary:
                     snapshots.finish_writing()
                 raise Left("left on SIGTERM")
             elif leaving or too_few or Wish.ADMIT in wishes:
-                self._admit(self._state_for_joiners())
+                with self._health.admitting():
+                    self._admit(self._state_for_joiners())
             else:
                 break
         self._steps.feed.keep_shards(member.view.shards_of(member.seat.slot))
+        self._health.step_begins()
 
     def join(self) -> None:
         """Waits to be admitted, and returns healed."""
@@ -79,6 +97,7 @@ class Boundary:
         hand_over(self._member, checkpoint, self._restorer.places())
 
     def finish(self) -> None:
+        self._health.step_has_ended()
         if self._snapshots:
             self._snapshot(self._snapshots, wait=True, final=True)
         else:
@@ -96,17 +115,20 @@ class Boundary:
     def _audit(self) -> None:
         trainer, step = self._context.trainer, self._context.trainer.global_step
         rates = [repr(group.get("lr")) for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        own = (f"{digest(self._context.module.parameters())}{rates}", self._steps.feed.bookmarks)
+        weights, pace = digest(self._context.module.parameters()), (self._health.own_pace(), socket.gethostname())
+        own = _Statement(self._member.seat, f"{weights}{rates}", self._steps.feed.bookmarks, pace)
         outcome = self._member.gather(f"the audit of step {step}", lambda: own)
         self._audited_step = step
-        self._restorer.bookmarks |= {slot: bookmarks for slot, (_, bookmarks) in outcome.items() if any(bookmarks)}
-        if self._context.slot in odd_ones_out({slot: print_ for slot, (print_, _) in outcome.items()}, step):
+        self._restorer.bookmarks |= {slot: each.bookmarks for slot, each in outcome.items() if any(each.bookmarks)}
+        self._health.compare_paces({each.seat: each.pace for each in outcome.values()})
+        if self._context.slot in odd_ones_out({slot: each.fingerprint for slot, each in outcome.items()}, step):
             self._context.event("diverged")
             raise Left("its weights or learning rates differed from the majority's")
 
     def _state_for_joiners(self) -> Checkpoint:
         checkpoint = self._restorer.for_peer()
         checkpoint[SECTION]["snapshot_unconfirmed"] = bool(self._snapshots and self._snapshots.unconfirmed)
+        checkpoint[SECTION]["health"] = self._health.state_dict()
         return checkpoint
 
     def _admit(self, checkpoint: Checkpoint | None) -> None:
@@ -138,5 +160,6 @@ class Boundary:
         self._restorer.restore(checkpoint)
         self._context.trainer.should_stop = checkpoint[SECTION]["should_stop"]
         self._audited_step = self._context.trainer.global_step
+        self._health.load_state_dict(checkpoint[SECTION]["health"])
         if self._snapshots:
             self._snapshots.unconfirmed = checkpoint[SECTION]["snapshot_unconfirmed"]

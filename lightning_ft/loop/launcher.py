@@ -18,12 +18,13 @@ from typing_extensions import override
 
 from lightning_ft.errors import ConfigurationError, TurnedAway
 from lightning_ft.events import EventLog, say
+from lightning_ft.launch.assignment import Assignment, Finish
 from lightning_ft.launch.calls import Calls, calls_with, read_token
 from lightning_ft.launch.placement import Placement
 from lightning_ft.launch.processes import Starter
 from lightning_ft.launch.signals import forwarded_to
 from lightning_ft.launch.site import Site
-from lightning_ft.launch.supervisor import Assignment, Finish, Supervisor
+from lightning_ft.launch.supervisor import Supervisor
 from lightning_ft.loop import handback, refusals
 from lightning_ft.loop.cluster import placement_of
 from lightning_ft.loop.context import callbacks_of, set_logging_rank

@@ -7,10 +7,10 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_ft.collectives.carrier import uses_nccl
 from lightning_ft.errors import ConfigurationError
+from lightning_ft.launch.assignment import Assignment
 from lightning_ft.launch.calls import Calls
 from lightning_ft.launch.entry import Restart
 from lightning_ft.launch.placement import Placement
-from lightning_ft.launch.supervisor import Assignment
 from lightning_ft.loop.policy import uses_ordered_reduction
 from lightning_ft.loop.replica import snapshot_callback
 from lightning_ft.quorum.records import Start, Terms

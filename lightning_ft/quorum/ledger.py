@@ -26,6 +26,11 @@ def recurring_failure(failures: Sequence[Failure]) -> Ending | None:
                 return Ending("failed", message, "ReplicaFailed")
         elif failure.origin and (first := firsts.setdefault((failure.place, failure.origin), failure)) is not failure:
             return _bug(f"The same exception was raised twice at {failure.place}", first)
+    by_leaders = [failure for failure in failures if failure.led and failure.origin]
+    for origin, count in Counter(failure.origin for failure in by_leaders).most_common(1):
+        if count >= _MOST_CRASHES:
+            first = next(failure for failure in by_leaders if failure.origin == origin)
+            return _bug(f"The same exception was raised by {count} leaders, one soon after another", first)
     return None
 
 

@@ -6,6 +6,7 @@ import select
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -21,6 +22,7 @@ class Link:
     def __init__(self, connection: socket.socket, vitals: Vitals, patience_s: float) -> None:
         self.vitals = vitals
         self.interrupted_view = -1
+        self.waited_s = 0.0
         self.on_interrupt: Callable[[], None] = lambda: None
         self._connection = connection
         self._connection.settimeout(patience_s)
@@ -53,9 +55,11 @@ class Link:
     @contextmanager
     def waiting(self) -> Iterator[None]:
         self.vitals.waiting += 1
+        began = time.monotonic()
         try:
             yield
         finally:
+            self.waited_s += time.monotonic() - began
             self.vitals.progress += 1
             self.vitals.waiting -= 1
 

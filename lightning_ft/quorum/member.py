@@ -93,6 +93,11 @@ class Member:
     def leads(self) -> bool:
         return self._view is not None and self._view.leader == self.seat.slot
 
+    @property
+    def waited_s(self) -> float:
+        """For peers and for views, in all."""
+        return self._link.waited_s
+
     def mark_healed(self) -> None:
         self._healed = True
         self._link.vitals.holds_state = True

@@ -80,6 +80,7 @@ class Failure(Struct, frozen=True):
     """The exception's type and line; None if it says nothing about the user's code."""
     fatal: bool = False
     """Whether any replacement would fail alike."""
+    led: bool = False
 
 
 class Ending(Struct, frozen=True):
