@@ -31,7 +31,10 @@ format: $(VENV)/.installed-for-development
 	$(BIN)/ruff format .
 
 benchmark: $(VENV)/.installed
-	$(BIN)/python -m benchmarks.recovery $(ARGS)
+	$(BIN)/pip install --quiet --editable '.[benchmarks]'
+	test -d $(VENV)/peers || \
+		$(BIN)/pip install --quiet --no-deps --target $(VENV)/peers -r benchmarks/peers/requirements.txt
+	$(BIN)/python -m benchmarks --peers $(VENV)/peers $(ARGS)
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -139,6 +139,11 @@ def assert_bit_equal(run, reference):
     torch.testing.assert_close(everything(run), everything(reference), rtol=0, atol=0, equal_nan=True)
 
 
+def is_the_users(key):
+    """False for the figures that the strategy adds to a log, which differ from run to run."""
+    return not key.startswith("ft/")
+
+
 def wait_until(condition, timeout=60):
     """Polls for an event, and returns its value."""
     deadline = time.monotonic() + timeout

@@ -20,7 +20,7 @@ from lightning_ft import Fault, FaultInjector, Snapshot
 from lightning_ft.collectives.channel import GroupBroken
 from lightning_ft.loop.duties.csv_log import SharedWriter
 from lightning_ft.quorum.member import Member
-from tests.harness import AwaitReplacements, KillIn, Net, Once, Points, fit, wait_until
+from tests.harness import AwaitReplacements, KillIn, Net, Once, Points, fit, is_the_users, wait_until
 
 event_file_loader = pytest.importorskip("tensorboard.backend.event_processing.event_file_loader")
 
@@ -44,14 +44,18 @@ def fit_logged(root, *callbacks, version=None, model=Tuned, loggers=None, **opti
 def rows(root):
     (folder,) = (root / "csv").iterdir()
     with (folder / "metrics.csv").open(newline="") as file:
-        return [{key: float(value) for key, value in row.items() if value != ""} for row in csv.DictReader(file)]
+        return [
+            {key: float(value) for key, value in row.items() if value != "" and is_the_users(key)}
+            for row in csv.DictReader(file)
+        ]
 
 
 def scalars(root):
     (folder,) = (root / "board").iterdir()
     loaders = [event_file_loader.LegacyEventFileLoader(str(path)) for path in folder.glob("*tfevents*")]
     values = [(event.step, value) for loader in loaders for event in loader.Load() for value in event.summary.value]
-    return sorted((step, value.tag, value.simple_value) for step, value in values if value.HasField("simple_value"))
+    simple = [(step, value.tag, value.simple_value) for step, value in values if value.HasField("simple_value")]
+    return sorted(scalar for scalar in simple if is_the_users(scalar[1]))
 
 
 def hparams(root):
@@ -245,7 +249,7 @@ class Buffering(Logger):
 
     @rank_zero_only
     def log_metrics(self, metrics, step=None):
-        self.lines += [f"{step} {key} {value}\n" for key, value in metrics.items()]
+        self.lines += [f"{step} {key} {value}\n" for key, value in metrics.items() if is_the_users(key)]
 
     @rank_zero_only
     def save(self):

@@ -7,7 +7,7 @@ from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
 
 from lightning_ft import Fault, FaultInjector
 from tests.compatibility.trackers import wandb_records, wandb_settings
-from tests.harness import AwaitReplacements, KillIn, Net, fit
+from tests.harness import AwaitReplacements, KillIn, Net, fit, is_the_users
 
 
 class Tuned(Net):
@@ -34,7 +34,8 @@ def test_wandb_keeps_one_run(tmp_path, wandb):
         records = list(wandb_records(file))
         rows = [{i.key or i.nested_key[0]: json.loads(i.value_json) for i in r.history.item} for r in records]
         assert "dropout" in {item.key for record in records for item in record.config.update}
-        return run, {(row["trainer/global_step"], key) for row in rows for key in row if not key.startswith("_")}
+        keys = {(row["trainer/global_step"], key) for row in rows for key in row if not key.startswith("_")}
+        return run, {(step, key) for step, key in keys if is_the_users(key)}
 
     _, expected = logged(tmp_path / "alone", strategy="auto", devices=1, accumulate_grad_batches=6)
     assert (11, "val_loss") in expected
@@ -59,7 +60,7 @@ def test_mlflow_keeps_one_run(tmp_path, mlflow):
         assert stored.data.params == {"dropout": "0.0"}
         assert [path.name for path in (root / "store").glob("**/artifacts/**/*.ckpt")] == ["epoch=2-step=12.ckpt"]
         history = [point for key in stored.data.metrics for point in client.get_metric_history(logger.run_id, key)]
-        return run, {(point.step, point.key) for point in history}
+        return run, {(point.step, point.key) for point in history if is_the_users(point.key)}
 
     _, expected = logged(tmp_path / "alone", strategy="auto", devices=1, accumulate_grad_batches=6)
     assert logged(tmp_path / "unharmed")[1] == expected
