@@ -32,7 +32,8 @@ class Lookout:
             # A member goes on probing those who are about to be dropped, or the reason to drop them would vanish.
             targets = peers_to_probe(replace(state, absent=()) if seated else state, block)
         self.answers = self._site.probe(targets)
-        self.is_cleared = seated or all(self.answers.get(host.id) is Answer.ANSWERED for host in targets)
+        # With nobody to probe, the view is all this machine's predecessor, and a joiner would only waste a respawn.
+        self.is_cleared = seated or {self.answers.get(host.id) for host in targets} == {Answer.ANSWERED}
         cut = next((host for host in targets if self.answers.get(host.id) is Answer.UNREACHABLE), None)
         waits = cut is not None and block is not None and not seated
         line = cut and f"this machine cannot reach {cut.name} ({cut.address}), and joins once it can"

@@ -53,13 +53,13 @@ class Boundary:
         self._steps = steps
         self._snapshots = snapshots
         self._audited_step = 0
-        self._health = Health(context)
+        self.health = Health(context)
         self._member.own_wishes = self._own_wishes
 
     def cross(self) -> None:
         """Each pass depends only on the last round's outcome, so a joiner can enter the loop after its admission."""
         member, settings, snapshots = self._member, self._context.settings, self._snapshots
-        self._health.step_has_ended()
+        self.health.step_has_ended()
         while True:
             step = self._context.trainer.global_step
             wishes = functools.reduce(operator.or_, member.wishes.values())
@@ -79,12 +79,12 @@ class Boundary:
                     snapshots.finish_writing()
                 raise Left("left on SIGTERM")
             elif leaving or too_few or Wish.ADMIT in wishes:
-                with self._health.admitting():
+                with self.health.admitting():
                     self._admit(self._state_for_joiners())
             else:
                 break
         self._steps.feed.keep_shards(member.view.shards_of(member.seat.slot))
-        self._health.step_begins()
+        self.health.step_begins()
 
     def join(self) -> None:
         """Waits to be admitted, and returns healed."""
@@ -97,7 +97,7 @@ class Boundary:
         hand_over(self._member, checkpoint, self._restorer.places())
 
     def finish(self) -> None:
-        self._health.step_has_ended()
+        self.health.step_has_ended()
         if self._snapshots:
             self._snapshot(self._snapshots, wait=True, final=True)
         else:
@@ -110,17 +110,19 @@ class Boundary:
     def _snapshot(self, snapshots: Snapshots, *, wait: bool, final: bool = False) -> None:
         self._audit()  # A leader that has drifted must not save its weights.
         snapshots.callback.mark_saved(self._context.trainer.global_step)
-        snapshots.take(self._restorer.for_file(final=final), wait=wait)
+        checkpoint = self._restorer.for_file(final=final)
+        checkpoint[SECTION]["health"] = self.health.state_dict()
+        snapshots.take(checkpoint, wait=wait)
 
     def _audit(self) -> None:
         trainer, step = self._context.trainer, self._context.trainer.global_step
         rates = [repr(group.get("lr")) for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        weights, pace = digest(self._context.module.parameters()), (self._health.own_pace(), socket.gethostname())
+        weights, pace = digest(self._context.module.parameters()), (self.health.own_pace(), socket.gethostname())
         own = _Statement(self._member.seat, f"{weights}{rates}", self._steps.feed.bookmarks, pace)
         outcome = self._member.gather(f"the audit of step {step}", lambda: own)
         self._audited_step = step
         self._restorer.bookmarks |= {slot: each.bookmarks for slot, each in outcome.items() if any(each.bookmarks)}
-        self._health.compare_paces({each.seat: each.pace for each in outcome.values()})
+        self.health.compare_paces({each.seat: each.pace for each in outcome.values()})
         if self._context.slot in odd_ones_out({slot: each.fingerprint for slot, each in outcome.items()}, step):
             self._context.event("diverged")
             raise Left("its weights or learning rates differed from the majority's")
@@ -128,7 +130,7 @@ class Boundary:
     def _state_for_joiners(self) -> Checkpoint:
         checkpoint = self._restorer.for_peer()
         checkpoint[SECTION]["snapshot_unconfirmed"] = bool(self._snapshots and self._snapshots.unconfirmed)
-        checkpoint[SECTION]["health"] = self._health.state_dict()
+        checkpoint[SECTION]["health"] = self.health.state_dict()
         return checkpoint
 
     def _admit(self, checkpoint: Checkpoint | None) -> None:
@@ -160,6 +162,6 @@ class Boundary:
         self._restorer.restore(checkpoint)
         self._context.trainer.should_stop = checkpoint[SECTION]["should_stop"]
         self._audited_step = self._context.trainer.global_step
-        self._health.load_state_dict(checkpoint[SECTION]["health"])
+        self.health.load_state_dict(checkpoint[SECTION]["health"])
         if self._snapshots:
             self._snapshots.unconfirmed = checkpoint[SECTION]["snapshot_unconfirmed"]

@@ -128,6 +128,8 @@ class Fitting:
         checkpoint, self.resumed = self.resumed, None
         if checkpoint is not None:
             self.restorer.restore(checkpoint)
+            if self._restarted and (health := section_of(checkpoint).get("health")):
+                self._boundary.health.load_state_dict(health, lost=self.context.size)
             cut_short = section_of(checkpoint).get(abandoning.CUT_SHORT) and abandoning.CUT_SHORT_NOTICE
             for notice in filter(None, (self.restorer.lapsed_promises(checkpoint), cut_short)):
                 self.context.announce(f"step {self.context.trainer.global_step}: {notice}")

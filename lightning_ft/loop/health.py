@@ -36,8 +36,10 @@ class Health:
     def state_dict(self) -> dict[str, Any]:
         return {"totals": dict(self._totals), "healthy_s": list(self._healthy_s)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], lost: int = 0) -> None:
+        """`lost`: replicas that have died since it was saved."""
         self._totals = dict(state["totals"])
+        self._totals["faults"] += lost
         self._healthy_s.extend(state["healthy_s"])
 
     def step_begins(self) -> None:

@@ -14,7 +14,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.loggers.csv_logs import ExperimentWriter
 from typing_extensions import override
 
-from lightning_ft.loop.duties.overlap import Overlap, Row, Verdict
+from lightning_ft.loop.duties.overlap import Overlap, Row, Verdict, tells_rows_apart
 
 _END_OF_ROW = b"\r\n"
 
@@ -160,7 +160,7 @@ def _describe(row: Mapping[str, Any]) -> Row:
         step = float(row["step"])
     except (KeyError, TypeError, ValueError):
         step = -1
-    return Row(step, tuple(key for key, _ in cells), tuple(value for _, value in cells))
+    return Row(step, tuple(key for key, _ in cells), tuple(value for key, value in cells if tells_rows_apart(key)))
 
 
 def _draft_of(path: str) -> str:

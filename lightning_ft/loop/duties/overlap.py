@@ -47,3 +47,8 @@ class Overlap:
             del self._rows[key]
             return Verdict.CHANGED
         return Verdict.NEW
+
+
+def tells_rows_apart(key: str) -> bool:
+    """The strategy's own figures differ when a step is redone, and the row is still the same one."""
+    return not key.startswith("ft/")

@@ -11,7 +11,7 @@ import numpy as np
 from lightning.fabric.loggers.tensorboard import _TENSORBOARD_AVAILABLE
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lightning_ft.loop.duties.overlap import Overlap, Row, Verdict
+from lightning_ft.loop.duties.overlap import Overlap, Row, Verdict, tells_rows_apart
 
 _RECORD_HEADER = struct.Struct("<QI")  # The length of the event, and that length's checksum.
 _RECORD_FOOTER_SIZE = 4
@@ -38,7 +38,7 @@ class TensorBoardLog:
 
         def add_unless_written(tag: str, scalar_value: Any, global_step: Any = None, *args: Any, **kwargs: Any) -> None:
             if self._overlap:
-                row = Row(int(global_step or 0), tag, np.float32(float(scalar_value)).tobytes())
+                row = _describe(int(global_step or 0), tag, float(scalar_value))
                 if self._overlap.judge(row) is Verdict.WRITTEN:
                     return
             add_scalar(tag, scalar_value, global_step, *args, **kwargs)
@@ -59,7 +59,7 @@ class TensorBoardLog:
                 for event in map(parse, _records(file)):
                     for value in event.summary.value if event.wall_time > position else ():
                         if value.HasField("simple_value"):
-                            yield Row(event.step, value.tag, np.float32(value.simple_value).tobytes())
+                            yield _describe(event.step, value.tag, value.simple_value)
 
     def skip(self, overlap: Overlap) -> None:
         self._overlap = overlap
@@ -78,3 +78,7 @@ def _records(file: BinaryIO) -> Iterator[bytes]:
         if len(record) < length + _RECORD_FOOTER_SIZE:
             return
         yield record[:length]
+
+
+def _describe(step: int, tag: str, value: float) -> Row:
+    return Row(step, tag, np.float32(value).tobytes() if tells_rows_apart(tag) else None)

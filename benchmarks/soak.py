@@ -1,0 +1,219 @@
+"""Trains minGPT on four replicas through real faults at random times, and compares it with a run that had none.
+
+python -m benchmarks.soak --text book.txt --faults 1000
+"""
+
+import os
+
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", RES_OPTIONS="attempts:0")
+
+import argparse
+import json
+import random
+import signal
+import statistics
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+import psutil
+from lightning.pytorch import Trainer, seed_everything
+from torch.distributed import TCPStore
+
+from benchmarks import processes
+from examples.mingpt.data import TextData
+from examples.mingpt.model import GPT
+from examples.mingpt.report import weights_sha256
+from lightning_ft import FaultTolerantStrategy, Snapshot, latest_snapshot
+from lightning_ft.errors import EXIT_RESUMABLE
+from lightning_ft.quorum.coordinators.rendezvous import Rendezvous
+
+_REPLICAS = 4
+_KINDS = {"kill": 35, "freeze": 15, "pause": 10, "SIGTERM": 20, "several at once": 16, "all at once": 4}
+_SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "pause": signal.SIGSTOP, "SIGTERM": signal.SIGTERM}
+_HEARTBEAT_S = 0.5
+_MEAN_GAP_S = 0.4
+_HANG_S = 60.0
+_GROWTH_ALLOWED = 1.1
+
+
+def _train(text: str | None, folder: Path, max_steps: int, *, goes_on: bool) -> None:
+    """With `goes_on`, the same process resumes whenever the run is stopped, until the file `enough` exists."""
+    signal.alarm(0)
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    while True:
+        seed_everything(0, verbose=False)
+        data = TextData(text, block_size=16, max_val_chars=1024)
+        shape = {"block_size": 16, "n_layer": 1, "n_head": 2, "n_embd": 32, "dropout": 0.05}
+        model = GPT(len(data.alphabet), learning_rate=5e-3, weight_decay=0.1, warmup_steps=10, **shape)  # type: ignore[arg-type]
+        trainer = Trainer(
+            accelerator="cpu",
+            devices=_REPLICAS,
+            strategy=FaultTolerantStrategy(heartbeat_timeout=_HEARTBEAT_S, quorum_timeout=5, max_respawns=100),
+            callbacks=[Snapshot(folder / "snapshots", every_n_steps=20)],
+            default_root_dir=folder,
+            max_steps=max_steps,
+            max_epochs=-1,
+            gradient_clip_val=1.0,
+            val_check_interval=50,
+            check_val_every_n_epoch=None,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        try:
+            trainer.fit(model, datamodule=data, ckpt_path=latest_snapshot(folder / "snapshots"))
+        except SystemExit as stop:
+            if stop.code != EXIT_RESUMABLE or not goes_on:
+                raise
+            if (folder / "enough").exists():
+                return
+        else:
+            (folder / "hash").write_text(weights_sha256(model))
+            return
+
+
+class _Chaos:
+    def __init__(self, supervisor: BaseProcess, folder: Path, seed: int) -> None:
+        self.struck: Counter[str] = Counter()
+        self.samples: list[dict[str, float]] = []
+        self._supervisor = supervisor
+        self._process = psutil.Process(supervisor.pid)
+        self._folder = folder
+        self._random = random.Random(seed)
+        self._newest = ""
+        self.last_progress = time.monotonic()
+
+    def strike(self) -> None:
+        time.sleep(self._random.expovariate(1 / _MEAN_GAP_S))
+        self._check_progress()
+        running = []
+        for child in self._process.children():
+            with suppress(psutil.Error):
+                running += [child] * (child.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE))
+        if not running:
+            return
+        (kind,) = self._random.choices(list(_KINDS), list(_KINDS.values()))
+        count = {"several at once": self._random.randint(2, 3), "all at once": _REPLICAS}.get(kind, 1)
+        victims = self._random.sample(running, min(count, len(running)))
+        for victim in victims:
+            mixed = self._random.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
+            with suppress(psutil.NoSuchProcess):
+                victim.send_signal(signal.SIGKILL if kind == "all at once" else _SIGNALS.get(kind, mixed))
+        if kind == "pause":
+            # Around the moment of its eviction.
+            time.sleep(self._random.uniform(0, 1.5 * _HEARTBEAT_S))
+            with suppress(psutil.NoSuchProcess):
+                victims[0].resume()
+        self.struck[kind] += 1
+
+    def sample(self) -> None:
+        with suppress(psutil.Error, OSError, RuntimeError, ValueError):
+            supervisor, replicas = self._process, self._process.children()
+            maps = Path(f"/proc/{supervisor.pid}/maps").read_text()
+            self.samples.append(
+                {
+                    "supervisor's memory, MB": supervisor.memory_info().rss / 1e6,
+                    "supervisor's threads": supervisor.num_threads(),
+                    "supervisor's descriptors": supervisor.num_fds(),
+                    "supervisor's shared mappings": maps.count("memfd:") + maps.count("/dev/shm"),
+                    "coordinator's keys": self._count_keys(),
+                    "replica processes": len(replicas),
+                    "largest replica's memory, MB": max(replica.memory_info().rss for replica in replicas) / 1e6,
+                    "most threads of a replica": max(replica.num_threads() for replica in replicas),
+                    "most descriptors of a replica": max(replica.num_fds() for replica in replicas),
+                }
+            )
+
+    def _count_keys(self) -> int:
+        for connection in self._process.net_connections():
+            if connection.status == psutil.CONN_LISTEN and connection.laddr:
+                with suppress(OSError):
+                    Rendezvous(connection.laddr, 1).check(["is this the store?"])
+                    return TCPStore(*connection.laddr, timeout=timedelta(seconds=5), wait_for_workers=False).num_keys()
+        raise OSError("the store is not up")
+
+    def _check_progress(self) -> None:
+        if not self._supervisor.is_alive():
+            raise SystemExit(f"The run ended with status {self._supervisor.exitcode}. See {self._folder / 'console'}.")
+        newest = max((path.name for path in self._folder.glob("snapshots/*.ckpt")), default="")
+        if newest != self._newest:
+            self._newest, self.last_progress = newest, time.monotonic()
+        elif time.monotonic() - self.last_progress > _HANG_S:
+            raise SystemExit(f"No new snapshot for {_HANG_S:g} s. See {self._folder / 'console'}.")
+
+
+def _finish(process: BaseProcess, timeout_s: float) -> None:
+    process.join(timeout_s)
+    status = process.exitcode
+    processes.end([process])
+    if status != 0:
+        raise SystemExit(f"A run ended with status {status}, or not within {timeout_s:g} s.")
+
+
+def _events(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for path in folder.glob("ft_events/*.jsonl") for line in path.read_text().splitlines()]
+
+
+def _report_growth(samples: list[dict[str, float]]) -> bool:
+    """Compares the second tenth of the run with the last, by their medians."""
+    tenth, flat = max(len(samples) // 10, 1), True
+    for name in samples[0]:
+        early, late = (statistics.median(s[name] for s in part) for part in (samples[tenth:][:tenth], samples[-tenth:]))
+        grew = late > early * _GROWTH_ALLOWED + 3
+        flat &= not grew
+        print(f"{name}: {early:.0f} early, {late:.0f} late{'  GREW' if grew else ''}")
+    return flat
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
+    parser.add_argument("--text", help="a text file (default: Python's language reference)")
+    parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--out", type=Path, default=Path("runs", "soak", time.strftime("%Y%m%dT%H%M%S")))
+    arguments = parser.parse_args(argv)
+    harmed, unharmed = arguments.out / "faults", arguments.out / "none"
+    for folder in (harmed, unharmed):
+        folder.mkdir(parents=True)
+
+    began = time.monotonic()
+    supervisor = processes.fork(lambda: _train(arguments.text, harmed, -1, goes_on=True), harmed / "console")
+    try:
+        chaos = _Chaos(supervisor, harmed, arguments.seed)
+        while chaos.struck.total() < arguments.faults:
+            chaos.strike()
+            chaos.sample()
+        (harmed / "enough").touch()
+        # Repeated, since the supervisor may be between two runs, where the signal is ignored.
+        while supervisor.is_alive() and time.monotonic() - chaos.last_progress < _HANG_S:
+            os.kill(supervisor.pid or 0, signal.SIGUSR1)
+            supervisor.join(1)
+        _finish(supervisor, 0)
+    finally:
+        processes.end([supervisor])
+    seconds, events = time.monotonic() - began, _events(harmed)
+    steps = max(event["step"] for event in events) + 10
+    for folder in (harmed, unharmed):
+        run = processes.fork(lambda: _train(arguments.text, folder, steps, goes_on=False), folder / "console")  # noqa: B023
+        _finish(run, _HANG_S + 2 * seconds)
+
+    counts = Counter(event["event"] for event in events)
+    print(f"{chaos.struck.total()} faults in {seconds:.0f} s and {steps} steps: {dict(chaos.struck)}")
+    print(f"replicas lost: {counts['lost']}, healed: {counts['healed']}; all lost: {counts['generation']} times")
+    print(f"stopped and resumed, because all that were left had SIGTERM: {counts['launch'] - 1} times")
+    flat = _report_growth(chaos.samples)
+    hashes = [(folder / "hash").read_text() for folder in (harmed, unharmed)]
+    print(f"with faults: {hashes[0]}\nwithout:     {hashes[1]}")
+    return 0 if flat and hashes[0] == hashes[1] and not counts["diverged"] else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
