@@ -1,6 +1,5 @@
 """What the coordinator is asked, and how the start and a change of view grow with the replicas."""
 
-import importlib
 import math
 import os
 import signal
@@ -8,6 +7,7 @@ import statistics
 import time
 from typing import Any, NamedTuple
 
+from benchmarks import light_members
 from benchmarks.efforts import Effort
 from benchmarks.findings import Findings, Plot, Row, at_most
 from benchmarks.lightning_jobs import LightningJob, ours
@@ -76,15 +76,22 @@ def connections(effort: Effort) -> Findings:
     yield at_most(2 * math.ceil(math.log2(count)), row)
     estimate = cost.change_requests / (count - 1) * _ESTIMATED_REPLICAS
     detail = f"an estimate: in proportion to the requests at {count}"
-    yield Row(f"View change, {_ESTIMATED_REPLICAS:,} replicas", estimate, "requests", detail)
+    yield Row(f"View change with gloo's rendezvous, {_ESTIMATED_REPLICAS:,} replicas", estimate, "requests", detail)
 
 
 def members(effort: Effort) -> Findings:
     """the view protocol against a real store, with 1,024 light members"""
-    figures = importlib.import_module("benchmarks.light_members").measure(effort.light_members)
-    for name, value in figures.items():
-        if isinstance(value, int | float):
-            yield Row(f"{effort.light_members:,} light members: {name.replace('_', ' ')}", value)
+    few, many = effort.light_members // 4, effort.light_members
+    at_few, at_many = light_members.measure(few), light_members.measure(many)
+    for name, value in at_many.items():
+        yield Row(f"{many:,} light members: {name}", value, detail=f"{at_few[name]:,.0f} with {few}")
+    for name, value in at_many.items():
+        if min(value, at_few[name]) > 0:
+            # No cost is taken to grow more slowly than the members do.
+            exponent = max(math.log(value / at_few[name]) / math.log(many / few), 1.0)
+            estimate = value * (_ESTIMATED_REPLICAS / many) ** exponent
+            detail = f"an estimate: it grows to the power {exponent:.2f}"
+            yield Row(f"{_ESTIMATED_REPLICAS:,} members: {name}", estimate, detail=detail)
 
 
 def _held(replicas: int, **settings: Any) -> LightningJob:

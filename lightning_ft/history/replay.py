@@ -46,6 +46,8 @@ class _Player:
                 self._enter(event.replica, "training", event.time)
             case "recovered":
                 self._costs.recovered(event)
+                if event.stall_seconds and event.stall_seconds > 0:  # No step was committed during the stall.
+                    launch.progress.append((max(event.time - event.stall_seconds, launch.start), launch.step))
             case "generation":
                 self._roll_back(event)
             case "snapshot":
@@ -60,6 +62,7 @@ class _Player:
     def finish(self) -> None:
         launch = self._launch
         launch.replicas = dict(sorted(launch.replicas.items()))
+        launch.progress.sort(key=lambda point: point[0])
         launch.size = max(launch.size, len(launch.replicas))
         launch.wasted = self._costs.wasted(launch.faults, self._working_since, launch.end)
 
