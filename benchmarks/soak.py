@@ -9,6 +9,7 @@ os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", RES_OPTIONS="attempt
 
 import argparse
 import json
+import multiprocessing
 import random
 import signal
 import statistics
@@ -23,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch import Callback, Trainer, seed_everything
 from torch.distributed import TCPStore
 
 from benchmarks import processes
@@ -38,9 +39,17 @@ _REPLICAS = 4
 _KINDS = {"kill": 35, "freeze": 15, "pause": 10, "SIGTERM": 20, "several at once": 16, "all at once": 4}
 _SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "pause": signal.SIGSTOP, "SIGTERM": signal.SIGTERM}
 _HEARTBEAT_S = 0.5
-_MEAN_GAP_S = 0.4
+_MEAN_GAP_S = 0.15
 _HANG_S = 60.0
 _GROWTH_ALLOWED = 1.1
+
+
+_furthest_step = multiprocessing.RawValue("q", 0)
+
+
+class _Odometer(Callback):
+    def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:  # type: ignore[override]
+        _furthest_step.value = max(_furthest_step.value, trainer.global_step)
 
 
 def _train(text: str | None, folder: Path, max_steps: int, *, goes_on: bool) -> None:
@@ -56,7 +65,7 @@ def _train(text: str | None, folder: Path, max_steps: int, *, goes_on: bool) -> 
             accelerator="cpu",
             devices=_REPLICAS,
             strategy=FaultTolerantStrategy(heartbeat_timeout=_HEARTBEAT_S, quorum_timeout=5, max_respawns=100),
-            callbacks=[Snapshot(folder / "snapshots", every_n_steps=20)],
+            callbacks=[Snapshot(folder / "snapshots", every_n_steps=10), _Odometer()],
             default_root_dir=folder,
             max_steps=max_steps,
             max_epochs=-1,
@@ -88,12 +97,12 @@ class _Chaos:
         self._process = psutil.Process(supervisor.pid)
         self._folder = folder
         self._random = random.Random(seed)
-        self._newest = ""
-        self.last_progress = time.monotonic()
 
     def strike(self) -> None:
+        # Half of the faults fall into the recovery from the last one. The others wait, or nothing would be trained.
+        if self._random.random() < 0.5:
+            self._await_step(_furthest_step.value + self._random.randint(1, 8))
         time.sleep(self._random.expovariate(1 / _MEAN_GAP_S))
-        self._check_progress()
         running = []
         for child in self._process.children():
             with suppress(psutil.Error):
@@ -140,14 +149,12 @@ class _Chaos:
                     return TCPStore(*connection.laddr, timeout=timedelta(seconds=5), wait_for_workers=False).num_keys()
         raise OSError("the store is not up")
 
-    def _check_progress(self) -> None:
-        if not self._supervisor.is_alive():
-            raise SystemExit(f"The run ended with status {self._supervisor.exitcode}. See {self._folder / 'console'}.")
-        newest = max((path.name for path in self._folder.glob("snapshots/*.ckpt")), default="")
-        if newest != self._newest:
-            self._newest, self.last_progress = newest, time.monotonic()
-        elif time.monotonic() - self.last_progress > _HANG_S:
-            raise SystemExit(f"No new snapshot for {_HANG_S:g} s. See {self._folder / 'console'}.")
+    def _await_step(self, step: int) -> None:
+        deadline = time.monotonic() + _HANG_S
+        while _furthest_step.value < step:
+            if not self._supervisor.is_alive() or time.monotonic() > deadline:
+                raise SystemExit(f"The run has ended or hangs before step {step}. See {self._folder / 'console'}.")
+            time.sleep(0.005)
 
 
 def _finish(process: BaseProcess, timeout_s: float) -> None:
@@ -193,7 +200,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             chaos.sample()
         (harmed / "enough").touch()
         # Repeated, since the supervisor may be between two runs, where the signal is ignored.
-        while supervisor.is_alive() and time.monotonic() - chaos.last_progress < _HANG_S:
+        deadline = time.monotonic() + _HANG_S
+        while supervisor.is_alive() and time.monotonic() < deadline:
             os.kill(supervisor.pid or 0, signal.SIGUSR1)
             supervisor.join(1)
         _finish(supervisor, 0)
