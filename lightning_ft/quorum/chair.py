@@ -239,8 +239,11 @@ class Chair:
 
     def _finishers(self, state: State) -> tuple[str, ...]:
         leading = state.view.leader // self._terms.block if state.view else None
-        blocks = [block for block, m in self._live.items() if m.has_result and m.lineage == state.lineage]
-        return tuple(self._live[block].host.id for block in sorted(blocks, key=lambda block: (block != leading, block)))
+        # One that has gone with the result got tired of waiting, and is global rank zero if and only if it led.
+        machines = {block: m for block, m in self._machines.items() if m.gone or block in self._live}
+        blocks = [block for block, m in machines.items() if m.has_result and m.lineage == state.lineage]
+        blocks.sort(key=lambda block: (block != leading, machines[block].gone, block))
+        return tuple(machines[block].host.id for block in blocks)
 
     def _start_again(self, state: State) -> State:
         """No replica holds the state."""

@@ -1,0 +1,1 @@
+"""Runs the production supervisors and members on a fake clock, network and coordinator. See docs/verification.md."""

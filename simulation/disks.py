@@ -1,0 +1,78 @@
+"""A folder in memory, under the production code that names, finds and prunes snapshots."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from lightning_ft.snapshots.folder import SnapshotFolder
+from lightning_ft.snapshots.format import Label, file_name
+
+_CHECKSUM = "0" * 16
+
+
+class Disk(SnapshotFolder):
+    def __init__(self, files: "Files") -> None:
+        self.files = self._store = files
+        self.path = files.path
+        self._known_whole = set()
+
+
+class Files:
+    """Both the store and its open files."""
+
+    path = "snapshots"
+
+    def __init__(self, dawdle: Callable[[], None], on_change: Callable[["Files", str], None]) -> None:
+        """`dawdle` lets time pass, and faults strike, between a writer's system calls."""
+        self.contents: dict[str, dict[str, Any]] = {}
+        self.labels: dict[str, Label] = {}
+        self._drafts: list[Label] = []
+        self._dawdle = dawdle
+        self._on_change = on_change
+
+    @property
+    def newest_step(self) -> int:
+        return max((label.step for label in self.labels.values()), default=0)
+
+    def path_of(self, name: str) -> str:
+        return name
+
+    def open(self) -> AbstractContextManager["Files"]:
+        return nullcontext(self)
+
+    def names(self) -> list[str]:
+        return list(self.contents)
+
+    def unfinished(self) -> list[Label]:
+        return list(self._drafts)
+
+    def size_of(self, name: str) -> int:
+        return len(self.contents[name])
+
+    def checksum_of(self, name: str) -> str:
+        if name not in self.contents:
+            raise FileNotFoundError(name)
+        return _CHECKSUM
+
+    def publish(self, checkpoint: dict[str, Any], label: Label) -> str:
+        self._drafts.append(label)
+        self._dawdle()
+        if label not in self._drafts:
+            raise FileNotFoundError("the draft was removed")
+        self._drafts.remove(label)
+        name = file_name(label, _CHECKSUM)
+        self.contents[name], self.labels[name] = checkpoint, label
+        self._on_change(self, name)
+        return name
+
+    def remove(self, name: str) -> None:
+        self._dawdle()
+        if self.contents.pop(name, None) is not None:
+            del self.labels[name]
+            self._on_change(self, name)
+
+    def remove_leftovers(self, is_superseded: Callable[[Label], bool]) -> None:
+        self._drafts = [label for label in self._drafts if not is_superseded(label)]
+
+    def probe(self) -> None:
+        pass

@@ -1,0 +1,123 @@
+"""Process groups whose only collective is an all-gather, which may complete on some members and not on others."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from lightning_ft.collectives.group import GroupBroken
+from lightning_ft.quorum.views import View
+from simulation.kernel import Kernel
+from simulation.network import Computer, Network
+from simulation.scenario import Point
+
+T = TypeVar("T")
+
+
+class Fabric:
+    """All groups. As with gloo, those who name the same store and prefix meet, whatever they take the view to be."""
+
+    def __init__(self, kernel: Kernel, network: Network, passes: Callable[[Point], None], timeout_s: float) -> None:
+        self.kernel = kernel
+        self.network = network
+        self.passes = passes
+        self.timeout_s = timeout_s
+        self.partial_collectives = 0
+        """So many of the next ones fail on some of their members."""
+        self._meetings: dict[object, _Meeting] = {}
+
+    def connect(self, view: View, slot: int, computer: Computer) -> "Group":
+        meeting = self._meetings.setdefault((view.store, view.store_prefix), _Meeting(len(view.seats)))
+        return Group(self, meeting, view.rank_of(slot), computer)
+
+
+class _Meeting:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.ends: list[Group] = []
+        self.messages: dict[int, dict[int, object]] = {}
+        """By the collective's number, and then by rank."""
+
+
+class Group:
+    """One member's end, and also the channel that its work is given."""
+
+    def __init__(self, fabric: Fabric, meeting: _Meeting, rank: int, computer: Computer) -> None:
+        self._fabric = fabric
+        self._meeting = meeting
+        self._rank = rank
+        self._computer = computer
+        self._thread = fabric.kernel.current
+        self._count = 0
+        self._answer: list[object] | None = None
+        self._broken: str | None = None
+        self._is_shut = False
+        meeting.ends.append(self)
+
+    def run(self, work: Callable[["Group"], T]) -> T:
+        if self._broken:
+            raise GroupBroken(self._broken)
+        return work(self)
+
+    def all_gather(self, message: object) -> list[object]:
+        fabric, meeting, kernel = self._fabric, self._meeting, self._fabric.kernel
+        fabric.passes(Point.BEFORE_COLLECTIVE)
+        if self._broken:
+            raise GroupBroken(self._broken)
+        self._count, self._answer = self._count + 1, None
+        messages = meeting.messages.setdefault(self._count, {})
+        messages[self._rank] = message
+        fabric.passes(Point.IN_COLLECTIVE)
+        if len(messages) == meeting.size and meeting.messages.pop(self._count, None):
+            self._complete([messages[rank] for rank in sorted(messages)])
+        deadline = kernel.now + fabric.timeout_s
+        while self._answer is None and not self._broken and kernel.now < deadline:
+            kernel.wait(deadline - kernel.now + 1e-9)
+        # An answer and an interrupt that are both there race.
+        if self._answer is None or (self._broken and kernel.rng.random() < 0.5):
+            raise GroupBroken(self._broken or "timed out")
+        return self._answer
+
+    def interrupt(self, reason: str) -> None:
+        self._break(reason, 0.0)
+        self.shut()
+
+    def close(self) -> None:
+        self.interrupt("closed")
+
+    def shut(self) -> None:
+        """Only some peers notice a closed socket, as only a ring's neighbours would."""
+        if self._is_shut:
+            return
+        self._is_shut, network = True, self._fabric.network
+        for end in self._meeting.ends:
+            if (
+                not end._broken
+                and self._fabric.kernel.rng.random() < 0.5
+                and network.carries(self._computer, end._computer)
+            ):
+                end._break("connection reset", network.latency_s())
+
+    def _break(self, reason: str, delay_s: float) -> None:
+        if not self._broken:
+            self._broken = reason
+            self._fabric.kernel.wake(self._thread, delay_s)
+
+    def _complete(self, answer: list[object]) -> None:
+        fabric, ends = self._fabric, self._meeting.ends
+        partial = fabric.partial_collectives > 0
+        fabric.partial_collectives -= partial
+        # What a member had sent just before it died may or may not have left its machine.
+        uncertain = any(not end._thread.process.alive for end in ends)
+        computers = list({end._computer: None for end in ends})
+        for end in ends:
+            if not (partial or uncertain) or fabric.kernel.rng.random() < 0.5:
+                end._deliver(answer, self._count, computers)
+            elif partial:
+                end._break("transport error", 0.0)
+
+    def _deliver(self, answer: list[object], count: int, sources: list[Computer]) -> None:
+        network = self._fabric.network
+        if network.cuts and any((source, self._computer) in network.cuts for source in sources):
+            network.after_next_repair(lambda: self._deliver(answer, count, sources))
+        elif count == self._count and not self._broken:
+            self._answer = answer
+            self._fabric.kernel.wake(self._thread, network.latency_s())

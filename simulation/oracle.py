@@ -1,0 +1,244 @@
+"""Sees everything, and ends the schedule when a promise is broken. Each violation starts with the promise's name."""
+
+import json
+from collections import Counter
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec.structs import asdict
+
+from lightning_ft.launch.supervisor import Finish
+from lightning_ft.quorum.records import State
+from lightning_ft.quorum.views import View
+from simulation.disks import Files
+from simulation.replicas import Replica
+from simulation.scenario import HEARTBEAT_TIMEOUT_S, OUTAGES, QUORUM_TIMEOUT_S, Fault, Kind
+
+if TYPE_CHECKING:
+    from simulation.sites import Site
+    from simulation.world import World
+
+
+class Model(NamedTuple):
+    step: int = 0
+    digest: int = 0
+    """Of all the steps that led here, and of the batches in each."""
+    is_final: bool = False
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(self).encode()
+
+
+class _History:
+    """One generation of one lineage."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.models: dict[int, Model] = {}
+        self.view: View | None = None
+        """The latest that a replica has entered."""
+        self.views: dict[int, View] = {}
+        self.decided: State | None = None
+        """The latest state."""
+        self.saved_steps: dict[Files, int] = {}
+        self.global_zeros = 0
+
+
+class Oracle:
+    def __init__(self, world: "World") -> None:
+        self.seen: Counter[str] = Counter()
+        self._world = world
+        self._fail = world.kernel.fail
+        self._histories: dict[tuple[str, int], _History] = {}
+        self._history_of_view: dict[View, _History] = {}
+        self._history_of: dict[Replica, _History] = {}
+        self._current: _History | None = None
+        """The last that was founded."""
+        self._holders: dict[Replica, Model] = {}
+        """The live replicas that hold a state, and have neither stopped nor given up."""
+        self._committed = {Model()}
+        self._newest_steps: dict[Files, int] = {}
+        self._last_death = -1.0
+        self.suffered: list[Fault] = []
+        self._last_state: State | None = None
+        self.is_finished = False
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether all slots train, and the coordinator knows it."""
+        state = self._current and self._current.decided
+        if self._current is None or state is None or not state.start or state.stop or state.ending:
+            return False
+        return len(self._members(self._current)) == self._world.scenario.size
+
+    @property
+    def has_trained(self) -> bool:
+        return any(model.is_final for model in self._committed)
+
+    # Views
+
+    def decides(self, state: State) -> None:
+        if self._world.kernel.tracing:
+            self._world.kernel.note(f"decides {_changes(self._last_state, state)}")
+        self._last_state = state
+        name = f"generation {state.generation} of lineage {state.lineage}"
+        history = self._histories.setdefault((state.lineage, state.generation), _History(name))
+        if history.decided is None and (before := self._histories.get((state.lineage, state.generation - 1))):
+            history.saved_steps = dict(before.saved_steps)
+        history.decided = state
+        if view := state.current_view:
+            self._history_of_view[view] = history
+
+    def enters(self, replica: Replica, view: View) -> None:
+        history = self._history_of[replica] = self._history_of_view[view]
+        if view.number not in history.views:
+            self.seen["views"] += 1
+        if (other := history.views.setdefault(view.number, view)) != view:
+            self._fail(f"one history: two views have the number {view.number}: {other} and {view}")
+        if history.view is None or history.view.number < view.number:
+            history.view = view
+
+    # Promises 1 and 3
+
+    def founds(self, replica: Replica, model: Model) -> None:
+        history = self._history_of[replica]
+        if not history.models:
+            self._begin(history, replica, model)
+            history.models[model.step] = model
+        self.holds(replica, model)
+
+    def holds(self, replica: Replica, model: Model) -> None:
+        history = self._history_of[replica]
+        self.seen["heals"] += replica.view is not None and replica.seat.slot in replica.view.joiners
+        if history.models.get(model.step) != model:
+            self._fail(f"one history: {replica.name} has {model}, and the others {history.models.get(model.step)}")
+        self._holders[replica] = model
+
+    def commits(self, replica: Replica, before: Model, model: Model, batches: list[tuple[int, int]]) -> None:
+        history = self._history_of[replica]
+        if model.step not in history.models:
+            self._world.kernel.note(f"is the first to commit step {model.step}")
+            self.seen["steps"] += 1
+            history.models[model.step] = model
+            self._committed.add(model)
+            if batches != [(shard, before.step) for shard in range(self._world.scenario.size)]:
+                self._fail(f"every batch once: step {model.step} has the (shard, batch) pairs {batches}")
+            if history is not self._current and not self._may_fork():
+                self._fail(f"one history: {history.name} trains on, after another has been founded")
+        if history.models.get(before.step) != before or history.models[model.step] != model:
+            self._fail(f"one history: {replica.name} commits {model}, and another {history.models[model.step]}")
+        self._holders[replica] = model
+
+    # Promise 4
+
+    def dies(self, replica: Replica) -> None:
+        if self._holders.pop(replica, None):
+            self._last_death = self._world.kernel.now
+
+    def abandons(self, replica: Replica) -> None:
+        self._holders.pop(replica, None)
+
+    def is_dismissed(self, replica: Replica) -> None:
+        """By its own supervisor, which may have counted on a holder that has just died."""
+        history, now = self._history_of.get(replica), self._world.kernel.now
+        if history is None or history is not self._current or self._members(history) != [replica]:
+            return
+        excused = replica.site.is_over or replica.is_stalled or now - self._last_death < 2 * HEARTBEAT_TIMEOUT_S
+        if not (excused or self._has_outwaited_quorum_timeout() or self._holders[replica].step == min(history.models)):
+            self._fail(f"no step lost: {replica.name} is dismissed, though it is the last to hold the state")
+
+    def _begin(self, history: _History, founder: Replica, model: Model) -> None:
+        self.seen["generations"] += 1
+        before, self._current = self._current, history
+        if model not in self._committed:
+            self._fail(f"one history: {history.name} starts from {model}, which nobody has committed")
+        if self.is_finished:
+            return
+        ahead = [r.name for r in self._members(before) if self._holders[r].step > model.step] if before else []
+        if ahead and not self._may_fork() and not (before and before.decided and before.decided.ending):
+            self._fail(f"no step lost: {history.name} starts from step {model.step}, while {ahead} hold later ones")
+        if (saved := history.saved_steps.get(founder.site.disk.files, 0)) > model.step:
+            self._fail(f"no step lost: {history.name} starts from step {model.step}, with a snapshot of {saved}")
+
+    def _members(self, history: _History) -> list[Replica]:
+        """The holders in its latest view."""
+        view = history.decided and history.decided.current_view
+        if view is None or history.decided is None:
+            return []
+        hosts, block = history.decided.hosts, self._world.scenario.block
+        return [
+            replica
+            for replica in self._holders
+            if self._history_of[replica] is history
+            and replica.seat in view.seats
+            and hosts[replica.seat.slot // block] == replica.site.host
+        ]
+
+    def _has_outwaited_quorum_timeout(self) -> bool:
+        """A silent last holder is given up after that."""
+        outages_s = sum(fault.duration_s for fault in self.suffered if fault.kind in OUTAGES)
+        return outages_s >= QUORUM_TIMEOUT_S / self._world.scenario.skew - HEARTBEAT_TIMEOUT_S
+
+    def _may_fork(self) -> bool:
+        """Whether one of the protocol's stated assumptions may have failed."""
+        scenario, kinds = self._world.scenario, {fault.kind for fault in self.suffered}
+        spare_quorum = (scenario.settings.initial_replicas or scenario.size) < scenario.size or (
+            scenario.spares >= scenario.machines
+        )
+        was_emptied = Kind.EMPTY_COORDINATOR in kinds or scenario.embedded
+        was_cut_off = bool(kinds & OUTAGES)
+        return (
+            self.is_finished or self._has_outwaited_quorum_timeout() or (spare_quorum and was_emptied and was_cut_off)
+        )
+
+    # Promise 6
+
+    def starts_snapshot(self, replica: Replica) -> None:
+        if replica.view is None or replica.view.leader != replica.seat.slot:
+            self._fail(f"snapshots: {replica.name} writes one, and does not lead")
+
+    def changes_disk(self, files: Files, name: str) -> None:
+        if name in files.contents:
+            self._world.kernel.note(f"has written {name}")
+            self.seen["snapshots"] += 1
+            model, writer = files.contents[name]["model"], self._world.kernel.current.process
+            if model not in self._committed or model.step != files.labels[name].step:
+                self._fail(f"snapshots: {name} holds {model}, which nobody has committed at that step")
+            if isinstance(writer, Replica) and (history := self._history_of[writer]):
+                history.saved_steps[files] = max(history.saved_steps.get(files, 0), model.step)
+        if files.newest_step < self._newest_steps.get(files, 0):
+            self._fail(f"snapshots: {name}, the newest, was deleted")
+        self._newest_steps[files] = files.newest_step
+
+    def stops(self, replica: Replica, model: Model) -> None:
+        self._holders.pop(replica, None)
+        self._expect_snapshot(model, "stops")
+
+    def _expect_snapshot(self, model: Model, verb: str) -> None:
+        saved = max(disk.files.newest_step for disk in self._world.disks)
+        if self._world.scenario.snapshot_every and saved < model.step:
+            self._fail(f"snapshots: the run {verb} at step {model.step}, and the newest is of step {saved}")
+
+    # The end
+
+    def finishes(self, site: "Site", finish: Finish) -> None:
+        model = Model(*json.loads(finish.result))
+        self.is_finished = True
+        if not model.is_final or model not in self._committed:
+            self._fail(f"one history: {site.name} returns {model}, which is not the final state")
+        self._expect_snapshot(model, "finishes")
+        history = next(self._history_of[r] for r in reversed(site.replicas) if r in self._history_of)
+        history.global_zeros += finish.is_global_zero
+        # A leader that is out of touch takes the role unasked, since none at all would be worse than two.
+        if history.global_zeros > 1 and not any(f.kind in {*OUTAGES, Kind.EMPTY_COORDINATOR} for f in self.suffered):
+            self._fail(f"one history: {site.name} is the second to return as global rank zero")
+
+
+def _changes(before: State | None, state: State) -> str:
+    old = asdict(before) if before and before.lineage == state.lineage else asdict(State("", state.terms, 0))
+    changes = {name: value for name, value in asdict(state).items() if value != old[name]}
+    if (view := state.view) and "view" in changes:
+        seats = " ".join(f"{seat.slot}.{seat.incarnation}" for seat in view.seats)
+        changes["view"] = f"<{view.number}: {seats}, joiners {list(view.joiners)}, leader {view.leader}>"
+    if "hosts" in changes:
+        changes["hosts"] = {block: host.name for block, host in state.hosts.items()}
+    return " ".join(f"{name}={value}" for name, value in changes.items() if name != "next_view")

@@ -1,0 +1,74 @@
+"""Checks that the run recovers promptly from one fault, gives up only for a reason, and finishes once faults stop."""
+
+from typing import TYPE_CHECKING
+
+from simulation.scenario import HEARTBEAT_TIMEOUT_S, OUTAGES, QUORUM_TIMEOUT_S, Fault, Kind
+
+if TYPE_CHECKING:
+    from simulation.sites import Site
+    from simulation.world import World
+
+PATIENCE_S = 15 * QUORUM_TIMEOUT_S
+"""After the last fault. It covers several attempts that each wait out a deadline."""
+_RECOVERY_S = 3.5 * HEARTBEAT_TIMEOUT_S
+
+_GLITCHES = {Kind.PARTIAL_COLLECTIVE, Kind.DELAYS, Kind.EMPTY_COORDINATOR}
+_KILLS = {Kind.KILL_REPLICA, Kind.KILL_HOLDERS, Kind.KILL_ALL_REPLICAS}
+_COSTS_A_REPLICA = {Kind.KILL_REPLICA, Kind.CRASH_REPLICA, Kind.PAUSE_REPLICA, Kind.SIGTERM_REPLICA}
+_COSTS_A_MACHINE = {Kind.KILL_SUPERVISOR, Kind.POWER_OFF, Kind.PAUSE_MACHINE, Kind.SIGTERM_SUPERVISOR, Kind.ONE_WAY_CUT}
+_COSTS_NOTHING = {Kind.FREEZE_COORDINATOR, Kind.EMPTY_COORDINATOR, Kind.CUT_FROM_COORDINATOR, Kind.PARTIAL_COLLECTIVE}
+
+
+class Progress:
+    def __init__(self, world: "World") -> None:
+        self._world = world
+        self._calm_from = 0.0
+
+    def before_fault(self, fault: Fault) -> None:
+        """A whole and healthy run has to go on well before the fault is over."""
+        world, kernel, oracle = self._world, self._world.kernel, self._world.oracle
+        was_calm = kernel.now >= self._calm_from
+        self._calm_from = max(self._calm_from, kernel.now + 2 * fault.duration_s + HEARTBEAT_TIMEOUT_S)
+        if not (was_calm and oracle.is_whole and self._can_absorb(fault)):
+            return
+        faults, steps = len(oracle.suffered) + 1, oracle.seen["steps"]
+        limit_s = _RECOVERY_S + world.scenario.size * world.scenario.step_s / 2
+
+        def check() -> None:
+            if len(oracle.suffered) == faults and oracle.seen["steps"] < steps + 2 and not oracle.has_trained:
+                kernel.fail(f"progress: training has not resumed {limit_s:g} s after one fault, {fault.kind.value}")
+
+        kernel.later(limit_s, check)
+
+    def exits(self, site: "Site", how: str) -> None:
+        world, oracle = self._world, self._world.oracle
+        oracle.seen[f"supervisors that ended as {how}"] += 1
+        if how in ("stopped", "failed") and not oracle.is_finished and self._should_have_survived():
+            world.kernel.fail(f"progress: {site.name} has {how}, though no fault called for that")
+        if how == "too late" and not oracle.has_trained:
+            world.kernel.fail(f"progress: {site.name} takes the run for finished")
+
+    def runs_out(self) -> None:
+        running = [site.name for site in self._world.sites if site.alive]
+        what = f"{running} have not ended" if self._world.oracle.is_finished else "the run has not finished"
+        self._world.kernel.fail(f"progress: {what}, {PATIENCE_S:g} s after the last fault")
+
+    def _can_absorb(self, fault: Fault) -> bool:
+        scenario, store = self._world.scenario, self._world.store
+        to_spare = scenario.size - scenario.settings.min_replicas
+        if store.mishaps or self._world.fabric.partial_collectives:
+            return False
+        if fault.kind in _COSTS_A_REPLICA:
+            return to_spare >= 1
+        if fault.kind in _COSTS_A_MACHINE:
+            return to_spare >= scenario.block and not scenario.embedded
+        return fault.kind in _COSTS_NOTHING
+
+    def _should_have_survived(self) -> bool:
+        scenario, suffered = self._world.scenario, self._world.oracle.suffered
+        harmless = _GLITCHES | OUTAGES
+        if scenario.snapshot_every and scenario.settings.max_respawns > len(scenario.faults):
+            harmless |= _KILLS
+        lasted_s = sum(fault.duration_s for fault in suffered if fault.kind not in _KILLS)
+        brief = lasted_s < (QUORUM_TIMEOUT_S / 3 if scenario.settings.max_respawns > 2 else HEARTBEAT_TIMEOUT_S / 4)
+        return brief and all(fault.kind in harmless for fault in suffered)

@@ -1,0 +1,142 @@
+"""A replica's process, as its supervisor sees it, and the link through which it sees its supervisor."""
+
+import signal
+import sys
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from lightning_ft.errors import QuorumTimeout
+from lightning_ft.launch.entry import Briefing
+from lightning_ft.quorum.messages import Abandon, Interrupt
+from lightning_ft.quorum.views import Report, View
+from simulation.groups import Group
+from simulation.kernel import Process, Thread
+from simulation.scenario import Point
+
+if TYPE_CHECKING:
+    from simulation.sites import Site
+
+
+class Vitals:
+    beat = progress = waiting = holds_state = step = has_committed = evaluating = batch = shard = 0
+    supervisor_beat = joiners_waiting = stop = 0
+
+
+class Replica(Process):
+    def __init__(self, site: "Site", briefing: Briefing, pid: int) -> None:
+        super().__init__(f"{site.name}/{briefing.seat.slot}.{briefing.seat.incarnation}")
+        self.site = site
+        self.seat = briefing.seat
+        self.pid = pid
+        self.vitals = Vitals()
+        self.vitals.holds_state = briefing.notes is None
+        self.link = Link(self)
+        self.asked_to_leave = False
+        self.stall_s = 0.0
+        """For how long its next batch hangs."""
+        self.is_stalled = False
+        self.group: Group | None = None
+        self.view: View | None = None
+        self.outbox: list[object] = []
+        self._unheard: list[object] = []
+        self._status: int | None = None
+
+    def connect(self, view: View) -> Group:
+        world = self.site.world
+        self.view = view
+        world.oracle.enters(self, view)
+        world.faults.passes(Point.CONNECTING)
+        self.group = world.fabric.connect(view, self.seat.slot, self.site.computer)
+        return self.group
+
+    def end(self, status: int) -> None:
+        if self.alive:
+            self.alive, self._status = False, status
+            self.site.world.oracle.dies(self)
+            if self.group:
+                self.group.shut()
+            self.site.rouse()
+
+    def listen(self) -> None:
+        """What the link's thread does."""
+        while self._unheard and self.runs:
+            self.link.deliver(self._unheard.pop(0))
+
+    # What the supervisor calls
+
+    def send(self, message: object) -> None:
+        self._unheard.append(message)
+        self.listen()
+
+    def receive(self) -> list[object]:
+        messages, self.outbox = self.outbox, []
+        return messages
+
+    def is_responsive(self) -> bool:
+        return self.runs
+
+    def exit_status(self) -> int | None:
+        return self._status
+
+    def stacks(self) -> str:
+        return ""
+
+    def ask_to_leave(self) -> None:
+        self.asked_to_leave = True
+
+    def kill(self) -> None:
+        if self.alive:
+            self.site.world.oracle.is_dismissed(self)
+        self.end(-signal.SIGKILL)
+
+
+class Link:
+    def __init__(self, replica: Replica) -> None:
+        self.vitals = replica.vitals
+        self.interrupted_view = -1
+        self.on_interrupt: Callable[[], None] = lambda: None
+        self._replica = replica
+        self._world = replica.site.world
+        self._inbox: deque[object] = deque()
+        self._reader: Thread | None = None
+
+    def deliver(self, message: object) -> None:
+        if isinstance(message, Interrupt | Abandon):
+            self.interrupted_view = message.view if isinstance(message, Interrupt) else sys.maxsize
+            self.on_interrupt()
+        self._inbox.append(message)
+        if self._reader:
+            self._world.kernel.wake(self._reader)
+
+    def send(self, message: object) -> None:
+        if self._world.kernel.tracing:
+            self._world.kernel.note(f"says {message!r:.150}")
+        self.vitals.progress += 1
+        self._replica.outbox.append(message)
+        self._replica.site.rouse()
+        if isinstance(message, Report):
+            self._world.faults.passes(Point.REPORTED)
+
+    def receive(self) -> object:
+        kernel, patience_s = self._world.kernel, self._world.scenario.settings.quorum_timeout
+        self._reader, silent_looks = kernel.current, 0
+        with self:
+            while not self._inbox:
+                beat, due = self.vitals.supervisor_beat, kernel.now + patience_s / 4
+                kernel.wait(patience_s / 4)
+                silent_looks = silent_looks + (kernel.now >= due) if beat == self.vitals.supervisor_beat else 0
+                if silent_looks >= 4 and not self._inbox:
+                    raise QuorumTimeout("The supervisor did not answer.")
+        self._reader = None
+        return self._inbox.popleft()
+
+    def waiting(self) -> "Link":
+        return self
+
+    def __enter__(self) -> None:
+        self.vitals.waiting += 1
+
+    def __exit__(self, *_: Any) -> None:
+        self.vitals.progress += 1
+        self.vitals.waiting -= 1

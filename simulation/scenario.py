@@ -1,0 +1,160 @@
+"""What a seed stands for: a cluster, its settings and a list of faults."""
+
+from dataclasses import dataclass
+from enum import Enum
+from random import Random
+
+from lightning_ft.settings import Settings
+
+HEARTBEAT_TIMEOUT_S = 0.5
+QUORUM_TIMEOUT_S = 2.0
+
+
+class Point(Enum):
+    """Where a fault can strike, besides at any moment."""
+
+    COMPUTING = "computing a shard"
+    BEFORE_COLLECTIVE = "before a collective"
+    IN_COLLECTIVE = "within a collective"
+    COMMITTED = "just after a commit"
+    REPORTED = "just after a report"
+    CONNECTING = "on getting a view"
+    TRANSFER = "in the middle of a transfer"
+    HEALED = "just after a heal"
+    SNAPSHOT = "in the middle of a snapshot"
+    FINISHING = "after the last round"
+    READ = "between two reads"
+    BEFORE_SWAP = "before a compare-and-set"
+    BEFORE_DECISION = "before the compare-and-set of a state"
+    AFTER_DECISION = "after the compare-and-set of a state"
+
+
+class Kind(Enum):
+    KILL_REPLICA = "replica killed"
+    CRASH_REPLICA = "replica crashes"
+    KILL_ALL_REPLICAS = "all replicas killed"
+    KILL_HOLDERS = "all healed replicas killed"
+    PAUSE_REPLICA = "replica paused"
+    STALL_REPLICA = "replica stalls"
+    SIGTERM_REPLICA = "SIGTERM to a replica"
+    KILL_SUPERVISOR = "supervisor killed"
+    POWER_OFF = "machine loses power"
+    POWER_OFF_ALL = "all machines lose power"
+    PAUSE_SUPERVISOR = "supervisor paused"
+    PAUSE_MACHINE = "machine paused"
+    SIGTERM_SUPERVISOR = "SIGTERM to a supervisor"
+    STOP_SIGNAL = "stop signal"
+    DELAYS = "slow network"
+    ONE_WAY_CUT = "one-way cut"
+    CUT_FROM_COORDINATOR = "cut from the coordinator"
+    PARTITION = "partition"
+    PARTIAL_COLLECTIVE = "collective completes on some"
+    LOST_REPLY = "compare-and-set loses its reply"
+    LATE_SWAP = "compare-and-set lands late"
+    FREEZE_COORDINATOR = "coordinator frozen"
+    EMPTY_COORDINATOR = "coordinator restarts empty"
+
+
+OUTAGES = {
+    *(Kind.PAUSE_REPLICA, Kind.PAUSE_SUPERVISOR, Kind.PAUSE_MACHINE, Kind.FREEZE_COORDINATOR),
+    *(Kind.ONE_WAY_CUT, Kind.CUT_FROM_COORDINATOR, Kind.PARTITION, Kind.LOST_REPLY, Kind.LATE_SWAP),
+}
+"""The faults that make a live process silent for a while."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: Kind
+    at: float
+    point: Point | None
+    """If set, it strikes whoever passes there next; or anyone, if nobody does for a while."""
+    duration_s: float
+
+
+@dataclass(frozen=True)
+class Scenario:
+    block: int
+    machines: int
+    spares: int
+    settings: Settings
+    embedded: bool
+    """Whether the coordinator lives and dies with the first machine's supervisor."""
+    snapshot_every: int | None
+    shared_disk: bool
+    seals: bool
+    """Whether records really become bytes, which is slow."""
+    skew: float
+    """The fastest clock runs at up to this rate, and the slowest at its inverse."""
+    timer_slack_s: float
+    """A supervisor's shortest sleep. A long one saves most of the polling."""
+    jitter: float
+    """The chance that a process loses its turn at a `Point`."""
+    step_s: float
+    train_until: float
+    faults: tuple[Fault, ...]
+
+    @property
+    def size(self) -> int:
+        return self.block * self.machines
+
+
+_WEIGHTS = {Kind.KILL_REPLICA: 3.0, Kind.EMPTY_COORDINATOR: 2.5, Kind.POWER_OFF_ALL: 0.4, Kind.STOP_SIGNAL: 0.3}
+_SMALL = ((1, 2), (1, 4), (2, 1), (2, 1), (2, 2), (3, 1), (3, 1))
+_MEDIUM = ((1, 8), (2, 4), (3, 2), (4, 1), (4, 2), (5, 1))
+_LARGE = ((1, 16), (4, 4), (8, 1), (8, 2), (4, 8), (13, 1))
+_HUGE = ((8, 8), (2, 32), (16, 4), (34, 1), (64, 1))
+
+
+def draw(rng: Random) -> Scenario:
+    (shapes,) = rng.choices((_SMALL, _MEDIUM, _LARGE, _HUGE), (920, 72, 7, 1))
+    machines, block = rng.choice(shapes)
+    size = machines * block
+    least = rng.choice((1, 1, 1, 2, rng.randint(1, size)))
+    faults = _draw_faults(rng)
+    return Scenario(
+        block=block,
+        machines=machines,
+        spares=rng.choice((0, 0, 0, 0, 0, 1, 1, 2)) if machines > 1 or rng.random() < 0.3 else 0,
+        settings=Settings(
+            min_replicas=least,
+            initial_replicas=rng.randint(least, size) if rng.random() < 0.2 else None,
+            init_sync="auto",
+            batch_policy="fixed",
+            reduction="ordered",
+            max_respawns=rng.choice((10,) * 10 + (2, 0)),
+            heartbeat_timeout=HEARTBEAT_TIMEOUT_S,
+            stall_timeout=1.5 + size / 4,
+            quorum_timeout=QUORUM_TIMEOUT_S,
+            pre_barrier=True,
+            pre_barrier_timeout=QUORUM_TIMEOUT_S,
+            fast_rendezvous=True,
+            stop_signal=None,
+            start_method="fork",
+        ),
+        embedded=rng.random() < (0.15 if machines > 1 else 0.6),
+        snapshot_every=rng.choice((None, 1, 2, 3, 3, 5, 5)),
+        shared_disk=rng.random() < 0.6,
+        seals=rng.random() < 0.03,
+        skew=rng.choice((1.0, 1.05, 1.3)),
+        timer_slack_s=rng.choice((0.05,) * 18 + (0.02, 0.005)),
+        jitter=rng.choice((0.0, 0.02, 0.02, 0.2)),
+        step_s=rng.choice((0.05, 0.1, 0.15)),
+        train_until=faults[-1].at + rng.uniform(-0.1, 1.4),
+        faults=faults,
+    )
+
+
+def _draw_faults(rng: Random) -> tuple[Fault, ...]:
+    # A few kinds in each schedule meet more often than all kinds in all of them would.
+    kinds = rng.choices(list(Kind), [_WEIGHTS.get(kind, 1.0) for kind in Kind], k=rng.randint(2, 5))
+    at, faults = rng.uniform(0.0, 0.45), []
+    for _ in range(rng.choice((1, 2, 3, 4, 4, 6, 8))):
+        point = rng.choice((*Point, Point.TRANSFER, Point.HEALED, Point.CONNECTING)) if rng.random() < 0.6 else None
+        (longest_s,) = rng.choices(
+            (HEARTBEAT_TIMEOUT_S / 2, 2.5 * HEARTBEAT_TIMEOUT_S, 2 * QUORUM_TIMEOUT_S), (4, 4, 1)
+        )
+        kind = rng.choice(kinds)
+        duration_s = HEARTBEAT_TIMEOUT_S if kind in (Kind.LOST_REPLY, Kind.LATE_SWAP) else rng.uniform(0.0, longest_s)
+        faults.append(Fault(kind, at, point, duration_s))
+        at += rng.expovariate(1 / rng.choice((0.01, 0.1, 0.4)))
+    return tuple(faults)

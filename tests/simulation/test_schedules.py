@@ -1,0 +1,54 @@
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from simulation.__main__ import main
+from simulation.scenario import Kind, Point
+from simulation.world import simulate
+
+SCHEDULES = 2500
+
+
+def test_the_promises_hold_under_every_kind_of_fault():
+    counts, sizes, violations = Counter(), set(), {}
+    for seed in range(SCHEDULES):
+        outcome = simulate(seed)
+        counts += outcome.counts
+        sizes.add(outcome.size)
+        if outcome.violation:
+            violations[seed] = outcome.violation
+    assert not violations, "see `python -m simulation --trace SEED`"
+    assert all(counts[kind.value] for kind in Kind)
+    assert all(counts[f"struck {point.value}"] for point in Point)
+    assert (min(sizes), max(sizes)) == (2, 64)
+
+
+def test_a_seed_replays_alike_in_another_process():
+    command = [sys.executable, "-m", "simulation", "--trace", "7"]
+    root, environment = Path(__file__).parents[2], {**os.environ, "PYTHONHASHSEED": "1"}
+    there = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, check=True)
+    assert there.stdout.splitlines() == simulate(7, tracing=True).trace
+    assert "FAULT" in there.stdout
+
+
+def test_tracing_changes_nothing():
+    assert all(simulate(seed).counts == simulate(seed, tracing=True).counts for seed in range(20))
+
+
+def test_the_command_names_failing_seeds(monkeypatch, capsys):
+    assert main(["--seeds", "0:3"]) == 0
+    assert "failing seeds: none" in capsys.readouterr().out
+    monkeypatch.setattr("lightning_ft.quorum.chair.Chair.decide", lambda *_: None)
+    assert main(["--seeds", "3:4"]) == 1
+    assert "seed 3: progress" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("seeds", ["5", "3:3", "a:b", "-1:4"])
+def test_the_command_refuses_what_is_not_a_range(seeds, capsys):
+    with pytest.raises(SystemExit):
+        main([f"--seeds={seeds}"])
+    assert "expected A:B" in capsys.readouterr().err
