@@ -61,6 +61,12 @@ class Client:
         self._store = store
         self._computer = computer
         self._passes = passes
+        self._last_heard = kernel.now
+        self._longest_silence_s = 0.0
+
+    @property
+    def longest_silence_s(self) -> float:
+        return max(self._longest_silence_s, self._kernel.now - self._last_heard)
 
     def read(self, keys: Sequence[str]) -> list[bytes | None]:
         self._connect()
@@ -95,6 +101,7 @@ class Client:
             self._network.after_next_repair(land)  # It may be in a socket's buffer.
             raise
         stored = store.swap(key, expected, value)
+        self._longest_silence_s, self._last_heard = self.longest_silence_s, self._kernel.now
         if decides:
             self._passes(Point.AFTER_DECISION)
         return stored

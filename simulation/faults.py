@@ -123,8 +123,12 @@ class Faults:
                 other = self._rng.choice(others)
                 self._cut(*self._rng.sample([[own], [other]], 2), fault.duration_s)
             case Kind.CUT_FROM_COORDINATOR if own is not store.computer:
-                side = [own] if self._rng.random() < 0.5 else [c for c in world.computers if c is not store.computer]
+                share = self._rng.choice((0.0, 0.5, 1.0))
+                side = [own, *(c for c in others if c is not store.computer and self._rng.random() < share)]
                 self._cut(side, [store.computer], fault.duration_s)
+            case Kind.ISOLATION if peers := [computer for computer in world.computers if computer is not own]:
+                self._cut([own], peers, fault.duration_s)
+                self._cut(peers, [own], fault.duration_s)
             case Kind.PARTITION if others:
                 self._rng.shuffle(others)
                 split = self._rng.randrange(len(others))
@@ -158,4 +162,5 @@ class Faults:
 
         for process in processes:
             process.pauses += 1
+            process.paused_since = self._kernel.now if process.pauses == 1 else process.paused_since
         self._kernel.later(duration_s, resume)

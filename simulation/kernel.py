@@ -17,6 +17,7 @@ class Process:
         self.name = name
         self.alive = True
         self.pauses = 0
+        self.paused_since = 0.0
         self.threads: list[Thread] = []
 
     @property

@@ -41,6 +41,9 @@ class _History:
         """The latest state."""
         self.saved_steps: dict[Files, int] = {}
         self.global_zeros = 0
+        self.stored_in: object = None
+        self.may_go_on = False
+        """Beside its successor, because an assumption of the protocol has failed."""
 
 
 class Oracle:
@@ -61,6 +64,7 @@ class Oracle:
         self.suffered: list[Fault] = []
         self._last_state: State | None = None
         self.is_finished = False
+        self.fewest_seats = 0
 
     @property
     def is_whole(self) -> bool:
@@ -84,7 +88,7 @@ class Oracle:
         history = self._histories.setdefault((state.lineage, state.generation), _History(name))
         if history.decided is None and (before := self._histories.get((state.lineage, state.generation - 1))):
             history.saved_steps = dict(before.saved_steps)
-        history.decided = state
+        history.decided, history.stored_in = state, self._world.store.values
         if view := state.current_view:
             self._history_of_view[view] = history
 
@@ -96,6 +100,7 @@ class Oracle:
             self._fail(f"one history: two views have the number {view.number}: {other} and {view}")
         if history.view is None or history.view.number < view.number:
             history.view = view
+            self.fewest_seats = min(self.fewest_seats, len(view.seats))
 
     # Promises 1 and 3
 
@@ -122,7 +127,7 @@ class Oracle:
             self._committed.add(model)
             if batches != [(shard, before.step) for shard in range(self._world.scenario.size)]:
                 self._fail(f"every batch once: step {model.step} has the (shard, batch) pairs {batches}")
-            if history is not self._current and not self._may_fork():
+            if history is not self._current and not (history.may_go_on or self.is_finished):
                 self._fail(f"one history: {history.name} trains on, after another has been founded")
         if history.models.get(before.step) != before or history.models[model.step] != model:
             self._fail(f"one history: {replica.name} commits {model}, and another {history.models[model.step]}")
@@ -143,7 +148,7 @@ class Oracle:
         if history is None or history is not self._current or self._members(history) != [replica]:
             return
         excused = replica.site.is_over or replica.is_stalled or now - self._last_death < 2 * HEARTBEAT_TIMEOUT_S
-        if not (excused or self._has_outwaited_quorum_timeout() or self._holders[replica].step == min(history.models)):
+        if not (excused or self._may_be_given_up(replica) or self._holders[replica].step == min(history.models)):
             self._fail(f"no step lost: {replica.name} is dismissed, though it is the last to hold the state")
 
     def _begin(self, history: _History, founder: Replica, model: Model) -> None:
@@ -153,9 +158,13 @@ class Oracle:
             self._fail(f"one history: {history.name} starts from {model}, which nobody has committed")
         if self.is_finished:
             return
-        ahead = [r.name for r in self._members(before) if self._holders[r].step > model.step] if before else []
-        if ahead and not self._may_fork() and not (before and before.decided and before.decided.ending):
-            self._fail(f"no step lost: {history.name} starts from step {model.step}, while {ahead} hold later ones")
+        if before and (members := self._members(before)):
+            has_ended = before.decided is not None and before.decided.ending is not None
+            is_excused = has_ended or all(map(self._may_be_given_up, members))
+            before.may_go_on = is_excused or self._may_be_unheard_of(before, members)
+            self.seen["runs given up or unheard of while alive"] += before.may_go_on and not has_ended
+            if not before.may_go_on and (ahead := [r.name for r in members if self._holders[r].step > model.step]):
+                self._fail(f"no step lost: {history.name} starts from step {model.step}, while {ahead} hold later ones")
         if (saved := history.saved_steps.get(founder.site.disk.files, 0)) > model.step:
             self._fail(f"no step lost: {history.name} starts from step {model.step}, with a snapshot of {saved}")
 
@@ -173,22 +182,19 @@ class Oracle:
             and hosts[replica.seat.slot // block] == replica.site.host
         ]
 
-    def _has_outwaited_quorum_timeout(self) -> bool:
-        """A silent last holder is given up after that."""
-        outages_s = sum(fault.duration_s for fault in self.suffered if fault.kind in OUTAGES)
-        return outages_s >= QUORUM_TIMEOUT_S / self._world.scenario.skew - HEARTBEAT_TIMEOUT_S
+    def _may_be_given_up(self, replica: Replica) -> bool:
+        """The protocol assumes that a last holder which is silent for quorum_timeout is lost."""
+        frozen_s = self._world.kernel.now - replica.paused_since if replica.pauses else 0.0
+        silent_s = max(frozen_s, replica.site.coordinator.longest_silence_s)
+        return silent_s >= QUORUM_TIMEOUT_S / self._world.scenario.skew - HEARTBEAT_TIMEOUT_S / 5
 
-    def _may_fork(self) -> bool:
-        """Whether one of the protocol's stated assumptions may have failed."""
-        scenario, kinds = self._world.scenario, {fault.kind for fault in self.suffered}
-        spare_quorum = (scenario.settings.initial_replicas or scenario.size) < scenario.size or (
-            scenario.spares >= scenario.machines
-        )
-        was_emptied = Kind.EMPTY_COORDINATOR in kinds or scenario.embedded
-        was_cut_off = bool(kinds & OUTAGES)
-        return (
-            self.is_finished or self._has_outwaited_quorum_timeout() or (spare_quorum and was_emptied and was_cut_off)
-        )
+    def _may_be_unheard_of(self, history: _History, members: list[Replica]) -> bool:
+        """It also assumes that an emptied coordinator hears from a member before others fill a roll call."""
+        scenario = self._world.scenario
+        was_emptied = history.stored_in is not self._world.store.values
+        needs_all = scenario.settings.initial_replicas in (None, scenario.size) and scenario.spares < scenario.machines
+        silent_s = min(replica.site.coordinator.longest_silence_s for replica in members)
+        return was_emptied and not needs_all and (scenario.spares > 0 or silent_s >= HEARTBEAT_TIMEOUT_S / 2)
 
     # Promise 6
 
@@ -217,6 +223,11 @@ class Oracle:
         saved = max(disk.files.newest_step for disk in self._world.disks)
         if self._world.scenario.snapshot_every and saved < model.step:
             self._fail(f"snapshots: the run {verb} at step {model.step}, and the newest is of step {saved}")
+
+    def evaluates(self, replica: Replica, shards: list[int]) -> None:
+        self.seen["evaluations on a replica"] += 1
+        if shards != list(range(self._world.scenario.size)):
+            self._fail(f"every batch once: the evaluation on {replica.name} has the shards {shards}")
 
     # The end
 

@@ -15,7 +15,8 @@ _RECOVERY_S = 3.5 * HEARTBEAT_TIMEOUT_S
 _GLITCHES = {Kind.PARTIAL_COLLECTIVE, Kind.DELAYS, Kind.EMPTY_COORDINATOR}
 _KILLS = {Kind.KILL_REPLICA, Kind.KILL_HOLDERS, Kind.KILL_ALL_REPLICAS}
 _COSTS_A_REPLICA = {Kind.KILL_REPLICA, Kind.CRASH_REPLICA, Kind.PAUSE_REPLICA, Kind.SIGTERM_REPLICA}
-_COSTS_A_MACHINE = {Kind.KILL_SUPERVISOR, Kind.POWER_OFF, Kind.PAUSE_MACHINE, Kind.SIGTERM_SUPERVISOR, Kind.ONE_WAY_CUT}
+_COSTS_A_MACHINE = {Kind.KILL_SUPERVISOR, Kind.POWER_OFF, Kind.PAUSE_MACHINE, Kind.SIGTERM_SUPERVISOR}
+_COSTS_A_MACHINE |= {Kind.ONE_WAY_CUT, Kind.ISOLATION}
 _COSTS_NOTHING = {Kind.FREEZE_COORDINATOR, Kind.EMPTY_COORDINATOR, Kind.CUT_FROM_COORDINATOR, Kind.PARTIAL_COLLECTIVE}
 
 
@@ -29,21 +30,26 @@ class Progress:
         world, kernel, oracle = self._world, self._world.kernel, self._world.oracle
         was_calm = kernel.now >= self._calm_from
         self._calm_from = max(self._calm_from, kernel.now + 2 * fault.duration_s + HEARTBEAT_TIMEOUT_S)
-        if not (was_calm and oracle.is_whole and self._can_absorb(fault)):
+        cost, size = self._cost_of(fault), world.scenario.size
+        if not (was_calm and oracle.is_whole) or cost is None or size - cost < world.scenario.settings.min_replicas:
             return
-        faults, steps = len(oracle.suffered) + 1, oracle.seen["steps"]
-        limit_s = _RECOVERY_S + world.scenario.size * world.scenario.step_s / 2
+        faults, steps, oracle.fewest_seats = len(oracle.suffered) + 1, oracle.seen["steps"], size
+        limit_s = _RECOVERY_S + size * world.scenario.step_s / 2
 
         def check() -> None:
-            if len(oracle.suffered) == faults and oracle.seen["steps"] < steps + 2 and not oracle.has_trained:
+            if len(oracle.suffered) != faults:
+                return
+            if oracle.seen["steps"] < steps + 2 and not oracle.has_trained:
                 kernel.fail(f"progress: training has not resumed {limit_s:g} s after one fault, {fault.kind.value}")
+            if oracle.fewest_seats < size - cost and not oracle.has_trained:
+                kernel.fail(f"progress: one fault, {fault.kind.value}, has left {oracle.fewest_seats} of {size}")
 
         kernel.later(limit_s, check)
 
     def exits(self, site: "Site", how: str) -> None:
         world, oracle = self._world, self._world.oracle
         oracle.seen[f"supervisors that ended as {how}"] += 1
-        if how in ("stopped", "failed") and not oracle.is_finished and self._should_have_survived():
+        if how in ("stopped", "failed") and (site.call or not oracle.is_finished) and self._should_have_survived():
             world.kernel.fail(f"progress: {site.name} has {how}, though no fault called for that")
         if how == "too late" and not oracle.has_trained:
             world.kernel.fail(f"progress: {site.name} takes the run for finished")
@@ -53,16 +59,13 @@ class Progress:
         what = f"{running} have not ended" if self._world.oracle.is_finished else "the run has not finished"
         self._world.kernel.fail(f"progress: {what}, {PATIENCE_S:g} s after the last fault")
 
-    def _can_absorb(self, fault: Fault) -> bool:
-        scenario, store = self._world.scenario, self._world.store
-        to_spare = scenario.size - scenario.settings.min_replicas
-        if store.mishaps or self._world.fabric.partial_collectives:
-            return False
-        if fault.kind in _COSTS_A_REPLICA:
-            return to_spare >= 1
+    def _cost_of(self, fault: Fault) -> int | None:
+        """How many replicas it may take from a healthy run. None: anything may happen."""
+        if self._world.store.mishaps or self._world.fabric.partial_collectives:
+            return None
         if fault.kind in _COSTS_A_MACHINE:
-            return to_spare >= scenario.block and not scenario.embedded
-        return fault.kind in _COSTS_NOTHING
+            return None if self._world.scenario.embedded else self._world.scenario.block
+        return 1 if fault.kind in _COSTS_A_REPLICA else 0 if fault.kind in _COSTS_NOTHING else None
 
     def _should_have_survived(self) -> bool:
         scenario, suffered = self._world.scenario, self._world.oracle.suffered

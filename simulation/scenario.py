@@ -47,6 +47,7 @@ class Kind(Enum):
     DELAYS = "slow network"
     ONE_WAY_CUT = "one-way cut"
     CUT_FROM_COORDINATOR = "cut from the coordinator"
+    ISOLATION = "machine cut from its peers"
     PARTITION = "partition"
     PARTIAL_COLLECTIVE = "collective completes on some"
     LOST_REPLY = "compare-and-set loses its reply"
@@ -57,7 +58,7 @@ class Kind(Enum):
 
 OUTAGES = {
     *(Kind.PAUSE_REPLICA, Kind.PAUSE_SUPERVISOR, Kind.PAUSE_MACHINE, Kind.FREEZE_COORDINATOR),
-    *(Kind.ONE_WAY_CUT, Kind.CUT_FROM_COORDINATOR, Kind.PARTITION, Kind.LOST_REPLY, Kind.LATE_SWAP),
+    *(Kind.ONE_WAY_CUT, Kind.CUT_FROM_COORDINATOR, Kind.ISOLATION, Kind.PARTITION, Kind.LOST_REPLY, Kind.LATE_SWAP),
 }
 """The faults that make a live process silent for a while."""
 
@@ -91,6 +92,8 @@ class Scenario:
     """The chance that a process loses its turn at a `Point`."""
     step_s: float
     train_until: float
+    evaluates: bool
+    """Whether the program makes a second call after `fit`."""
     faults: tuple[Fault, ...]
 
     @property
@@ -99,6 +102,13 @@ class Scenario:
 
 
 _WEIGHTS = {Kind.KILL_REPLICA: 3.0, Kind.EMPTY_COORDINATOR: 2.5, Kind.POWER_OFF_ALL: 0.4, Kind.STOP_SIGNAL: 0.3}
+_THEMES = (
+    (Kind.EMPTY_COORDINATOR, Kind.CUT_FROM_COORDINATOR, Kind.PAUSE_MACHINE, Kind.POWER_OFF),
+    (Kind.EMPTY_COORDINATOR, Kind.PARTITION, Kind.KILL_ALL_REPLICAS, Kind.PAUSE_SUPERVISOR),
+    (Kind.PAUSE_SUPERVISOR, Kind.LATE_SWAP, Kind.KILL_REPLICA),
+    (Kind.PARTIAL_COLLECTIVE, Kind.KILL_REPLICA, Kind.KILL_HOLDERS),
+)
+"""Kinds that are dangerous together."""
 _SMALL = ((1, 2), (1, 4), (2, 1), (2, 1), (2, 2), (3, 1), (3, 1))
 _MEDIUM = ((1, 8), (2, 4), (3, 2), (4, 1), (4, 2), (5, 1))
 _LARGE = ((1, 16), (4, 4), (8, 1), (8, 2), (4, 8), (13, 1))
@@ -110,7 +120,7 @@ def draw(rng: Random) -> Scenario:
     machines, block = rng.choice(shapes)
     size = machines * block
     least = rng.choice((1, 1, 1, 2, rng.randint(1, size)))
-    faults = _draw_faults(rng)
+    faults, evaluates = _draw_faults(rng), rng.random() < 0.15
     return Scenario(
         block=block,
         machines=machines,
@@ -139,7 +149,8 @@ def draw(rng: Random) -> Scenario:
         timer_slack_s=rng.choice((0.05,) * 18 + (0.02, 0.005)),
         jitter=rng.choice((0.0, 0.02, 0.02, 0.2)),
         step_s=rng.choice((0.05, 0.1, 0.15)),
-        train_until=faults[-1].at + rng.uniform(-0.1, 1.4),
+        train_until=rng.choice(faults).at if evaluates else faults[-1].at + rng.uniform(-0.1, 1.4),
+        evaluates=evaluates,
         faults=faults,
     )
 
@@ -147,6 +158,7 @@ def draw(rng: Random) -> Scenario:
 def _draw_faults(rng: Random) -> tuple[Fault, ...]:
     # A few kinds in each schedule meet more often than all kinds in all of them would.
     kinds = rng.choices(list(Kind), [_WEIGHTS.get(kind, 1.0) for kind in Kind], k=rng.randint(2, 5))
+    kinds = list(rng.choice(_THEMES)) if rng.random() < 0.3 else kinds
     at, faults = rng.uniform(0.0, 0.45), []
     for _ in range(rng.choice((1, 2, 3, 4, 4, 6, 8))):
         point = rng.choice((*Point, Point.TRANSFER, Point.HEALED, Point.CONNECTING)) if rng.random() < 0.6 else None

@@ -1,4 +1,4 @@
-"""One run of the user's program on one computer: a supervisor's process, and the `Site` that it is given."""
+"""One call of `fit` or `test` on one computer: a supervisor's process, and the `Site` that it is given."""
 
 import signal
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_ft.errors import FaultToleranceError
 from lightning_ft.launch.entry import Briefing, Restart
-from lightning_ft.launch.supervisor import Assignment, Supervisor
+from lightning_ft.launch.supervisor import Assignment, Finish, Supervisor
 from lightning_ft.quorum.delegate import CallIsOver
 from lightning_ft.quorum.reach import Answer
 from lightning_ft.quorum.records import Host, Start, Terms
@@ -22,8 +22,10 @@ if TYPE_CHECKING:
 
 
 class Site(Process):
-    def __init__(self, world: "World", node: int, name: str) -> None:
+    def __init__(self, world: "World", node: int, name: str, after: Finish | None = None) -> None:
+        """`after`: how `fit` has ended, if this is the evaluation that follows it."""
         super().__init__(name)
+        self.call = int(after is not None)
         self.world = world
         self.node = node
         self.computer, self.disk = world.computers[node], world.disks[node]
@@ -39,11 +41,12 @@ class Site(Process):
         self._answers: dict[str, tuple[Answer | None, float]] = {}
         scenario, newest = world.scenario, self.disk.latest()
         self.ckpt_path = newest and newest.name
+        needed = scenario.settings.initial_replicas or scenario.size
         assignment = Assignment(
-            Terms(scenario.size, scenario.block, 0, True, scenario.snapshot_every is not None),
-            node,
-            needed=scenario.settings.initial_replicas or scenario.size,
-            checkpoint=(newest.step, newest.generation) if newest else (-1, 0),
+            Terms(scenario.size, scenario.block, self.call, not after, bool(after or scenario.snapshot_every)),
+            after.block if after else node,
+            needed=min(needed, after.machines * scenario.block) if after else needed,
+            checkpoint=(0, 0) if after else (newest.step, newest.generation) if newest else (-1, 0),
             hosts_coordinator=scenario.embedded and node == 0,
         )
         itself: Any = self
@@ -58,8 +61,11 @@ class Site(Process):
             self._kernel.note(f"raises {error!r}")
             self.world.exits(self, "stopped" if type(error) is SystemExit else "failed")
         else:
-            self.world.oracle.finishes(self, finish)
+            if not self.call:
+                self.world.oracle.finishes(self, finish)
             self.world.exits(self, "completed")
+            if self.world.scenario.evaluates and not self.call:
+                self.world.start(Site(self.world, self.node, f"{self.name}e", finish), self._kernel.rng.random() * 0.2)
 
     def end(self) -> None:
         self.alive = False

@@ -72,19 +72,7 @@ class Training:
     def _run(self) -> None:
         member, stopped = self._member, False
         try:
-            if member.healed:
-                self._found()
-            else:
-                self._world.fetch_notes(self._briefing.notes, self._site)
-                self._admit()
-            self._has_started, self._replica.vitals.step = True, self._model.step
-            start = Start(self._model.step, RUN if self._every else None, self._saving.generation)
-            self._replica.link.send(Started(start, _NOTES))
-            while not self._model.is_final:
-                self._cross_boundary()
-                self._step()
-            if self._every:
-                self._snapshot(wait=True)
+            (self._evaluate if self._site.call else self._fit)()
             member.gather("the end of the run", lambda: None)
         except _JoinedAtTheEnd:
             pass
@@ -106,6 +94,34 @@ class Training:
             member.linger(stopped=stopped, result=self._model.to_bytes, heal=lambda: self._hand_over(over=True))
         except Abandoned:
             raise UnrelatedFailure("abandoned") from None
+
+    def _fit(self) -> None:
+        if self._member.healed:
+            self._found()
+        else:
+            self._world.fetch_notes(self._briefing.notes, self._site)
+            self._admit()
+        self._has_started, self._replica.vitals.step = True, self._model.step
+        start = Start(self._model.step, RUN if self._every else None, self._saving.generation)
+        self._replica.link.send(Started(start, _NOTES))
+        while not self._model.is_final:
+            self._cross_boundary()
+            self._step()
+        if self._every:
+            self._snapshot(wait=True)
+
+    def _evaluate(self) -> None:
+        member = self._member
+
+        def own_shards() -> list[int]:
+            self._world.faults.passes(Point.COMPUTING)
+            self._world.kernel.sleep(self._world.scenario.step_s)
+            return member.view.shards_of(member.seat.slot)
+
+        member.gather("the pre-barrier", lambda: None)
+        self._replica.link.send(Started(Start(0), _NOTES))
+        shares = member.gather("the evaluation", own_shards).values()
+        self._world.oracle.evaluates(self._replica, sorted(shard for share in shares for shard in share))
 
     def _found(self) -> None:
         member, restart, disk = self._member, self._briefing.restart, self._site.disk

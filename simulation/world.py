@@ -102,9 +102,10 @@ class World:
         self.progress.exits(site, how)
         site.end()
         self._is_finished |= how in ("completed", "too late")
-        self.kernel.later(
-            0.0 if self._is_finished else self.kernel.rng.random() * 0.3, partial(self._launch, site.node)
-        )
+        if self._is_finished:
+            self.kernel.later(0.0, lambda: None)  # The kernel then looks whether all is over.
+        else:
+            self.kernel.later(self.kernel.rng.random() * 0.3, partial(self._launch, site.node))
 
     def fetch_notes(self, notes: bytes | Endpoint | None, site: Site) -> None:
         if isinstance(notes, tuple):
@@ -113,17 +114,19 @@ class World:
                 self.kernel.sleep(self.scenario.settings.heartbeat_timeout * library.alive)
                 raise UnrelatedFailure("the founders' notes could not be fetched")
 
-    def _launch(self, node: int) -> None:
-        self.computers[node].powered = True
-        if self._is_finished:
-            return
-        self._launches[node] += 1
-        site = Site(self, node, f"m{node}-{self._launches[node]}")
+    def start(self, site: Site, delay_s: float = 0.0) -> None:
         self.sites.append(site)
         self.kernel.note(f"{site.name} is launched, with {site.ckpt_path}")
-        if self.scenario.embedded and node == 0:
+        if self.scenario.embedded and site.node == 0:
             self.store.start(site)
-        self.kernel.spawn(site, site.main)
+        self.kernel.spawn(site, site.main, delay_s)
+
+    def _launch(self, node: int) -> None:
+        self.computers[node].powered = True
+        # After the end of training, a machine comes back only while there is an evaluation to disturb.
+        if not self._is_finished or (self._launches[node] < 3 and any(s.alive and s.call for s in self.sites)):
+            self._launches[node] += 1
+            self.start(Site(self, node, f"m{node}-{self._launches[node]}"))
 
     def _on_state(self, sealed: bytes) -> None:
         self.oracle.decides(self.sealer.open(STATE_KEY, sealed, State))

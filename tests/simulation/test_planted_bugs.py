@@ -16,16 +16,16 @@ from simulation.world import simulate
 MOST_SEEDS = 400
 
 
-def three_machines(seed, faults):
+def scenario_with(seed, machines, faults):
     scenario = draw(Random(seed))
     settings = dataclasses.replace(scenario.settings, min_replicas=1, initial_replicas=None, max_respawns=10)
-    shape = {"machines": 3, "block": 1, "spares": 0, "embedded": False, "snapshot_every": 3}
+    shape = {"machines": machines, "block": 1, "spares": 0, "embedded": False, "snapshot_every": 3, "evaluates": False}
     return dataclasses.replace(scenario, **shape, settings=settings, train_until=2.5, faults=tuple(faults))
 
 
-def assert_caught(monkeypatch, promise, *faults):
+def assert_caught(monkeypatch, promise, *faults, machines=3):
     for seed in range(MOST_SEEDS):
-        scenario = three_machines(seed, faults)
+        scenario = scenario_with(seed, machines, faults)
         if (simulate(seed, scenario=scenario).violation or "").startswith(promise):
             monkeypatch.undo()
             assert simulate(seed, scenario=scenario).violation is None
@@ -79,10 +79,10 @@ def test_silence_taken_for_death_after_the_coordinator_restarts(monkeypatch):
     monkeypatch.setattr(succession, "adopt", adopt_at_once)
     faults = (
         Fault(Kind.PAUSE_MACHINE, 0.4, None, 0.75),
-        Fault(Kind.PARTITION, 1.1, None, 0.2),
+        Fault(Kind.CUT_FROM_COORDINATOR, 1.1, None, 1.5),
         Fault(Kind.EMPTY_COORDINATOR, 1.1, None, 0.0),
     )
-    assert_caught(monkeypatch, "one history", *faults)
+    assert_caught(monkeypatch, "one history", *faults, machines=2)
 
 
 def test_an_unverified_joiner_as_donor(monkeypatch):
