@@ -42,6 +42,7 @@ class _History:
         self.saved_steps: dict[Files, int] = {}
         self.global_zeros = 0
         self.stored_in: object = None
+        self.has_gone_back = False
         self.may_go_on = False
         """Beside its successor, because an assumption of the protocol has failed."""
 
@@ -88,9 +89,18 @@ class Oracle:
         history = self._histories.setdefault((state.lineage, state.generation), _History(name))
         if history.decided is None and (before := self._histories.get((state.lineage, state.generation - 1))):
             history.saved_steps = dict(before.saved_steps)
+        if state.current_view and history.view and state.current_view.number < history.view.number:
+            self._go_back(history, state.current_view)
         history.decided, history.stored_in = state, self._world.store.values
         if view := state.current_view:
             self._history_of_view[view] = history
+
+    def _go_back(self, history: _History, view: View) -> None:
+        """An emptied coordinator has adopted an old view. That is right only if all who went on from it are dead."""
+        self.seen["old views adopted"] += 1
+        if ahead := [r.name for r in self._members(history) if r.view and r.view.number > view.number]:
+            self._fail(f"one history: view {view.number} is adopted, while {ahead} are in a later one")
+        history.view, history.views, history.has_gone_back = view, {view.number: view}, True
 
     def enters(self, replica: Replica, view: View) -> None:
         history = self._history_of[replica] = self._history_of_view[view]
@@ -120,6 +130,10 @@ class Oracle:
 
     def commits(self, replica: Replica, before: Model, model: Model, batches: list[tuple[int, int]]) -> None:
         history = self._history_of[replica]
+        if history.has_gone_back and history.models.get(model.step, model) != model:
+            history.has_gone_back = False
+            history.models = {step: old for step, old in history.models.items() if step < model.step}
+            self._expect_no_later_snapshot(history, replica, model)
         if model.step not in history.models:
             self._world.kernel.note(f"is the first to commit step {model.step}")
             self.seen["steps"] += 1
@@ -165,7 +179,10 @@ class Oracle:
             self.seen["runs given up or unheard of while alive"] += before.may_go_on and not has_ended
             if not before.may_go_on and (ahead := [r.name for r in members if self._holders[r].step > model.step]):
                 self._fail(f"no step lost: {history.name} starts from step {model.step}, while {ahead} hold later ones")
-        if (saved := history.saved_steps.get(founder.site.disk.files, 0)) > model.step:
+        self._expect_no_later_snapshot(history, founder, model)
+
+    def _expect_no_later_snapshot(self, history: _History, replica: Replica, model: Model) -> None:
+        if (saved := history.saved_steps.get(replica.site.disk.files, 0)) > model.step:
             self._fail(f"no step lost: {history.name} starts from step {model.step}, with a snapshot of {saved}")
 
     def _members(self, history: _History) -> list[Replica]:

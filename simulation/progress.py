@@ -33,11 +33,11 @@ class Progress:
         cost, size = self._cost_of(fault), world.scenario.size
         if not (was_calm and oracle.is_whole) or cost is None or size - cost < world.scenario.settings.min_replicas:
             return
-        faults, steps, oracle.fewest_seats = len(oracle.suffered) + 1, oracle.seen["steps"], size
+        earlier, steps, oracle.fewest_seats = len(oracle.suffered), oracle.seen["steps"], size
         limit_s = _RECOVERY_S + size * world.scenario.step_s / 2
 
         def check() -> None:
-            if len(oracle.suffered) != faults:
+            if oracle.suffered[earlier:] != [fault]:
                 return
             if oracle.seen["steps"] < steps + 2 and not oracle.has_trained:
                 kernel.fail(f"progress: training has not resumed {limit_s:g} s after one fault, {fault.kind.value}")

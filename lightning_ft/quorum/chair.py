@@ -256,8 +256,8 @@ class Chair:
         step, first, settings = self._step(state), state.first_start, self._settings
         has_source = self._terms.can_restart or first is None or first.step == step
         replaceable = any(s.alive or s.replaceable for machine in remaining for s in machine.standings)
-        fruitless = 0 if step > state.furthest_step else state.fruitless_generations + 1
-        furthest = max(step, state.furthest_step)
+        successor = succession.next_generation(state, step)
+        fruitless, furthest = successor.fruitless_generations, successor.furthest_step
         ending = (
             ledger.common_failure(self._failures(state), step, can_restart=has_source and replaceable) or state.stop
         )
@@ -273,19 +273,4 @@ class Chair:
                 f"got past step {furthest}. {_SEE_EVENTS}; SIGKILL often means that the machine ran out of memory."
             )
             ending = Ending("failed", message, "ReplicaFailed", resumable=True)
-        if ending:
-            return replace(state, ending=ending)
-        return replace(
-            state,
-            generation=state.generation + 1,
-            needed=1,
-            start=None,
-            notes_at=None,
-            interrupted=False,
-            joiners_waiting=False,
-            latecomers=(),
-            keepers=(),
-            lost_at_step=step,
-            furthest_step=furthest,
-            fruitless_generations=fruitless,
-        )
+        return replace(state, ending=ending) if ending else successor

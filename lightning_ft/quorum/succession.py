@@ -1,4 +1,4 @@
-"""What a coordinator that is empty, or holds a run that is over, gets next. Pure functions."""
+"""What follows when the coordinator is empty, the run is over, or no replica is left. Pure functions."""
 
 from collections.abc import Mapping
 
@@ -37,7 +37,31 @@ def adopt(memory: State, machines: Mapping[int, Machine]) -> State | None:
     is_latest = ids == [host.id for host in memory.hosts.values()] and any(m and m.holds for m in members)
     if not is_latest and not all(has_spoken(machines.get(block)) for block in memory.terms.blocks):
         return None
-    return replace(memory, version=memory.version + _UNSEEN_VERSIONS, next_view=memory.next_view + _UNSEEN_VIEWS)
+    state = replace(memory, version=memory.version + _UNSEEN_VERSIONS, next_view=memory.next_view + _UNSEEN_VIEWS)
+    held_step = max((m.step for m in members if m and m.holds), default=None)
+    saved_step = max((m.checkpoint[0] for m in machines.values() if m.memory is None), default=0)
+    if not is_latest and held_step is not None and held_step < saved_step:
+        # These holders had been dropped without learning of it, and those who trained on have died since.
+        return next_generation(state, saved_step)
+    return state
+
+
+def next_generation(state: State, lost_at_step: int) -> State:
+    """It opens with a roll call, whose founders start from the newest snapshot."""
+    return replace(
+        state,
+        generation=state.generation + 1,
+        needed=1,
+        start=None,
+        notes_at=None,
+        interrupted=False,
+        joiners_waiting=False,
+        latecomers=(),
+        keepers=(),
+        lost_at_step=lost_at_step,
+        furthest_step=max(lost_at_step, state.furthest_step),
+        fruitless_generations=0 if lost_at_step > state.furthest_step else state.fruitless_generations + 1,
+    )
 
 
 def is_over(state: State, live: Mapping[int, Machine]) -> bool:
