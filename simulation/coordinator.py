@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from lightning_ft.quorum.board import STATE
 from lightning_ft.quorum.coordinators.interface import CoordinatorUnavailable
 from lightning_ft.quorum.sealing import R, Sealer
 from simulation.kernel import Kernel, Process
 from simulation.network import Computer, Network
 from simulation.scenario import HEARTBEAT_TIMEOUT_S, Kind, Point
 
-STATE_KEY = "state"
 _TIMEOUT_S = HEARTBEAT_TIMEOUT_S / 2
 
 
@@ -47,7 +47,7 @@ class Store:
                 self.values.pop(key, None)
             else:
                 self.values[key] = value
-                if key == STATE_KEY:
+                if key == STATE:
                     self._on_state(value)
         return self.values.get(key)
 
@@ -82,7 +82,7 @@ class Client:
         return [values.get(key) for key in keys[:split]] + late
 
     def swap(self, key: str, expected: bytes | None, value: bytes | None) -> bytes | None:
-        store, decides = self._store, key == STATE_KEY
+        store, decides = self._store, key == STATE
         self._passes(Point.BEFORE_DECISION if decides else Point.BEFORE_SWAP)
         values = store.values
 

@@ -24,6 +24,7 @@ class Progress:
     def __init__(self, world: "World") -> None:
         self._world = world
         self._calm_from = 0.0
+        self._has_lost_the_first_machine = False
 
     def before_fault(self, fault: Fault) -> None:
         """A whole and healthy run has to go on well before the fault is over."""
@@ -49,6 +50,7 @@ class Progress:
     def exits(self, site: "Site", how: str) -> None:
         world, oracle = self._world, self._world.oracle
         oracle.seen[f"supervisors that ended as {how}"] += 1
+        self._has_lost_the_first_machine |= site.node == 0 and how == "too late"
         if how in ("stopped", "failed") and (site.call or not oracle.is_finished) and self._should_have_survived():
             world.kernel.fail(f"progress: {site.name} has {how}, though no fault called for that")
         if how == "too late" and not oracle.has_trained:
@@ -69,6 +71,8 @@ class Progress:
 
     def _should_have_survived(self) -> bool:
         scenario, suffered = self._world.scenario, self._world.oracle.suffered
+        if scenario.embedded and self._has_lost_the_first_machine:
+            return False
         harmless = _GLITCHES | OUTAGES
         if scenario.snapshot_every and scenario.settings.max_respawns > len(scenario.faults):
             harmless |= _KILLS

@@ -140,6 +140,7 @@ def draw(rng: Random) -> Scenario:
             fast_rendezvous=True,
             stop_signal=None,
             start_method="fork",
+            process_group_backend="gloo",
         ),
         embedded=rng.random() < (0.15 if machines > 1 else 0.6),
         snapshot_every=rng.choice((None, 1, 2, 3, 3, 5, 5)),

@@ -6,8 +6,9 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from lightning_ft.errors import FaultToleranceError
+from lightning_ft.launch.assignment import Assignment, Finish
 from lightning_ft.launch.entry import Briefing, Restart
-from lightning_ft.launch.supervisor import Assignment, Finish, Supervisor
+from lightning_ft.launch.supervisor import Supervisor
 from lightning_ft.quorum.delegate import CallIsOver
 from lightning_ft.quorum.reach import Answer
 from lightning_ft.quorum.records import Host, Start, Terms

@@ -9,10 +9,11 @@ from functools import partial
 from random import Random
 
 from lightning_ft.launch.entry import UnrelatedFailure
+from lightning_ft.quorum.board import STATE
 from lightning_ft.quorum.coordinators.url import Endpoint
 from lightning_ft.quorum.records import State
 from lightning_ft.quorum.sealing import Sealer
-from simulation.coordinator import STATE_KEY, Store, TicketSealer
+from simulation.coordinator import Store, TicketSealer
 from simulation.disks import Disk, Files
 from simulation.faults import Faults
 from simulation.groups import Fabric
@@ -129,7 +130,7 @@ class World:
             self.start(Site(self, node, f"m{node}-{self._launches[node]}"))
 
     def _on_state(self, sealed: bytes) -> None:
-        self.oracle.decides(self.sealer.open(STATE_KEY, sealed, State))
+        self.oracle.decides(self.sealer.open(STATE, sealed, State))
 
     def _dawdle(self) -> None:
         self.faults.passes(Point.SNAPSHOT)

@@ -9,15 +9,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from lightning_ft.collectives.roll_call import describe_absence, format_ranks
-from lightning_ft.quorum import census, ledger, succession
+from lightning_ft.quorum import census, endings, ledger, succession
 from lightning_ft.quorum.presence import Presence
 from lightning_ft.quorum.records import Ending, Failure, Machine, State, Terms
 from lightning_ft.quorum.rules import Obstacle, Wait, next_view, waiting_joiners
 from lightning_ft.quorum.views import Standing, View
 from lightning_ft.settings import Settings
-
-_SEE_EVENTS = "See the event log, in ft_events, for the causes"
 
 
 class Chair:
@@ -68,9 +65,10 @@ class Chair:
             state = replace(state, start=start, first_start=state.first_start or start)
         if state.stop and not (state.start and self._terms.fitting):
             return replace(state, ending=state.stop)  # No step boundary is coming, and no step can be lost.
-        if state.start is None and (ending := self._missed_start(state, present)):
-            return replace(state, ending=ending)
         view = state.current_view
+        expected = view.slots if view else range(self._terms.size)
+        if state.start is None and (ending := endings.missed_start(expected, present.values(), self._settings)):
+            return replace(state, ending=ending)
         return self._call_the_roll(state, present) if view is None else self._oversee(state, view, present)
 
     def _failures(self, state: State) -> list[Failure]:
@@ -80,27 +78,16 @@ class Chair:
         steps = [machine.step for machine in self._machines.values() if census.follows(machine, state)]
         return max([state.start.step if state.start else max(state.lost_at_step, 0), *steps])
 
-    def _missed_start(self, state: State, present: Mapping[int, Machine]) -> Ending | None:
-        if not any(machine.overdue for machine in present.values()):
-            return None
-        arrived = {slot for machine in present.values() for slot in machine.present}
-        view, settings = state.current_view, self._settings
-        missing = set(view.slots if view else range(self._terms.size)) - arrived
-        if not missing:
-            return None
-        hosts = [machine.host.name for machine in present.values() if machine.present]
-        message = describe_absence(missing, arrived, settings.start_timeout, hosts, settings.start_timeout_name)
-        return Ending("failed", message, "PreBarrierTimeout" if settings.pre_barrier else "QuorumTimeout")
-
     def _call_the_roll(self, state: State, present: Mapping[int, Machine]) -> State:
         # Even with enough replicas, the rest get a moment: they may have newer snapshots, or remember a run.
         waited = self._timed("roll call", state.lineage, state.generation) >= self._settings.heartbeat_timeout
         state = replace(state, vacant=self._vacancies(()))
         reported = sum(standing.report is not None for machine in present.values() for standing in machine.standings)
         catching_up = self._live.keys() - present.keys()
-        standings = census.at_roll_call(
-            state, present, awaits_the_rest=bool(catching_up) or not waited or reported < state.needed
-        )
+        # The deadline is kept by the replicas that wait, so without any, nothing would end the wait.
+        hopeful = not present or any(s.alive or s.replaceable for m in present.values() for s in m.standings)
+        awaits_the_rest = bool(catching_up) or not waited or (reported < state.needed and hopeful)
+        standings = census.at_roll_call(state, present, awaits_the_rest=awaits_the_rest)
         decision = self._next_view(state, standings, 1)
         if isinstance(decision, Wait):
             return self._start_again(state) if decision.obstacle is Obstacle.NO_STATE else state
@@ -207,12 +194,8 @@ class Chair:
         possible = sum(standing.alive or standing.replaceable for standing in standings) >= settings.min_replicas
         if possible and self._timed("too few") < settings.quorum_timeout:
             return replace(state, too_few=True)
-        message = (
-            f"Fewer than min_replicas={settings.min_replicas} are left at step {self._step(state)}: replicas "
-            f"[{format_ranks(wait.slots)}] {'did not come back in time' if possible else 'are not replaced any more'} "
-            f"(max_respawns={settings.max_respawns}, quorum_timeout={settings.quorum_timeout:g} s). {_SEE_EVENTS}."
-        )
-        return replace(state, too_few=True, stop=Ending("failed", message, "QuorumTimeout", resumable=True))
+        stop = endings.too_few(self._step(state), wait.slots, settings, replaceable=possible)
+        return replace(state, too_few=True, stop=stop)
 
     def _conclusion(
         self, state: State, members: Mapping[int, Machine], present: Mapping[int, Machine]
@@ -257,20 +240,11 @@ class Chair:
         has_source = self._terms.can_restart or first is None or first.step == step
         replaceable = any(s.alive or s.replaceable for machine in remaining for s in machine.standings)
         successor = succession.next_generation(state, step)
-        fruitless, furthest = successor.fruitless_generations, successor.furthest_step
         ending = (
             ledger.common_failure(self._failures(state), step, can_restart=has_source and replaceable) or state.stop
         )
         if ending is None and not has_source:
-            message = (
-                f"Every replica was lost at step {step}, and the run has no Snapshot callback to resume from. "
-                f"Add one. {_SEE_EVENTS}."
-            )
-            ending = Ending("failed", message, "ReplicaFailed")
-        if ending is None and (not replaceable or fruitless >= max(settings.max_respawns, 1)):
-            message = (
-                f"Every replica was lost, and after max_respawns={settings.max_respawns} replacements the run has not "
-                f"got past step {furthest}. {_SEE_EVENTS}; SIGKILL often means that the machine ran out of memory."
-            )
-            ending = Ending("failed", message, "ReplicaFailed", resumable=True)
+            ending = endings.nothing_to_resume_from(step)
+        if ending is None and (not replaceable or successor.fruitless_generations >= max(settings.max_respawns, 1)):
+            ending = endings.keeps_dying(successor.furthest_step, settings)
         return replace(state, ending=ending) if ending else successor

@@ -18,6 +18,8 @@ MAX_REPLICAS = 2**17
 _MAGIC = b"LFT"
 _HEADER_BYTES = len(_MAGIC) + 2
 _SIGNATURE_BYTES = 32
+_MOST_COUNTED = 2**53
+"""Leaves room to count on within a record's 64 bits."""
 
 R = TypeVar("R", State, Machine, Chairs)
 
@@ -64,13 +66,18 @@ class Sealer:
 
 
 def _is_consistent(record: State | Machine | Chairs) -> bool:
-    """Whether indexing by its slots and blocks is safe."""
+    """Whether indexing by its slots and blocks, and adding to its counts, is safe."""
     terms: Terms = record.terms
     if not 0 < terms.block <= terms.size <= MAX_REPLICAS or terms.size % terms.block:
         return False
     if isinstance(record, Machine):
         return record.memory is None or (record.memory.terms == terms and _is_consistent(record.memory))
-    if isinstance(record, Chairs) or record.view is None:
+    if isinstance(record, Chairs):
+        return True
+    counts = (record.version, record.generation, record.next_view, record.fruitless_generations)
+    if not all(0 <= count < _MOST_COUNTED for count in counts):
+        return False
+    if record.view is None:
         return True
     view, slots = record.view, record.view.slots
     return (

@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from lightning_ft.collectives.group import GroupBroken
 from lightning_ft.quorum import succession
+from lightning_ft.quorum.board import STATE
 from lightning_ft.quorum.member import Member
 from lightning_ft.quorum.presence import Presence
-from simulation.coordinator import STATE_KEY, Client
+from simulation.coordinator import Client
 from simulation.scenario import Fault, Kind, Point, draw
 from simulation.world import simulate
 
@@ -54,7 +55,7 @@ def test_a_view_without_compare_and_set(monkeypatch):
 
     def swap(self, key, expected, value):
         stored = compare_and_set(self, key, expected, value)
-        return compare_and_set(self, key, stored, value) if key == STATE_KEY else stored
+        return compare_and_set(self, key, stored, value) if key == STATE else stored
 
     monkeypatch.setattr(Client, "swap", swap)
     faults = (
