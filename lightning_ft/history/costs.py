@@ -42,6 +42,10 @@ class Costs:
                 fault.stall_seconds, fault.stall_is_lower_bound = stall_s, False
         self._before_commit = []
 
+    def healed(self, since: float, until: float) -> None:
+        """The others wait for a heal."""
+        self._wasted.append((since, until))
+
     def wasted(self, faults: list[Fault], start: float, end: float) -> list[tuple[float, float]]:
         """Stalls overlap with each other and with redone work. Each moment counts once."""
         estimated = [(f.time, f.time + (f.stall_seconds or 0.0)) for f in faults if f.stall_is_lower_bound]

@@ -79,7 +79,7 @@ class Launch:
     working_since: float | None = None
     """When the first view was formed."""
     wasted: list[tuple[float, float]] = field(default_factory=list)
-    """From when to when the run stalled, or did work that had to be redone. They do not overlap."""
+    """From when to when the run stalled, healed a replica, or did work that was redone. They do not overlap."""
 
     @property
     def wasted_seconds(self) -> float:

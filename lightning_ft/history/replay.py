@@ -42,7 +42,9 @@ class _Player:
                 self._lost(event)
             case "healed":
                 # It may be logged before the view that admitted the replica.
-                self._enter(event.replica, "healing", event.time - max(event.seconds or 0.0, 0.0))
+                since = event.time - max(event.seconds or 0.0, 0.0)
+                self._costs.healed(since, event.time)
+                self._enter(event.replica, "healing", since)
                 self._enter(event.replica, "training", event.time)
             case "recovered":
                 self._costs.recovered(event)

@@ -30,7 +30,7 @@ def opening(slots=(0, 1, 2), size=3, at=0, lineage="first"):
 
 
 def survived_fault(at, slot, count=0, cause="killed by SIGKILL", **details):
-    """The run's fault number `count`, of three replicas. It stalls the others for 0.5 s, and is healed after 2 s."""
+    """The run's fault number `count`, of three replicas. Its stall and its heal each take 0.5 s."""
     step = round(at * 10)
     return [
         event(at, "lost", slot, count, step, cause=cause, **details),

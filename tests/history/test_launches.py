@@ -12,7 +12,7 @@ def test_a_fault_has_its_cause_its_stall_and_its_absence(tmp_path):
     states = [span.state for span in launch.replicas[0].spans]
     assert states == ["starting", "training", "lost", "starting", "healing", "training"]
     assert (launch.state, launch.step, launch.members, launch.leader) == ("completed", 100, [0, 1, 2], 1)
-    assert launch.goodput == pytest.approx(0.95)
+    assert launch.goodput == pytest.approx(0.9)
 
 
 def test_faults_that_are_survived_together_cost_one_stall(tmp_path):
@@ -101,4 +101,4 @@ def test_an_end_is_final_at_once_if_the_other_machines_were_lost_before(tmp_path
 def test_a_thousand_faults_add_up(tmp_path):
     write(tmp_path, many_faults(1000))
     launch = read(tmp_path).current
-    assert (len(launch.faults), launch.wasted_seconds) == (1000, pytest.approx(500))
+    assert (len(launch.faults), launch.wasted_seconds) == (1000, pytest.approx(1000))

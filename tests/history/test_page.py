@@ -55,5 +55,5 @@ def test_the_page_shows_a_thousand_faults_and_markup_as_text(tmp_path):
     page = inspect(tmp_path)
     assert page["causes"] == ["killed by SIGKILL"] * 999 + [MARKUP]
     assert (page["hosts"][-1], page["details"]) == (MARKUP, [f"{MARKUP}\n{'x' * 2000}"])
-    assert (page["lanes"], page["visibleMarks"], page["goodput"]) == (3, 1000, ["90.0%"])
+    assert (page["lanes"], page["visibleMarks"], page["goodput"]) == (3, 1000, ["80.0%"])
     assert (page["active"], page["deadLinks"], page["overflow"]) == (0, 0, False)
