@@ -6,6 +6,8 @@ BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 OLDEST_LIGHTNING := lightning==2.4.0
 CORE_TESTS := tests/faults tests/test_strategy.py
+# Many tests spend their time waiting for a timeout to fire, so even two cores have room for three.
+PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 
 .PHONY: example test test-oldest lint format benchmark
 
@@ -13,13 +15,13 @@ example: $(VENV)/.installed
 	$(BIN)/python examples/mingpt/train.py faults=kill $(ARGS)
 
 test: $(VENV)/.installed-for-development
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # The core tests at the other end of the declared range, from a folder that shadows the installed Lightning.
 test-oldest: $(VENV)/.installed-for-development
 	test -d $(VENV)/$(subst ==,-,$(OLDEST_LIGHTNING)) || \
 		$(BIN)/pip install --quiet --no-deps --target $(VENV)/$(subst ==,-,$(OLDEST_LIGHTNING)) $(OLDEST_LIGHTNING)
-	PYTHONPATH=$(abspath $(VENV))/$(subst ==,-,$(OLDEST_LIGHTNING)) $(BIN)/python -m pytest $(CORE_TESTS) $(ARGS)
+	PYTHONPATH=$(abspath $(VENV))/$(subst ==,-,$(OLDEST_LIGHTNING)) $(PYTEST) $(CORE_TESTS) $(ARGS)
 
 lint: $(VENV)/.installed-for-development
 	$(BIN)/ruff check .
