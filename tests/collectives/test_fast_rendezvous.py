@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lightning_ft.collectives import flags
-from lightning_ft.collectives.group import Group, GroupBroken, delete_records
+from lightning_ft.collectives.group import Group, GroupBroken
 from lightning_ft.collectives.records import Record
 from tests.collectives.processes import FOREVER_S, WatchedStore, await_resources, resources, signal_self, tell
 from tests.collectives.store_traffic import measure
@@ -144,7 +144,6 @@ def test_it_holds_across_view_changes_with_kills_during_set_up(fork, server, ful
 
     draw = random.Random(0)
     survivors = [fork(quiet_survivor) for _ in range(SIZE)]
-    store = server.connect()
     outcomes = []
     for number in range(VIEWS):
         view, ranks, healthy = f"view/{number}", draw.sample(range(SIZE), SIZE), number % 5 == 4
@@ -163,7 +162,7 @@ def test_it_holds_across_view_changes_with_kills_during_set_up(fork, server, ful
             member.send("the view is over")
         if not healthy:
             outcomes += [member.receive() for member in members]
-        delete_records(store, view, SIZE)
+        # Records stay: a broken group may be between seeing one and fetching it, and this client would wait for it.
     assert outcomes.count("broken") > len(outcomes) / 2
     for member in survivors:
         member.send(None)
