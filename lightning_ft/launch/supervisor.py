@@ -147,6 +147,7 @@ class Supervisor:
 
     def _leave(self) -> None:
         follower, crew = self._follower, self._crew
+        crew.listen()  # Training may have begun while the coordinator kept this process waiting.
         no_step_is_coming = follower.state is not None and follower.state.too_few
         if no_step_is_coming and crew.holders and not follower.others_keep_the_state:
             self.request_stop("SIGTERM")

@@ -75,7 +75,7 @@ class Member:
         self._held: _Held | None = None
         self._fruitless_views = 0
         self._last_error = ""
-        self._result_wanted = False
+        self._result: Callable[[], bytes] | None = None
         link.vitals.holds_state = healed
         link.on_interrupt = self._interrupt_if_over
 
@@ -172,12 +172,10 @@ class Member:
 
         `heal` hands the final state to the view's joiners, whose machines have no other way to the result.
         """
+        self._result = result
         self._link.send(Done(stopped))
         while True:
-            if self._result_wanted:
-                self._result_wanted = False
-                self._link.send(Result(result()))
-            elif self._intact and self._link.interrupted_view < self.view.number:
+            if self._intact and self._link.interrupted_view < self.view.number:
                 self._receive()
             else:
                 try:
@@ -264,7 +262,8 @@ class Member:
         message = self._link.receive()
         if isinstance(message, Abandon):
             raise Abandoned
-        self._result_wanted |= isinstance(message, SendResult)
+        if isinstance(message, SendResult) and self._result is not None:
+            self._link.send(Result(self._result()))  # At once: the view that it waits for may never come.
         return message
 
     def _await(self, kind: type[T]) -> T:

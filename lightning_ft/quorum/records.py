@@ -192,6 +192,8 @@ class Machine(Struct, frozen=True):
     """Set once all its holders have passed the last round."""
     has_result: bool = False
     gone: bool = False
+    stands_in: bool = False
+    """Whether it has its block as a spare, and not by its rank."""
     memory: State | None = None
     """The last state that it saw, while the coordinator does not have a later one."""
     step: int = 0
