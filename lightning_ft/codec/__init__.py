@@ -17,7 +17,7 @@ __all__ = ["Codec", "bytes_of", "is_plain_tensor"]
 
 
 class Codec:
-    """Tensors inside a message arrive detached, contiguous and on the CPU."""
+    """Tensors inside a message arrive detached and contiguous: on the CPU, or from a GPU on the receiver's own."""
 
     def __init__(self, key: bytes | None) -> None:
         self._key = key

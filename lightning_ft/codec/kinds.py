@@ -224,7 +224,7 @@ def _bytes_kind(cls: type) -> Kind:
 
 TENSOR = Kind(
     "tensor",
-    lambda tensor: [str(tensor.dtype), Bulk(raw.tensor_data(tensor)), *tensor.shape],
+    lambda tensor: [raw.tensor_type(tensor), Bulk(raw.tensor_data(tensor)), *tensor.shape],
     lambda parts: raw.tensor_from(*_array_parts(parts)),
     has_bulk=True,
 )

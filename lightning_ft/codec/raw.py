@@ -12,6 +12,7 @@ from torch import Tensor
 SetAside = Callable[[Tensor], int]
 
 DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_ON_GPU = " on cuda"
 _QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
 # Numbers, text and times: no objects, whose bytes are pointers, and no records, which may hold objects.
 _NUMPY_DTYPE = re.compile(r"[<>|][biufcSUmM]\d{1,9}(\[\d{0,9}[a-zA-Z]{1,2}\])?")
@@ -46,8 +47,12 @@ def array_data(array: np.ndarray) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def tensor_from(dtype_name: str, data: memoryview, *shape: int) -> Tensor:
-    dtype = DTYPES[dtype_name]
+def tensor_type(tensor: Tensor) -> str:
+    return f"{tensor.dtype}{_ON_GPU if tensor.is_cuda else ''}"
+
+
+def tensor_from(type_name: str, data: memoryview, *shape: int) -> Tensor:
+    dtype = DTYPES[type_name.removesuffix(_ON_GPU)]
     if dtype in _QUANTIZED:
         raise ValueError(f"{dtype} is not a plain dtype")
     _require_size(shape, dtype.itemsize, data)
@@ -55,7 +60,8 @@ def tensor_from(dtype_name: str, data: memoryview, *shape: int) -> Tensor:
     if data:
         # Not through numpy(), which would leave the tensor unable to resize.
         ctypes.memmove(tensor.data_ptr(), np.frombuffer(data, np.uint8).ctypes.data, len(data))
-    return tensor
+    # A supervisor, which has no GPU of its own, must not take memory on one.
+    return tensor.cuda() if type_name.endswith(_ON_GPU) and torch.cuda.is_initialized() else tensor
 
 
 def numpy_dtype_from(name: str) -> np.dtype:

@@ -78,7 +78,7 @@ class _Pickler(cloudpickle.Pickler):
         if type(obj) is Tensor and raw.is_plain_tensor(obj):
             if self._set_aside is not None:
                 return _outside, ("aside", self._set_aside(obj))
-            return self._in_bulk("tensor", str(obj.dtype), raw.tensor_data(obj), obj.shape)
+            return self._in_bulk("tensor", raw.tensor_type(obj), raw.tensor_data(obj), obj.shape)
         if type(obj) is np.ndarray and raw.is_plain_numpy_dtype(obj.dtype):
             return self._in_bulk("array", obj.dtype.str, raw.array_data(obj), obj.shape)
         return NotImplemented if obj is _outside else super().reducer_override(obj)

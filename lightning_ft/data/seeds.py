@@ -16,18 +16,23 @@ def derive(seed: int, *coordinates: int | str) -> int:
 
 def reseed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)  # this replica's own device
     np.random.seed(seed & 0xFFFFFFFF)
     random.seed(seed)
 
 
 class RandomState:
-    """The state of the three global generators at one moment."""
+    """The state of the global generators at one moment."""
 
     def __init__(self) -> None:
         self._torch, self._numpy, self._python = torch.get_rng_state(), np.random.get_state(), random.getstate()
+        self._cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
 
     def restore(self) -> None:
         torch.set_rng_state(self._torch)
+        if self._cuda is not None and torch.cuda.is_initialized():
+            torch.cuda.set_rng_state(self._cuda)
         np.random.set_state(self._numpy)
         random.setstate(self._python)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torchmetrics import Metric
@@ -153,7 +154,7 @@ def export_common_states(context: Context) -> dict[str, Any]:
 def restore_common_states(context: Context, common: Mapping[str, Any]) -> None:
     for name, metric in _find_metrics(context):
         metric._computed = None
-        if entry := common.get(name):
+        if entry := move_data_to_device(common.get(name), metric.device):  # a snapshot's tensors are on the CPU
             if (shards := entry["shards"]) is not None:
                 install(metric, shards.get(context.slot, empty_state(metric)))
                 note_shards(metric, shards)
