@@ -12,7 +12,7 @@ class Assignment:
     """The block that this machine asks for first. Past the last, it is a spare."""
     needed: int
     """How many replicas must answer the roll call."""
-    checkpoint: tuple[int, int] = (0, 0)
+    checkpoint: tuple[int, ...] = (0, 0)
     """Ranks what this machine's founders start from."""
     hosts_coordinator: bool = False
     alone: bool = False

@@ -36,11 +36,13 @@ class Restart:
     """None: wherever the first generation began."""
     step: int
     generation: int = 0
+    tiebreak: tuple[int, ...] = ()
+    """Tells different files of one step and generation apart."""
 
     @property
-    def rank(self) -> tuple[int, int]:
+    def rank(self) -> tuple[int, ...]:
         """The highest among the machines is the one that counts."""
-        return self.step, self.generation
+        return self.step, self.generation, *self.tiebreak
 
 
 @dataclass(frozen=True)

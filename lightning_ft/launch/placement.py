@@ -45,10 +45,6 @@ class Placement:
         """How many supervisors fill the slots."""
         return self.size // self.block
 
-    @property
-    def is_surplus(self) -> bool:
-        return self.node >= self.nodes
-
 
 @dataclass(frozen=True)
 class Launch:

@@ -1,18 +1,22 @@
 """Saves the last committed step from wherever a replica stood when it learnt that no view is coming."""
 
+from lightning.pytorch import Callback
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
 from lightning_ft.events import say
 from lightning_ft.loop.collectives import Collectives
 from lightning_ft.loop.context import Context
 from lightning_ft.loop.progress import move_within_epoch, settle_progress
 from lightning_ft.loop.restoring import Restorer
 from lightning_ft.loop.snapshotting import Snapshots
+from lightning_ft.loop.start_edits import Edits
 from lightning_ft.loop.state import SECTION
 from lightning_ft.loop.steps import Steps
 
 CUT_SHORT = "cut_short"
 CUT_SHORT_NOTICE = (
-    "the snapshot was written while a validation or an epoch's hooks waited for a lost replica; those are not "
-    "repeated, so a schedule or a callback that depends on them may differ from an uninterrupted run's"
+    "the snapshot was written while replicas waited for a lost one. A waiting step's batch hooks run again, and a "
+    "waiting validation or epoch's hook does not, so what depends on those may differ from an uninterrupted run's"
 )
 
 
@@ -23,12 +27,13 @@ def save_last_commit(
     restorer: Restorer,
     snapshots: Snapshots,
     *,
+    start_edits: Edits,
     at_boundary: bool,
 ) -> None:
     """It deletes nothing, since the others may be training on."""
     trainer, step = context.trainer, context.vitals.step
     if trainer.global_step != step:
-        say(f"step {step}: no snapshot is written, because a batch has been cut short between two optimizers' updates")
+        say(f"step {step}: no snapshot is written, because the replicas stand in the middle of an update")
         return
     if trainer.validating:
         trainer.fit_loop.epoch_loop.val_loop._on_evaluation_model_train()
@@ -40,6 +45,14 @@ def save_last_commit(
     snapshots.callback.mark_saved(step)
     with collectives.replaying(), steps.with_agreed_buffers():
         checkpoint = restorer.for_file(final=False)
-        checkpoint[SECTION][CUT_SHORT] = not (at_boundary or steps.window)
+        is_exact = at_boundary or (bool(steps.window) and not _has_batch_hooks(context))
+        checkpoint[SECTION].update({CUT_SHORT: not is_exact, "start_edits": start_edits})
         path = snapshots.callback.write(checkpoint, step, prune=False)
     context.event("snapshot", step=step, path=str(path), out_of_quorum=True)
+
+
+def _has_batch_hooks(context: Context) -> bool:
+    return any(
+        is_overridden(hook, context.module) or any(is_overridden(hook, c, Callback) for c in context.user_callbacks)
+        for hook in ("on_train_batch_start", "on_train_batch_end")
+    )

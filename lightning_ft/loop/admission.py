@@ -1,12 +1,13 @@
 """What a joiner has to know of the founders' set-up, and has to have in common with it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from lightning_ft.codec import Codec
-from lightning_ft.errors import TurnedAway
+from lightning_ft.errors import InitMismatch, TurnedAway
 from lightning_ft.launch import notes as shelf
 from lightning_ft.launch.entry import Briefing, UnrelatedFailure
 from lightning_ft.loop.collectives import Transcript
@@ -61,3 +62,12 @@ def check_model(theirs: Shapes, ours: Shapes) -> None:
 def check_data(theirs: str | None, ours: str | None) -> None:
     if theirs != ours:
         raise TurnedAway(f"This machine cannot join the run, which has other data: {theirs} there, and {ours} here.")
+
+
+def check_same_start(starts: Mapping[int, object]) -> None:
+    first = min(starts)
+    if others := [slot for slot, start in starts.items() if start != starts[first]]:
+        raise InitMismatch(
+            f"Replicas {others} have resumed from another checkpoint than replica {first}. Give every machine the same "
+            "file, or resume from a snapshot, of which the newest is taken."
+        )

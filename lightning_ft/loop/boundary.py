@@ -16,6 +16,7 @@ from lightning_ft.loop.context import Context
 from lightning_ft.loop.health import Health
 from lightning_ft.loop.restoring import Restorer
 from lightning_ft.loop.snapshotting import Snapshots
+from lightning_ft.loop.start_edits import StartEdits
 from lightning_ft.loop.state import SECTION, Checkpoint
 from lightning_ft.loop.steps import Steps
 from lightning_ft.quorum.member import Wish
@@ -54,6 +55,7 @@ class Boundary:
         self._snapshots = snapshots
         self._audited_step = 0
         self.health = Health(context)
+        self.start_edits = StartEdits(context)
         self._member.own_wishes = self._own_wishes
 
     def cross(self) -> None:
@@ -111,7 +113,7 @@ class Boundary:
         self._audit()  # A leader that has drifted must not save its weights.
         snapshots.callback.mark_saved(self._context.trainer.global_step)
         checkpoint = self._restorer.for_file(final=final)
-        checkpoint[SECTION]["health"] = self.health.state_dict()
+        checkpoint[SECTION].update(health=self.health.state_dict(), start_edits=self.start_edits.edits)
         snapshots.take(checkpoint, wait=wait)
 
     def _audit(self) -> None:
@@ -130,7 +132,7 @@ class Boundary:
     def _state_for_joiners(self) -> Checkpoint:
         checkpoint = self._restorer.for_peer()
         checkpoint[SECTION]["snapshot_unconfirmed"] = bool(self._snapshots and self._snapshots.unconfirmed)
-        checkpoint[SECTION]["health"] = self.health.state_dict()
+        checkpoint[SECTION].update(health=self.health.state_dict(), start_edits=self.start_edits.edits)
         return checkpoint
 
     def _admit(self, checkpoint: Checkpoint | None) -> None:
@@ -154,6 +156,8 @@ class Boundary:
                 f"{len(view.seats)} of {self._context.size}"
             )
             if checkpoint[SECTION].get("run_is_over"):
+                # Restoring has reopened an epoch that `max_steps` had cut short, as a resume needs.
+                self._context.trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
                 raise JoinedAtTheEnd
 
         member.gather("the admission of joiners", heal, admitting=True)
@@ -163,5 +167,6 @@ class Boundary:
         self._context.trainer.should_stop = checkpoint[SECTION]["should_stop"]
         self._audited_step = self._context.trainer.global_step
         self.health.load_state_dict(checkpoint[SECTION]["health"])
+        self.start_edits.edits = checkpoint[SECTION]["start_edits"]
         if self._snapshots:
             self._snapshots.unconfirmed = checkpoint[SECTION]["snapshot_unconfirmed"]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_ft.callbacks.snapshot import Snapshot
+from lightning_ft.healing.digests import digest
 from lightning_ft.loop import abandoning, admission
 from lightning_ft.loop.boundary import Boundary
 from lightning_ft.loop.collectives import Collectives
@@ -43,6 +44,7 @@ class Fitting:
         """The checkpoint that a founder starts from, until it is restored."""
         self._snapshots = Snapshots(context, snapshot) if snapshot else None
         self._boundary = Boundary(context, self.restorer, self.steps, self._snapshots)
+        self.start_edits = self._boundary.start_edits
         self._leadership = leadership
         self._notes = notes
         self._at_boundary = False
@@ -52,8 +54,7 @@ class Fitting:
 
     def use_loaders(self, combined: CombinedLoader, sources: list[Source]) -> None:
         self.steps.feed = TrainingFeed(self.context, combined, sources)
-        if self.steps.feed.has_streams:
-            obstacle = "a training loader that is not a map-style DataLoader with a DistributedSampler"
+        if obstacle := self.steps.feed.obstacle:
             self.policy.rule_out_takeover(obstacle, announce=self._started)
 
     def describe_data(self) -> str | None:
@@ -83,6 +84,7 @@ class Fitting:
             self._boundary.join()
             self._on_started()
             return
+        resumes = self.resumed is not None
         self._resume()
         if self._snapshots:
             self._snapshots.begin()
@@ -90,7 +92,10 @@ class Fitting:
             # Now, rather than when the first replica is lost.
             with self.collectives.replaying():
                 context.member.codec.check(self.restorer.for_peer(), name="checkpoint")
-        context.member.gather("the start of training", lambda: None)
+        # Each has loaded its own machine's file, over whatever the initial sync had sent.
+        weights = digest(context.module.parameters()) if resumes else None
+        own = (context.trainer.global_step, context.trainer.current_epoch, weights)
+        admission.check_same_start(context.member.gather("the start of training", lambda: own))
         context.announce(f"fault tolerance: {context.size} replicas; {self.policy.describe()}")
         if not self._snapshots:
             context.announce("there is no Snapshot callback, so the run cannot survive the loss of all its replicas")
@@ -107,7 +112,7 @@ class Fitting:
     def abandon(self) -> None:
         if self._snapshots and self._started:
             parts = (self.context, self.collectives, self.steps, self.restorer, self._snapshots)
-            abandoning.save_last_commit(*parts, at_boundary=self._at_boundary)
+            abandoning.save_last_commit(*parts, start_edits=self.start_edits.edits, at_boundary=self._at_boundary)
 
     def heal_at_the_end(self) -> None:
         with self.collectives.replaying():
@@ -130,6 +135,10 @@ class Fitting:
             self.restorer.restore(checkpoint)
             if self._restarted and (health := section_of(checkpoint).get("health")):
                 self._boundary.health.load_state_dict(health, lost=self.context.size)
+            earlier = section_of(checkpoint).get("start_edits", [])
+            if self._restarted:
+                self.start_edits.edits = earlier
+            self.start_edits.make_again(earlier)
             cut_short = section_of(checkpoint).get(abandoning.CUT_SHORT) and abandoning.CUT_SHORT_NOTICE
             for notice in filter(None, (self.restorer.lapsed_promises(checkpoint), cut_short)):
                 self.context.announce(f"step {self.context.trainer.global_step}: {notice}")

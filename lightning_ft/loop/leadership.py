@@ -69,7 +69,7 @@ class Leadership:
         trainer, member = self._context.trainer, self._context.member
         vars(trainer)[_PINS] = shared
         pins.point_at(trainer.loggers, shared["loggers"])
-        self._pinned, self._first_round = True, member._rounds if member.healed else None
+        self._pinned, self._first_round = True, member.rounds if member.healed else None
         for callback in self._checkpoints:
             CheckpointRelay(callback, self._collectives, shared["launched_at_ns"] / 1e9).install()
         guard_saved_config(trainer, self._collectives, resumes=self._continues_logs)
@@ -92,7 +92,7 @@ class Leadership:
             return
         self._leads = True
         set_logging_rank(0)
-        generation, rounds = member.view.generation, member._rounds
+        generation, rounds = member.view.generation, member.rounds
         first = not generation and rounds == self._first_round
         folder, run = Path(context.events.path).parent, logger_pins(context.trainer)["run"]
         for stale in folder.glob(f".{run}.{generation - 1}.*.marks"):
@@ -104,7 +104,7 @@ class Leadership:
 
     def _before_round(self) -> None:
         if self._leads:
-            rounds, step = self._context.member._rounds, self._context.trainer.fit_loop.epoch_loop._batches_that_stepped
+            rounds, step = self._context.member.rounds, self._context.trainer.fit_loop.epoch_loop._batches_that_stepped
             for logger in self._loggers:
                 if self._resumes() and not self._resumed:
                     logger.expect_repeats()

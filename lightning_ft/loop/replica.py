@@ -136,7 +136,7 @@ class Replica:
 
     def load_checkpoint(self, load: Callable[..., Checkpoint], path: Any, options: dict[str, Any]) -> Checkpoint:
         restart = self._briefing.restart
-        if restart and restart.checkpoint and "weights_only" in options:
+        if restart and restart.checkpoint and options.get("weights_only", True) is None:
             # This very run wrote the file, and its checksum holds.
             options = {**options, "weights_only": False}
         # Loading may reshape the model, and a joiner is compared before it has loaded anything.

@@ -60,12 +60,16 @@ def find_restart(trainer: Trainer, start: Start) -> Restart:
     if snapshot is not None and start.snapshot_run is not None:
         # Only this fit's: an earlier one on the same trainer had other optimizers.
         entry = snapshot.folder.latest(start.snapshot_run, start.snapshot_generation)
-    return Restart(str(entry.path), entry.step, entry.generation) if entry else Restart(None, start.step)
+    return _restart_from(entry) if entry else Restart(None, start.step)
 
 
-def _rank_of(ckpt_path: object) -> tuple[int, int]:
-    """Only a snapshot's name tells its step. Other checkpoints are taken to be the same on all machines."""
+def _rank_of(ckpt_path: object) -> tuple[int, ...]:
+    """Only a snapshot's name tells its step. Other checkpoints have to be the same on all machines."""
     if not ckpt_path:
         return -1, 0
     entry = Entry.parse(os.path.basename(str(ckpt_path)), str(ckpt_path))
-    return (entry.step, entry.generation) if entry else (0, 0)
+    return _restart_from(entry).rank if entry else (0, 0)
+
+
+def _restart_from(entry: Entry) -> Restart:
+    return Restart(str(entry.path), entry.step, entry.generation, (entry.label.revision, int(entry.checksum[:15], 16)))

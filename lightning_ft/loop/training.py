@@ -56,7 +56,8 @@ class _Fit(_FitLoop):
 
     @override
     def on_run_start(self) -> None:
-        super().on_run_start()
+        with self.fitting.start_edits.watching():
+            super().on_run_start()
         self.fitting.start()
 
     @override

@@ -94,6 +94,10 @@ class Member:
         return self._view is not None and self._view.leader == self.seat.slot
 
     @property
+    def rounds(self) -> int:
+        return self._rounds
+
+    @property
     def waited_s(self) -> float:
         """For peers and for views, in all."""
         return self._link.waited_s

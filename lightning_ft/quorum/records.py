@@ -170,7 +170,7 @@ class Machine(Struct, frozen=True):
     standings: tuple[Standing, ...] = ()
     veteran: bool = False
     """Whether it has had a seat in this lineage."""
-    checkpoint: tuple[int, int] = (0, 0)
+    checkpoint: tuple[int, ...] = (0, 0)
     """Ranks what its founders start from."""
     start: Start | None = None
     holds: bool = False

@@ -171,8 +171,8 @@ class Hosts:
         options = {"devices": self.devices, "num_nodes": self.nodes, **PROGRAM, **options}
         try:
             run = fit(folder, strategy=self._strategy | strategy, callbacks=callbacks, **options)
-            outcome = {"weights": run.model.state_dict(), "step": run.trainer.global_step}
-            outcome["afterwards"] = program(run) if program else None
+            afterwards = program(run) if program else None
+            outcome = {"weights": run.model.state_dict(), "step": run.trainer.global_step, "afterwards": afterwards}
             torch.save(outcome | {"is_global_zero": run.trainer.is_global_zero}, folder / "outcome.pt")
         except SystemExit as stop:
             os._exit(stop.code)

@@ -84,10 +84,25 @@ def test_a_machine_that_arrives_after_the_end_trains_nothing(pair, server, two):
     assert not (pair.folder(1) / "outcome.pt").exists(), "fit returned without the weights"
 
 
-def test_a_machine_whose_replica_dies_at_the_very_end_still_gets_the_weights(tmp_path, pair, two):
-    pair.start(callbacks=[KillIn(tmp_path, 1, hook="on_fit_end")])
-    pair.assert_finished(two)
-    assert [event["step"] for event in pair.events(1, "healed")] == [two.trainer.global_step]
+def test_a_machine_whose_replica_dies_at_the_very_end_gets_all_that_the_others_do(tmp_path, pair):
+    def fit_on(run):
+        run.trainer.fit_loop.epoch_loop.max_steps = 9
+        run.trainer.fit(run.model, DataLoader(Points(), batch_size=4, shuffle=True))
+
+    reference = fit(tmp_path / "reference", devices=2, max_steps=5, **PROGRAM)
+    fit_on(reference)
+    pair.start(callbacks=[KillIn(tmp_path, 1, hook="on_fit_end")], max_steps=5, program=fit_on)
+    pair.assert_finished(reference)
+    assert [event["step"] for event in pair.events(1, "healed")] == [5]
+
+
+def test_machines_that_resume_from_different_checkpoints_are_refused(tmp_path, pair):
+    for host in (0, 1):
+        fit(tmp_path / "earlier", devices=2, max_steps=3, seed=host).trainer.save_checkpoint(tmp_path / f"{host}.ckpt")
+    for host in (0, 1):
+        pair.start(host, ckpt_path=tmp_path / f"{host}.ckpt")
+    assert pair.exit_codes() == [1, 1]
+    assert "InitMismatch: Replicas [1] have resumed from another checkpoint" in pair.console(0)
 
 
 def test_only_the_leaders_host_writes_and_a_restart_resumes_although_it_has_lost_its_role(tmp_path, server, two):

@@ -72,7 +72,7 @@ def test_machines_started_by_hand_or_as_an_indexed_job(variable, node):
     placement = placed(MASTER | {variable: str(node)})
     assert layout(placement) == (6, 2, node, 0)
     assert str(placement.url) == "tcp://127.0.0.1:1234/default"
-    assert (placement.hosts_coordinator, placement.external, placement.is_surplus) == (node == 0, False, node == 3)
+    assert (placement.hosts_coordinator, placement.external) == (node == 0, False)
     assert placement.listen_address == ("127.0.0.1" if node == 0 else None)
 
 

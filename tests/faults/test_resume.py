@@ -130,6 +130,36 @@ def test_all_killed_then_resumed_by_the_supervisor(tmp_path, folder, reference, 
     assert run.metrics == reference.metrics
 
 
+def test_all_killed_before_the_first_snapshot_and_again_after_it(tmp_path, folder, reference):
+    faults = FaultInjector([Fault(slot, step) for step in (2, 7) for slot in range(3)])
+    run = fit(tmp_path, callbacks=[Snapshot(folder, every_n_steps=5), AwaitSnapshot(tmp_path, 5, at=6), faults])
+    assert [event["step"] for event in run.events("generation")] == [0, 5]
+    assert_bit_equal(run, reference)
+
+
+def test_on_train_start_can_change_the_learning_rate_of_a_resumed_run(tmp_path, folder):
+    def starting_at(rate):
+        class Decays(Net):
+            def on_train_start(self):
+                self.trainer.optimizers[0].param_groups[0]["lr"] = rate
+
+            def configure_optimizers(self):
+                optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+                halving = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+                return {"optimizer": optimizer, "lr_scheduler": {"scheduler": halving, "interval": "step"}}
+
+        return Decays
+
+    def final_rate(rate, max_steps):
+        options = {"callbacks": [Snapshot(folder)], "ckpt_path": latest_snapshot(folder), "max_steps": max_steps}
+        return fit(tmp_path, starting_at(rate), **options).trainer.optimizers[0].param_groups[0]["lr"]
+
+    assert final_rate(2**-4, max_steps=2) == 2**-6
+    assert final_rate(2**-4, max_steps=4) == 2**-8, "the same program goes on as if it had never stopped"
+    assert final_rate(2**-5, max_steps=6) == 2**-7
+    assert final_rate(2**-5, max_steps=8) == 2**-9
+
+
 def test_all_killed_after_the_final_snapshot(tmp_path, folder, reference):
     kills = [KillIn(tmp_path, slot, 12, "on_fit_end") for slot in range(3)]
     run = fit(tmp_path, callbacks=[Snapshot(folder), *kills])
