@@ -61,7 +61,7 @@ class Oracle:
         """The live replicas that hold a state, and have neither stopped nor given up."""
         self._committed = {Model()}
         self._newest_steps: dict[Files, int] = {}
-        self._last_death = -1.0
+        self._last_accident = -1.0
         self.suffered: list[Fault] = []
         self._last_state: State | None = None
         self.is_finished = False
@@ -151,9 +151,9 @@ class Oracle:
 
     # Promise 4
 
-    def dies(self, replica: Replica) -> None:
-        if self._holders.pop(replica, None):
-            self._last_death = self._world.kernel.now
+    def dies(self, replica: Replica, *, by_accident: bool) -> None:
+        if self._holders.pop(replica, None) and by_accident:
+            self._last_accident = self._world.kernel.now
 
     def abandons(self, replica: Replica) -> None:
         self._holders.pop(replica, None)
@@ -163,8 +163,15 @@ class Oracle:
         history, now = self._history_of.get(replica), self._world.kernel.now
         if history is None or history is not self._current or self._members(history) != [replica]:
             return
-        excused = replica.site.is_over or replica.is_stalled or now - self._last_death < 2 * HEARTBEAT_TIMEOUT_S
-        if not (excused or self._may_be_given_up(replica) or self._holders[replica].step == min(history.models)):
+        saved_step = max(min(history.models), *(disk.files.newest_step for disk in self._world.disks))
+        if self._holders[replica].step <= saved_step or now - self._last_accident < 2 * HEARTBEAT_TIMEOUT_S:
+            return
+        if replica.site.is_over:
+            ending = history.decided and history.decided.ending
+            excused = not self._world.scenario.snapshot_every or replica.pauses or (ending and not ending.resumable)
+        else:
+            excused = self._may_be_given_up(replica)
+        if not (excused or replica.is_stalled):
             self._fail(f"no step lost: {replica.name} is dismissed, though it is the last to hold the state")
 
     def _begin(self, history: _History, founder: Replica, model: Model) -> None:

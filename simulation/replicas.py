@@ -50,10 +50,10 @@ class Replica(Process):
         self.group = world.fabric.connect(view, self.seat.slot, self.site.computer)
         return self.group
 
-    def end(self, status: int) -> None:
+    def end(self, status: int, *, by_accident: bool = True) -> None:
         if self.alive:
             self.alive, self._status = False, status
-            self.site.world.oracle.dies(self)
+            self.site.world.oracle.dies(self, by_accident=by_accident)
             if self.group:
                 self.group.shut()
             self.site.rouse()
@@ -88,7 +88,7 @@ class Replica(Process):
     def kill(self) -> None:
         if self.alive:
             self.site.world.oracle.is_dismissed(self)
-        self.end(-signal.SIGKILL)
+        self.end(-signal.SIGKILL, by_accident=False)
 
 
 class Link:

@@ -67,7 +67,9 @@ class Training:
             summary = f"{type(error).__name__}: {error}"
             origin = "loading" if isinstance(error, FileNotFoundError) else None
             self._replica.link.send(Failed(summary, summary, origin, None, False))
-        self._replica.end(1)
+            self._replica.end(1)
+        else:
+            self._replica.end(1, by_accident=False)
 
     def _run(self) -> None:
         member, stopped = self._member, False
