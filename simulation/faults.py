@@ -120,8 +120,8 @@ class Faults:
                 network.slowdowns += 1
                 self._kernel.later(fault.duration_s, lambda: setattr(network, "slowdowns", network.slowdowns - 1))
             case Kind.ONE_WAY_CUT if others:
-                other = self._rng.choice(others)
-                self._cut(*self._rng.sample([[own], [other]], 2), fault.duration_s)
+                source, target = self._rng.sample([own, self._rng.choice(others)], 2)
+                self._cut([source], [target], fault.duration_s)
             case Kind.CUT_FROM_COORDINATOR if own is not store.computer:
                 share = self._rng.choice((0.0, 0.5, 1.0))
                 side = [own, *(c for c in others if c is not store.computer and self._rng.random() < share)]

@@ -66,7 +66,8 @@ class Group:
         messages = meeting.messages.setdefault(self._count, {})
         messages[self._rank] = message
         fabric.passes(Point.IN_COLLECTIVE)
-        if len(messages) == meeting.size and meeting.messages.pop(self._count, None):
+        if len(messages) == meeting.size and self._count in meeting.messages:
+            del meeting.messages[self._count]
             self._complete([messages[rank] for rank in sorted(messages)])
         deadline = kernel.now + fabric.timeout_s
         while self._answer is None and not self._broken and kernel.now < deadline:

@@ -70,7 +70,7 @@ class Oracle:
     @property
     def is_whole(self) -> bool:
         """Whether all slots train, and the coordinator knows it."""
-        state = self._current and self._current.decided
+        state = self._current.decided if self._current else None
         if self._current is None or state is None or not state.start or state.stop or state.ending:
             return False
         return len(self._members(self._current)) == self._world.scenario.size
@@ -167,7 +167,7 @@ class Oracle:
         if self._holders[replica].step <= saved_step or now - self._last_accident < 2 * HEARTBEAT_TIMEOUT_S:
             return
         if replica.site.is_over:
-            ending = history.decided and history.decided.ending
+            ending = history.decided.ending if history.decided else None
             excused = not self._world.scenario.snapshot_every or replica.pauses or (ending and not ending.resumable)
         else:
             excused = self._may_be_given_up(replica)
@@ -196,7 +196,7 @@ class Oracle:
 
     def _members(self, history: _History) -> list[Replica]:
         """The holders in its latest view."""
-        view = history.decided and history.decided.current_view
+        view = history.decided.current_view if history.decided else None
         if view is None or history.decided is None:
             return []
         hosts, block = history.decided.hosts, self._world.scenario.block

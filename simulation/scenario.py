@@ -161,7 +161,7 @@ def _draw_faults(rng: Random) -> tuple[Fault, ...]:
     kinds = rng.choices(list(Kind), [_WEIGHTS.get(kind, 1.0) for kind in Kind], k=rng.randint(2, 5))
     kinds = list(rng.choice(_THEMES)) if rng.random() < 0.3 else kinds
     at, faults = rng.uniform(0.0, 0.45), []
-    for _ in range(rng.choice((1, 2, 3, 4, 4, 6, 8))):
+    for _ in range(rng.choice((1, 2, 3, 4, 4, 6, 8, 12))):
         point = rng.choice((*Point, Point.TRANSFER, Point.HEALED, Point.CONNECTING)) if rng.random() < 0.6 else None
         (longest_s,) = rng.choices(
             (HEARTBEAT_TIMEOUT_S / 2, 2.5 * HEARTBEAT_TIMEOUT_S, 2 * QUORUM_TIMEOUT_S), (4, 4, 1)

@@ -50,7 +50,7 @@ class Tenancy:
             if block == own and isinstance(holder, Machine) and not free:
                 self.rival = holder.host
                 self._rival_watch.see(stored, elapsed_s)
-                free = (block == seated and self._prevails(holder, state, memory)) or self._rival_is_dead(answers)
+                free = (block == seated and self._prevails(holder, state, memory)) or self._is_dead(holder, answers)
             if free:
                 self.block, self._stored, self.rival = block, stored, None
                 self.start_afresh()
@@ -62,6 +62,8 @@ class Tenancy:
             return
         if memory and memory.view and not (state and state.continues(memory)):
             record = replace(record, memory=memory)
+        if self.block != self._node:
+            record = replace(record, stands_in=True)
         self._since_record_s += elapsed_s
         # Steps come too fast to be news.
         news = replace(record, step=0)
@@ -91,12 +93,14 @@ class Tenancy:
             record = last_words and replace(last_words, gone=True, beat=self._beat + 1)
             self._board.swap(key, self._stored, None if record is None else self._board.seal(key, record))
 
-    def _rival_is_dead(self, answers: Mapping[str, Answer]) -> bool:
+    def _is_dead(self, rival: Machine, answers: Mapping[str, Answer]) -> bool:
         """One that answers is alive, though it may be frozen or cut off from the coordinator."""
-        answer, still_s = answers.get(self.rival.id) if self.rival else None, self._rival_watch.still_s
+        answer, still_s, settings = answers.get(rival.host.id), self._rival_watch.still_s, self._settings
         if answer is Answer.REFUSED:
-            return still_s >= self._settings.late_after
-        return answer is Answer.UNREACHABLE and still_s >= self._settings.heartbeat_timeout
+            return still_s >= settings.late_after
+        # That this machine was started says that the last of its rank has ended. It says nothing of a spare.
+        limit_s = settings.quorum_timeout if rival.stands_in else settings.heartbeat_timeout
+        return answer is Answer.UNREACHABLE and still_s >= limit_s
 
     def _prevails(self, other: Machine, state: State | None, memory: State | None) -> bool:
         """Over another machine that has written under this one's block."""

@@ -1,0 +1,86 @@
+"""Stories of a few delegates and one coordinator, for rules that random schedules seldom reach."""
+
+import itertools
+from random import Random
+
+import pytest
+
+from lightning_ft.quorum import succession
+from lightning_ft.quorum.board import STATE, machine_key
+from lightning_ft.quorum.chair import Chair
+from lightning_ft.quorum.delegate import CallIsOver, Delegate
+from lightning_ft.quorum.reach import Answer
+from lightning_ft.quorum.records import Host, Machine, Start, State, Terms
+from lightning_ft.quorum.sealing import Sealer
+from lightning_ft.quorum.views import Seat, Standing, View
+from simulation.scenario import draw
+from tests.quorum.test_sealing import Keys
+
+SETTINGS = draw(Random(0)).settings
+SEALER = Sealer(None)
+FIT, TEST = Terms(2, 1, 0, True, True), Terms(2, 1, 1, False, True)
+A, B, C = (Host(name, name, "127.0.0.1", 1, 2) for name in "abc")
+VIEW = View(0, 0, (Seat(0, 0), Seat(1, 0)), (), 0, (0, 1))
+RUNNING = State("x", FIT, 2, next_view=1, view=VIEW, hosts={0: A, 1: B}, first_start=Start(0), start=Start(0))
+IDS = map(str, itertools.count())
+
+
+def record(host, block, terms=FIT, *, alive=True, **fields):
+    return Machine(host, terms, standings=(Standing(Seat(block, 0), alive, alive),), **fields)
+
+
+def delegate(keys, host, node, terms=FIT):
+    return Delegate(keys, SEALER, host, terms, SETTINGS, node=node, needed=2, new_id=lambda: next(IDS))
+
+
+def chair():
+    return Chair(FIT, SETTINGS, 2, lambda: next(IDS))
+
+
+def test_a_roll_call_ends_when_all_who_came_are_retired():
+    deciding, state = chair(), State("x", FIT, 2)
+    for beat in range(3):
+        machines = {0: record(A, 0, alive=False, lineage="x", beat=beat)}
+        state = deciding.decide(state, machines, SETTINGS.heartbeat_timeout)
+    assert "max_respawns" in state.ending.message
+
+
+def test_a_leader_that_left_with_the_result_stays_global_rank_zero():
+    done = {"lineage": "x", "view_seen": 0, "holds": True, "done": "completed", "has_result": True}
+    state = chair().decide(RUNNING, {0: record(A, 0, gone=True, **done), 1: record(B, 1, **done)}, 0.0)
+    assert state.ending.finishers == ("a", "b")
+
+
+@pytest.mark.parametrize(("saved_step", "generation"), [(5, 0), (6, 1)])
+def test_a_remembered_view_gives_way_to_a_newer_snapshot(saved_step, generation):
+    machines = {
+        0: record(C, 0, checkpoint=(saved_step, 1)),
+        1: record(B, 1, lineage="x", view_seen=0, holds=True, step=5, memory=RUNNING),
+    }
+    assert succession.adopt(RUNNING, machines).generation == generation
+
+
+@pytest.mark.parametrize("spare_is_first", [True, False])
+def test_a_spare_that_missed_the_end_of_fit_does_not_hold_up_the_next_call(spare_is_first):
+    keys = Keys()
+    spare, tester = delegate(keys, C, 2), delegate(keys, A, 0, TEST)
+    if spare_is_first:
+        spare.exchange(lambda block: record(C, block), RUNNING, {}, 0.0)
+    for _ in range(2):
+        assert tester.exchange(lambda block: record(A, block, TEST), None, {}, 0.0)
+    with pytest.raises(CallIsOver):
+        spare.exchange(lambda block: record(C, block), RUNNING, {}, 0.0)
+
+
+@pytest.mark.parametrize(("node", "timeout"), [(0, "heartbeat_timeout"), (2, "quorum_timeout")])
+def test_a_machine_takes_its_block_from_a_silent_spare_only_after_quorum_timeout(node, timeout):
+    keys = Keys({STATE: SEALER.seal(STATE, RUNNING)})
+    delegate(keys, A, node).exchange(lambda block: record(A, block), None, {}, 0.0)
+    assert SEALER.open(machine_key(0), keys[machine_key(0)], Machine).host == A
+    returned = delegate(keys, C, 0)
+    for turn in range(100):
+        returned.exchange(lambda block: record(C, block), None, {A.id: Answer.UNREACHABLE}, 0.125)
+        if returned.block == 0:
+            assert turn * 0.125 == getattr(SETTINGS, timeout)
+            return
+    pytest.fail("it never got its block")
