@@ -89,8 +89,6 @@ class Oracle:
         history = self._histories.setdefault((state.lineage, state.generation), _History(name))
         if history.decided is None and (before := self._histories.get((state.lineage, state.generation - 1))):
             history.saved_steps = dict(before.saved_steps)
-        elif history.decided is None and state.terms.fitting:
-            history.saved_steps = {disk.files: disk.files.newest_step for disk in self._world.disks}
         if state.current_view and history.view and state.current_view.number < history.view.number:
             self._go_back(history, state.current_view)
         history.decided, history.stored_in = state, self._world.store.values

@@ -132,6 +132,8 @@ class Training:
             if path not in disk.files.contents:
                 raise FileNotFoundError(path)
             self._model, self._saving = disk.files.contents[path]["model"], disk.files.contents[path]["saving"]
+        # As `init_sync` does. Two disks can hold different attempts at one step under one name.
+        self._model = max(member.gather("the initial sync", lambda: (member.leads, self._model)).values())[1]
 
         def next_generation() -> int:
             return max(self._saving.generation, disk.highest_generation()) + 1 if member.leads else 0

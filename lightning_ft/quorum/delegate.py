@@ -54,6 +54,8 @@ class Delegate:
         self._chair: Chair | None = None
         self._stored_state: bytes | None = None
         self._chair_watch = Watch()
+        self._seen_alive: str | None = None
+        """The last lineage of which a member has answered this machine."""
         self._beat = 0
         self._since_chairs_s = 0.0
 
@@ -78,10 +80,16 @@ class Delegate:
             if not self._follow_the_chair(memory, elapsed_s):
                 self.state = None
                 return False
+            if memory and any(answers.get(host.id) is Answer.ANSWERED for host in memory.hosts.values()):
+                self._seen_alive = memory.lineage
             if self.block is None:
                 self._tenancy.seek(self.state, memory, answers, elapsed_s)
             if self.block is not None:
-                self._tenancy.publish(describe(self.block), self.state, memory, elapsed_s)
+                record = describe(self.block)
+                if record.lineage is not None and record.lineage == self._seen_alive and not record.veteran:
+                    # It is no restart of the job, and the checkpoint that it was launched with may be old by now.
+                    record = replace(record, veteran=True)
+                self._tenancy.publish(record, self.state, memory, elapsed_s)
             if self._chair is not None:
                 self._preside(self._chair, memory, elapsed_s)
             return True
@@ -195,7 +203,9 @@ class Delegate:
             self._chair = None
 
     def _must_hold_back(self, machines: Mapping[int, Machine], memory: State | None) -> bool:
-        """A spare has no record in which to offer its memory, but must not start a second history either."""
+        """A spare has no record in which to show what it knows, but must not start a second history either."""
+        if self.state and self.state.ending and memory and memory.lineage == self.state.lineage:
+            return True  # The end is this machine's too.
         offered = any(machine.memory for machine in machines.values())
         return self.state is None and memory is not None and memory.view is not None and not offered
 

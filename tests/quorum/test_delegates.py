@@ -4,13 +4,14 @@ import itertools
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
 from lightning_ft.quorum import succession
 from lightning_ft.quorum.board import STATE, machine_key
 from lightning_ft.quorum.chair import Chair
 from lightning_ft.quorum.delegate import CallIsOver, Delegate
 from lightning_ft.quorum.reach import Answer
-from lightning_ft.quorum.records import Host, Machine, Start, State, Terms
+from lightning_ft.quorum.records import Ending, Host, Machine, Start, State, Terms
 from lightning_ft.quorum.sealing import Sealer
 from lightning_ft.quorum.views import Seat, Standing, View
 from simulation.scenario import draw
@@ -84,3 +85,19 @@ def test_a_machine_takes_its_block_from_a_silent_spare_only_after_quorum_timeout
             assert turn * 0.125 == getattr(SETTINGS, timeout)
             return
     pytest.fail("it never got its block")
+
+
+@pytest.mark.parametrize(("answer", "same_lineage"), [(Answer.ANSWERED, True), (Answer.REFUSED, False)])
+def test_a_newcomer_that_saw_the_run_alive_resumes_from_the_runs_snapshots_and_not_its_own(answer, same_lineage):
+    gone = record(B, 1, lineage="x", view_seen=0, gone=True)
+    keys = Keys({STATE: SEALER.seal(STATE, RUNNING), machine_key(1): SEALER.seal(machine_key(1), gone)})
+    newcomer = delegate(keys, C, 0)
+    newcomer.exchange(lambda block: record(C, block, lineage="x", view_seen=0), RUNNING, {B.id: answer}, 0.0)
+    assert (newcomer.state.lineage == "x", newcomer.state.current_view) == (same_lineage, None)
+
+
+def test_a_spare_ends_with_its_run_and_does_not_begin_another():
+    ended = replace(RUNNING, ending=Ending("stopped"))
+    spare = delegate(Keys({STATE: SEALER.seal(STATE, ended)}), C, 2)
+    spare.exchange(lambda block: record(C, block), RUNNING, {}, 0.0)
+    assert spare.state == ended
