@@ -42,6 +42,8 @@ class _History:
         self.saved_steps: dict[Files, int] = {}
         self.global_zeros = 0
         self.stored_in: object = None
+        self.dropped: set[str] = set()
+        """Machines whose blocks were offered to spares, since no view could be made without those."""
         self.has_gone_back = False
         self.may_go_on = False
         """Beside its successor, because an assumption of the protocol has failed."""
@@ -91,6 +93,7 @@ class Oracle:
             history.saved_steps = dict(before.saved_steps)
         if state.current_view and history.view and state.current_view.number < history.view.number:
             self._go_back(history, state.current_view)
+        history.dropped |= set(state.vacant.values()) if state.too_few else set()
         history.decided, history.stored_in = state, self._world.store.values
         if view := state.current_view:
             self._history_of_view[view] = history
@@ -164,12 +167,13 @@ class Oracle:
         saved_step = max(min(history.models), *(disk.files.newest_step for disk in self._world.disks))
         if self._holders[replica].step <= saved_step or now - self._last_accident < 2 * HEARTBEAT_TIMEOUT_S:
             return
+        excused = False
         if replica.site.is_over:
             ending = history.decided.ending if history.decided else None
-            excused = not self._world.scenario.snapshot_every or replica.pauses or (ending and not ending.resumable)
-        else:
-            excused = self._may_be_given_up(replica)
-        if not (excused or replica.is_stalled):
+            excused = not self._world.scenario.snapshot_every or bool(
+                replica.pauses or (ending and not ending.resumable)
+            )
+        if not (excused or replica.is_stalled or self._may_be_given_up(replica)):
             self._fail(f"no step lost: {replica.name} is dismissed, though it is the last to hold the state")
 
     def _begin(self, history: _History, founder: Replica, model: Model) -> None:
@@ -203,6 +207,7 @@ class Oracle:
             for replica in self._holders
             if self._history_of[replica] is history
             and replica.seat in view.seats
+            and replica.site.host.id not in history.dropped
             and hosts[replica.seat.slot // block] == replica.site.host
         ]
 

@@ -62,7 +62,10 @@ class Chair:
         if state.stop is None and (request := next((m.stop for m in present.values() if m.stop), None)):
             state = replace(state, stop=Ending("stopped", request, resumable=True))
         if start := state.start or next((machine.start for machine in present.values() if machine.start), None):
-            state = replace(state, start=start, first_start=state.first_start or start)
+            # A generation that starts afresh names its snapshots anew.
+            first = state.first_start
+            same_run = first is not None and first.snapshot_run == start.snapshot_run
+            state = replace(state, start=start, first_start=first if same_run else start)
         if state.stop and not (state.start and self._terms.fitting):
             return replace(state, ending=state.stop)  # No step boundary is coming, and no step can be lost.
         view = state.current_view
@@ -111,11 +114,13 @@ class Chair:
 
         standings = census.in_view(state, view, self._machines, present, absent)
         decision = self._next_view(state, standings, least) if absent else as_reported
+        # Until the others have reported, an absentee may yet be the last holder, and a spare must not displace it.
+        unreported = isinstance(decision, Wait) and decision.obstacle is Obstacle.UNREPORTED
         libraries = [machine.host.store for machine in members.values() if machine.start]
         state = replace(
             state,
             absent=tuple(sorted(absent)),
-            vacant=self._vacancies(state.hosts.keys() - absent.keys()),
+            vacant=self._vacancies(state.hosts.keys() - (() if unreported else absent)),
             keepers=tuple(sorted(block for block, machine in members.items() if machine.keeps)[:2]),
             unheard=not any(block in self._live for block in state.hosts) and not absent,
             too_few=False,

@@ -39,7 +39,7 @@ def adopt(memory: State, machines: Mapping[int, Machine]) -> State | None:
         return None
     state = replace(memory, version=memory.version + _UNSEEN_VERSIONS, next_view=memory.next_view + _UNSEEN_VIEWS)
     held_step = max((m.step for m in members if m and m.holds), default=None)
-    saved_step = max((m.checkpoint[0] for m in machines.values() if m.memory is None), default=0)
+    saved_step = max((step for m in machines.values() if m.memory is None for step in m.checkpoint[:1]), default=0)
     if not is_latest and held_step is not None and held_step < saved_step:
         # These holders had been dropped without learning of it, and those who trained on have died since.
         return next_generation(state, saved_step)

@@ -13,7 +13,7 @@ from lightning_ft.quorum.delegate import CallIsOver, Delegate
 from lightning_ft.quorum.reach import Answer
 from lightning_ft.quorum.records import Ending, Host, Machine, Start, State, Terms
 from lightning_ft.quorum.sealing import Sealer
-from lightning_ft.quorum.views import Seat, Standing, View
+from lightning_ft.quorum.views import Report, Seat, Standing, View
 from simulation.scenario import draw
 from tests.quorum.test_sealing import Keys
 
@@ -101,3 +101,19 @@ def test_a_spare_ends_with_its_run_and_does_not_begin_another():
     spare = delegate(Keys({STATE: SEALER.seal(STATE, ended)}), C, 2)
     spare.exchange(lambda block: record(C, block), RUNNING, {}, 0.0)
     assert spare.state == ended
+
+
+@pytest.mark.parametrize(("report", "vacant"), [(None, {}), (Report(0, True, 1, False), {0: "a"})])
+def test_a_silent_members_block_is_vacant_only_once_the_others_have_reported(report, vacant):
+    deciding, state = chair(), RUNNING
+    keeper = Machine(B, FIT, "x", 0, 0, (Standing(Seat(1, 0), True, True, report),), holds=True, keeps=True, stuck=True)
+    for beat in range(2):
+        machines = {0: record(A, 0, lineage="x", view_seen=0), 1: replace(keeper, beat=beat)}
+        state = deciding.decide(state, machines, SETTINGS.heartbeat_timeout)
+    assert state.vacant == vacant
+
+
+def test_a_generation_that_starts_afresh_names_the_snapshots_to_resume_from():
+    state = replace(RUNNING, generation=1, start=None, first_start=Start(0, "old", 1))
+    machines = {0: record(A, 0, lineage="x", generation=1, start=Start(0, "new", 1))}
+    assert chair().decide(state, machines, 0.0).first_start.snapshot_run == "new"
