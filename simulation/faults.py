@@ -157,7 +157,7 @@ class Faults:
             for process in processes:
                 self._kernel.resume(process)
                 if isinstance(process, Replica):
-                    process.listen()
+                    process.wake_up()
             self._world.network.announce_repair()
 
         for process in processes:

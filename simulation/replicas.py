@@ -40,6 +40,7 @@ class Replica(Process):
         self.view: View | None = None
         self.outbox: list[object] = []
         self._unheard: list[object] = []
+        self._has_woken = False
         self._status: int | None = None
 
     def connect(self, view: View) -> Group:
@@ -58,7 +59,11 @@ class Replica(Process):
                 self.group.shut()
             self.site.rouse()
 
-    def listen(self) -> None:
+    def wake_up(self) -> None:
+        self._has_woken |= self.runs
+        self._listen()
+
+    def _listen(self) -> None:
         """What the link's thread does."""
         while self._unheard and self.runs:
             self.link.deliver(self._unheard.pop(0))
@@ -67,14 +72,15 @@ class Replica(Process):
 
     def send(self, message: object) -> None:
         self._unheard.append(message)
-        self.listen()
+        self._listen()
 
     def receive(self) -> list[object]:
         messages, self.outbox = self.outbox, []
         return messages
 
     def is_responsive(self) -> bool:
-        return self.runs
+        has_beaten, self._has_woken = self._has_woken, False
+        return self.runs or has_beaten
 
     def exit_status(self) -> int | None:
         return self._status
