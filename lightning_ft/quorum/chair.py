@@ -177,7 +177,7 @@ class Chair:
         hosts = {slot // block: self._machines[slot // block].host for slot in view.slots}
         return replace(
             state,
-            view=dataclasses.replace(view, store=hosts[view.leader // block].store),
+            view=dataclasses.replace(view, store=hosts[view.leader // block].store, lineage=state.lineage),
             next_view=view.number + 1,
             hosts=hosts,
             incarnations=state.incarnations | {seat.slot: seat.incarnation for seat in view.seats if seat.incarnation},

@@ -55,6 +55,8 @@ class View:
     """For each shard, the slot that computes it."""
     store: Endpoint = ("", 0)
     """Where its process group meets: at the leader's supervisor, so that no coordinator carries that traffic."""
+    lineage: str = ""
+    """Each numbers its views from 0, and a store may outlive one."""
 
     @property
     def slots(self) -> list[int]:
@@ -68,4 +70,4 @@ class View:
 
     @property
     def store_prefix(self) -> str:
-        return f"group/{self.number}"
+        return f"group/{self.lineage}/{self.number}"
