@@ -186,10 +186,10 @@ class Supervisor:
         self._reporter.announce("no new view can be agreed on")
         if self._terms.fitting and self._terms.can_restart:
             crew.save_last_commit(TICK_S)
+        who = f"replicas {format_ranks(slot.seat.slot for slot in crew.slots)}" if crew.slots else "this spare"
         message = (
-            f"At step {crew.step}, replicas {format_ranks(slot.seat.slot for slot in crew.slots)} needed a new view "
-            f"and got none for {limit_s:g} s. {self._contact.problem} Check the network and the coordinator, or raise "
-            "quorum_timeout."
+            f"At step {crew.step}, {who} needed a new view and got none for {limit_s:g} s. {self._contact.problem} "
+            "Check the network and the coordinator, or raise quorum_timeout."
         )
         return Ending("failed", message, "QuorumTimeout", resumable=True)
 

@@ -105,7 +105,8 @@ def test_a_slurm_job_outlives_task_0_and_its_time_limit(network, tmp_path, fault
             "sbatch", *options, "examples/cluster/train.sbatch", tmp_path / "run", *SMALL, *strikes, cwd=ROOT
         )
         assert slurm.await_job(job, "PENDING", restarts=1), log.read_text()
-        slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now")  # a requeued job waits for two minutes
+        # A requeued job would wait two minutes. SLURM refuses one that starts in the second in which it last ended.
+        slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now+3")
         assert slurm.await_job(job, "COMPLETED", restarts=1), log.read_text()
     assert hashes(log.read_text()) == [fault_free] * 2
     assert all(int(step) > 20 for step in re.findall(r"resuming from step (\d+)", log.read_text()) or [0])

@@ -154,7 +154,7 @@ def test_a_bug_on_one_machine_ends_all_with_its_traceback(pair):
     pair.throttle.allow()
     pair.start(make_model=Fails)
     assert pair.exit_codes() == [1, 1]
-    assert all(pair.console(host).count("in training_step") == 1 for host in (0, 1))
+    assert all(pair.console(host).count("raise ZeroDivisionError") == 1 for host in (0, 1))
 
 
 def test_those_that_do_not_fit_are_turned_away_and_disturb_nothing(tmp_path, server, two, monkeypatch):
