@@ -60,7 +60,7 @@ def _train(text: str | None, folder: Path, max_steps: int, *, goes_on: bool) -> 
         seed_everything(0, verbose=False)
         data = TextData(text, block_size=16, max_val_chars=1024)
         shape = {"block_size": 16, "n_layer": 1, "n_head": 2, "n_embd": 32, "dropout": 0.05}
-        model = GPT(len(data.alphabet), learning_rate=5e-3, weight_decay=0.1, warmup_steps=10, **shape)  # type: ignore[arg-type]
+        model = GPT(len(data.alphabet), learning_rate=5e-3, weight_decay=0.1, warmup_steps=10, **shape)
         trainer = Trainer(
             accelerator="cpu",
             devices=_REPLICAS,
