@@ -83,10 +83,12 @@ class Training:
             self._world.oracle.stops(self._replica, self._model)
         except Abandoned:
             stopped = True
-            if self._every and self._has_started:
-                self._finish_writing()
-                self._mark_saved()
-                self._write(self._checkpoint(), keep=None)
+            if not (self._every and self._has_started):
+                self._replica.link.send(Leaving("it could not save the last step"))
+                return
+            self._finish_writing()
+            self._mark_saved()
+            self._write(self._checkpoint(), keep=None)
             self._world.oracle.abandons(self._replica)
         except _Left:
             self._replica.link.send(Leaving("left on SIGTERM"))

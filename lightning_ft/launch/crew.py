@@ -140,8 +140,8 @@ class Crew:
                 source.process.send(messages.SendResult())
 
     def save_last_commit(self, tick_s: float) -> None:
-        """Has one holder after another try, and returns when one has."""
-        for slot in self.holders:
+        """Has one holder after another try, and returns when one has. They may be a step apart."""
+        for slot in sorted(self.holders, key=lambda slot: -slot.process.vitals.step if slot.process else 0):
             if (process := slot.process) is None or slot.done:
                 continue
             process.send(messages.Abandon())

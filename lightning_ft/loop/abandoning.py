@@ -29,12 +29,12 @@ def save_last_commit(
     *,
     start_edits: Edits,
     at_boundary: bool,
-) -> None:
-    """It deletes nothing, since the others may be training on."""
+) -> bool:
+    """Returns whether it could. It deletes nothing, since the others may be training on."""
     trainer, step = context.trainer, context.vitals.step
     if trainer.global_step != step:
         say(f"step {step}: no snapshot is written, because the replicas stand in the middle of an update")
-        return
+        return False
     if trainer.validating:
         trainer.fit_loop.epoch_loop.val_loop._on_evaluation_model_train()
         trainer.training = True
@@ -49,6 +49,7 @@ def save_last_commit(
         checkpoint[SECTION].update({CUT_SHORT: not is_exact, "start_edits": start_edits})
         path = snapshots.callback.write(checkpoint, step, prune=False)
     context.event("snapshot", step=step, path=str(path), out_of_quorum=True)
+    return True
 
 
 def _has_batch_hooks(context: Context) -> bool:

@@ -80,7 +80,7 @@ class Fitting:
         self.collectives.enter_stage(None)
         if self._notes is not None:
             admission.check_data(self._notes.data, self.describe_data())
-            self._started = True
+            self._started = self._at_boundary = True
             self._boundary.join()
             self._on_started()
             return
@@ -109,10 +109,12 @@ class Fitting:
         self._at_boundary = False
         self._leadership.between_steps()
 
-    def abandon(self) -> None:
-        if self._snapshots and self._started:
-            parts = (self.context, self.collectives, self.steps, self.restorer, self._snapshots)
-            abandoning.save_last_commit(*parts, start_edits=self.start_edits.edits, at_boundary=self._at_boundary)
+    def abandon(self) -> bool:
+        """Returns whether the last committed step is saved."""
+        if not (self._snapshots and self._started):
+            return False
+        parts = (self.context, self.collectives, self.steps, self.restorer, self._snapshots)
+        return abandoning.save_last_commit(*parts, start_edits=self.start_edits.edits, at_boundary=self._at_boundary)
 
     def heal_at_the_end(self) -> None:
         with self.collectives.replaying():

@@ -86,8 +86,9 @@ class Replica:
             self._leadership.flush("interrupted")
             stopped = True
         except Abandoned:
-            if self.fitting is not None:
-                self.fitting.abandon()
+            if self.fitting is None or not self.fitting.abandon():
+                self._link.send(Leaving("it could not save the last step"))  # Another may be able to.
+                return
             stopped = True
         except Left as reason:
             self._leadership.flush("interrupted")
