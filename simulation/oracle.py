@@ -221,7 +221,7 @@ class Oracle:
         """It also assumes that an emptied coordinator hears from a member before others fill a roll call."""
         scenario = self._world.scenario
         was_emptied = history.stored_in is not self._world.store.values
-        needs_all = scenario.settings.initial_replicas in (None, scenario.size) and scenario.spares < scenario.machines
+        needs_all = scenario.settings.initial_replicas in (None, scenario.size)
         silent_s = min(replica.site.coordinator.longest_silence_s for replica in members)
         return was_emptied and not needs_all and (scenario.spares > 0 or silent_s >= HEARTBEAT_TIMEOUT_S / 2)
 

@@ -84,7 +84,8 @@ class Chair:
     def _call_the_roll(self, state: State, present: Mapping[int, Machine]) -> State:
         # Even with enough replicas, the rest get a moment: they may have newer snapshots, or remember a run.
         waited = self._timed("roll call", state.lineage, state.generation) >= self._settings.heartbeat_timeout
-        state = replace(state, vacant=self._vacancies(()))
+        # At the first roll call, a missing machine may be the one that holds a run which this coordinator has lost.
+        state = replace(state, vacant=self._vacancies(()) if state.view else {})
         reported = sum(standing.report is not None for machine in present.values() for standing in machine.standings)
         catching_up = self._live.keys() - present.keys()
         # The deadline is kept by the replicas that wait, so without any, nothing would end the wait.

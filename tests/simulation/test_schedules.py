@@ -30,6 +30,7 @@ def test_the_promises_hold_under_every_kind_of_fault():
 FOUND_IN_LONG_RUNS = {
     "the holder that is asked to save has only just been healed": 6523,
     "the holder that is asked to save is a step behind": 18321,
+    "a spare stands in, at an emptied coordinator, for the frozen last holder": 29565,
 }
 
 
