@@ -36,6 +36,7 @@ class Supervisor:
         self._reporter = self._follower.reporter
         self._contact = Contact(site, sealer, self._terms, settings, node=assignment.node, needed=assignment.needed)
         self._done_since: float | None = None
+        self._idle_since: float | None = None
         self._leaves = False
         self._last_tick = self._last_progress = site.now()
 
@@ -166,7 +167,7 @@ class Supervisor:
         now, away_since, settings = self._site.now(), self._contact.away_since, self._settings
         follower, crew, state = self._follower, self._crew, self._follower.state
         if away_since is None:
-            return None
+            return self._nobody_to_stand_in_for(now)
         stopping = follower.stop or ("SIGTERM" if self._leaves else None)
         if self._done_since is not None:
             if now - max(away_since, self._done_since) < settings.heartbeat_timeout:
@@ -192,6 +193,19 @@ class Supervisor:
             "Check the network and the coordinator, or raise quorum_timeout."
         )
         return Ending("failed", message, "QuorumTimeout", resumable=True)
+
+    def _nobody_to_stand_in_for(self, now: float) -> Ending | None:
+        """The roll call's deadline is kept by the replicas that wait, and a spare has none. Theirs fires first."""
+        state, settings = self._follower.state, self._settings
+        idle = self._follower.block is None and state is not None and state.view is None
+        self._idle_since = (self._idle_since or now) if idle else None
+        if self._idle_since is None or now - self._idle_since < 2 * settings.start_timeout:
+            return None
+        message = (
+            f"This spare has waited {2 * settings.start_timeout:g} s for a run to begin. Start the machines with ranks "
+            f"{format_ranks(range(self._terms.size))}, or raise {settings.start_timeout_name}."
+        )
+        return Ending("failed", message, "PreBarrierTimeout" if settings.pre_barrier else "QuorumTimeout")
 
     def _nobody_to_start_with(self) -> Ending:
         settings = self._settings
