@@ -48,7 +48,7 @@ _furthest_step = multiprocessing.RawValue("q", 0)
 
 
 class _Odometer(Callback):
-    def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
         _furthest_step.value = max(_furthest_step.value, trainer.global_step)
 
 
@@ -59,7 +59,7 @@ def _train(text: str | None, folder: Path, max_steps: int, *, goes_on: bool) -> 
     while True:
         seed_everything(0, verbose=False)
         data = TextData(text, block_size=16, max_val_chars=1024)
-        shape = {"block_size": 16, "n_layer": 1, "n_head": 2, "n_embd": 32, "dropout": 0.05}
+        shape: dict[str, Any] = {"block_size": 16, "n_layer": 1, "n_head": 2, "n_embd": 32, "dropout": 0.05}
         model = GPT(len(data.alphabet), learning_rate=5e-3, weight_decay=0.1, warmup_steps=10, **shape)
         trainer = Trainer(
             accelerator="cpu",
