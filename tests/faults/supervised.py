@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 from contextlib import contextmanager
 
 import psutil
@@ -30,6 +31,7 @@ class Gate(Callback):
 def supervised(root, **options):
     def main():
         os.setpgid(0, 0)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it ignored.
         torch.save(fit(root, **options).model.state_dict(), root / "weights.pt")
 
     process = multiprocessing.get_context("fork").Process(target=main)
