@@ -1,10 +1,12 @@
 """Validation and test count each sample once, whoever computes it. The oracle is a single process."""
 
+import lightning
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
+from packaging.version import Version
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
 
@@ -243,6 +245,7 @@ def test_validation_inside_an_accumulation_window(tmp_path):
     assert lost(tmp_path) == [0, 2]
 
 
+@pytest.mark.skipif(Version(lightning.__version__) < Version("2.6"), reason="Lightning validates by time from 2.6 on")
 def test_validation_by_time(tmp_path):
     class Clock(Callback):
         """Each replica's clock runs out at another batch."""
