@@ -1,6 +1,6 @@
 """Counts what the view protocol asks of a real store, with supervisors whose one replica trains nothing.
 
-Each member runs the product's own pacing, delegate and chair. They take turns on one thread under a clock that skips
+Each member runs the product's own membership client and controller. They take turns on one thread under a clock that skips
 ahead, so the counts are those of machines that each have a processor, and no time is measured.
 """
 
@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from typing import cast
 
 from lightning_ft import FaultTolerantStrategy
-from lightning_ft.launch.contact import Contact
-from lightning_ft.launch.site import Site
-from lightning_ft.launch.supervisor import TICK_S
-from lightning_ft.quorum.coordinators.interface import Coordinator
-from lightning_ft.quorum.coordinators.tcp import StoreServer
-from lightning_ft.quorum.records import Host, Machine, Start, State, Terms
-from lightning_ft.quorum.sealing import Sealer
-from lightning_ft.quorum.views import Report, Seat, Standing
+from lightning_ft.coordinator.interface import Coordinator
+from lightning_ft.coordinator.tcp import StoreServer
+from lightning_ft.membership.records import Host, Machine, RunSpec, Start, State
+from lightning_ft.membership.sealing import Sealer
+from lightning_ft.membership.views import ReplicaId, Report, SlotStatus
+from lightning_ft.supervisor.polling import PollingClient
+from lightning_ft.supervisor.supervisor import TICK_S
+from lightning_ft.supervisor.system import System
 
 _SETTLING_S = 3.0
 """Until the quick polling after a change has died down."""
@@ -54,16 +54,18 @@ class _Counted:
 
 
 class _Member:
-    """Its own `Site`, as far as a `Contact` needs one."""
+    """Its own `System`, as far as a `PollingClient` needs one."""
 
-    def __init__(self, slot: int, terms: Terms, coordinator: _Counted, world: _World) -> None:
+    def __init__(self, slot: int, spec: RunSpec, coordinator: _Counted, world: _World) -> None:
         self.coordinator = coordinator
         self.host = Host(self.new_id(), f"host-{slot}", f"10.0.{slot // 256}.{slot % 256}", 40_000, 40_001)
         self.alive = True
         self.state: State | None = None
-        self._seat, self._terms, self._world = Seat(slot, 0), terms, world
+        self._seat, self._spec, self._world = ReplicaId(slot, 0), spec, world
         settings = FaultTolerantStrategy()._settings
-        self._contact = Contact(cast(Site, self), Sealer(b"a token"), terms, settings, node=slot, needed=terms.size)
+        self._client = PollingClient(
+            cast(System, self), Sealer(b"a token"), spec, settings, node=slot, needed=spec.size
+        )
 
     @staticmethod
     def new_id() -> str:
@@ -74,22 +76,22 @@ class _Member:
 
     def take_turn(self) -> float:
         """Returns the time until the next."""
-        if self._contact.wait_s(self._record()) <= 0:
-            self.state = self._contact.confer(lambda _: self._record(), self.state, {}, lambda _: True) or self.state
-        return min(self._contact.wait_s(self._record()), TICK_S) + 1e-6
+        if self._client.wait_s(self._record()) <= 0:
+            self.state = self._client.poll(lambda _: self._record(), self.state, {}, lambda _: True) or self.state
+        return min(self._client.wait_s(self._record()), TICK_S) + 1e-6
 
     def _record(self) -> Machine:
         state = self.state
         number = state.view.number if state and state.view else -1
         reports = self.alive and state is not None and (state.view is None or state.interrupted)
-        standing = Standing(self._seat, self.alive, False, Report(number, True, 0, False) if reports else None)
+        status = SlotStatus(self._seat, self.alive, False, Report(number, True, 0, False) if reports else None)
         holds = self.alive and number >= 0
         return Machine(
             self.host,
-            self._terms,
+            self._spec,
             lineage=state.lineage if state else None,
             view_seen=number,
-            standings=(standing,),
+            statuses=(status,),
             veteran=number >= 0,
             start=Start(0) if number >= 0 else None,
             holds=holds,
@@ -98,11 +100,11 @@ class _Member:
 
 
 def measure(members: int) -> dict[str, float]:
-    world, terms = _World(), Terms(members, 1, 0, True, True)
+    world, spec = _World(), RunSpec(members, 1, 0, True, True)
     with closing(StoreServer("127.0.0.1")) as server, ExitStack() as stack:
         # One connection for all, since a store counts requests alike however they arrive.
         coordinator = _Counted(stack.enter_context(closing(server.coordinator("light"))), world)
-        crowd = [_Member(slot, terms, coordinator, world) for slot in range(members)]
+        crowd = [_Member(slot, spec, coordinator, world) for slot in range(members)]
         turns = [(slot / members / 2, slot) for slot in range(members)]
 
         def run(seconds: float, until: Callable[[], bool] = lambda: False) -> tuple[float, int, int]:

@@ -32,8 +32,8 @@ from examples.mingpt.data import TextData
 from examples.mingpt.model import GPT
 from examples.mingpt.report import weights_sha256
 from lightning_ft import FaultTolerantStrategy, Snapshot, latest_snapshot
+from lightning_ft.coordinator.rendezvous import Rendezvous
 from lightning_ft.errors import EXIT_RESUMABLE
-from lightning_ft.quorum.coordinators.rendezvous import Rendezvous
 
 _REPLICAS = 4
 _KINDS = {"kill": 35, "freeze": 15, "pause": 10, "SIGTERM": 20, "several at once": 16, "all at once": 4}

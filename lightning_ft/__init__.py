@@ -1,8 +1,5 @@
 """Fault-tolerant data-parallel training for PyTorch Lightning."""
 
-from lightning_ft.callbacks.fault_injector import Fault, FaultInjector
-from lightning_ft.callbacks.snapshot import Snapshot, latest_snapshot
-from lightning_ft.collectives.pre_barrier import pre_barrier
 from lightning_ft.errors import (
     CollectiveMismatch,
     ConfigurationError,
@@ -14,9 +11,12 @@ from lightning_ft.errors import (
     ReplicasDiverged,
     SnapshotError,
 )
-from lightning_ft.guarded_ddp import GuardedDDPStrategy
-from lightning_ft.namespaces import explain_strategy_names
-from lightning_ft.strategy import FaultTolerantStrategy
+from lightning_ft.plugin.callbacks.fault_injector import Fault, FaultInjector
+from lightning_ft.plugin.callbacks.snapshot import Snapshot, latest_snapshot
+from lightning_ft.plugin.guarded_ddp import GuardedDDPStrategy
+from lightning_ft.plugin.namespaces import explain_strategy_names
+from lightning_ft.plugin.strategy import FaultTolerantStrategy
+from lightning_ft.transport.pre_barrier import pre_barrier
 
 explain_strategy_names(FaultTolerantStrategy.strategy_name, GuardedDDPStrategy.strategy_name)
 

@@ -1,4 +1,4 @@
-"""The errors that users can catch."""
+"""The errors that users can catch, and the one that only ever ends a replica."""
 
 EXIT_RESUMABLE = 75
 """The exit status of an unfinished run that the same command resumes (EX_TEMPFAIL in sysexits.h)."""
@@ -42,3 +42,7 @@ class SnapshotError(FaultToleranceError):
 
 class ReplicasDiverged(FaultToleranceError):
     """The replicas' weights or learning rates differ, and no majority says which are right."""
+
+
+class UnrelatedFailure(Exception):
+    """Ends a replica for a reason that says nothing about the code or the batch that it was running."""

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from lightning_ft.collectives.group import GroupBroken
-from lightning_ft.quorum.views import View
+from lightning_ft.membership.views import View
+from lightning_ft.transport.group import GroupBroken
 from simulation.kernel import Kernel
 from simulation.network import Computer, Network
 from simulation.scenario import Point
@@ -25,7 +25,7 @@ class Fabric:
         self._meetings: dict[object, _Meeting] = {}
 
     def connect(self, view: View, slot: int, computer: Computer) -> "Group":
-        meeting = self._meetings.setdefault((view.store, view.store_prefix), _Meeting(len(view.seats)))
+        meeting = self._meetings.setdefault((view.store, view.store_prefix), _Meeting(len(view.members)))
         return Group(self, meeting, view.rank_of(slot), computer)
 
 

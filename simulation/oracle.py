@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import asdict
 
-from lightning_ft.launch.assignment import Finish
-from lightning_ft.quorum.records import State
-from lightning_ft.quorum.views import View
+from lightning_ft.membership.records import State
+from lightning_ft.membership.views import View
+from lightning_ft.supervisor.assignment import Finish
 from simulation.disks import Files
 from simulation.replicas import Replica
 from simulation.scenario import HEARTBEAT_TIMEOUT_S, OUTAGES, QUORUM_TIMEOUT_S, Fault, Kind
@@ -67,7 +67,7 @@ class Oracle:
         self.suffered: list[Fault] = []
         self._last_state: State | None = None
         self.is_finished = False
-        self.fewest_seats = 0
+        self.fewest_members = 0
 
     @property
     def is_whole(self) -> bool:
@@ -113,7 +113,7 @@ class Oracle:
             self._fail(f"one history: two views have the number {view.number}: {other} and {view}")
         if history.view is None or history.view.number < view.number:
             history.view = view
-            self.fewest_seats = min(self.fewest_seats, len(view.seats))
+            self.fewest_members = min(self.fewest_members, len(view.members))
 
     # Promises 1 and 3
 
@@ -126,7 +126,7 @@ class Oracle:
 
     def holds(self, replica: Replica, model: Model) -> None:
         history = self._history_of[replica]
-        self.seen["heals"] += replica.view is not None and replica.seat.slot in replica.view.joiners
+        self.seen["heals"] += replica.view is not None and replica.replica_id.slot in replica.view.joiners
         if history.models.get(model.step) != model:
             self._fail(f"one history: {replica.name} has {model}, and the others {history.models.get(model.step)}")
         self._holders[replica] = model
@@ -201,14 +201,14 @@ class Oracle:
         view = history.decided.current_view if history.decided else None
         if view is None or history.decided is None:
             return []
-        hosts, block = history.decided.hosts, self._world.scenario.block
+        hosts, block = history.decided.hosts, self._world.scenario.block_size
         return [
             replica
             for replica in self._holders
             if self._history_of[replica] is history
-            and replica.seat in view.seats
+            and replica.replica_id in view.members
             and replica.site.host.id not in history.dropped
-            and hosts[replica.seat.slot // block] == replica.site.host
+            and hosts[replica.replica_id.slot // block] == replica.site.host
         ]
 
     def _may_be_given_up(self, replica: Replica) -> bool:
@@ -228,7 +228,7 @@ class Oracle:
     # Promise 6
 
     def starts_snapshot(self, replica: Replica) -> None:
-        if replica.view is None or replica.view.leader != replica.seat.slot:
+        if replica.view is None or replica.view.leader != replica.replica_id.slot:
             self._fail(f"snapshots: {replica.name} writes one, and does not lead")
 
     def changes_disk(self, files: Files, name: str) -> None:
@@ -274,11 +274,11 @@ class Oracle:
 
 
 def _changes(before: State | None, state: State) -> str:
-    old = asdict(before) if before and before.lineage == state.lineage else asdict(State("", state.terms, 0))
+    old = asdict(before) if before and before.lineage == state.lineage else asdict(State("", state.spec, 0))
     changes = {name: value for name, value in asdict(state).items() if value != old[name]}
     if (view := state.view) and "view" in changes:
-        seats = " ".join(f"{seat.slot}.{seat.incarnation}" for seat in view.seats)
-        changes["view"] = f"<{view.number}: {seats}, joiners {list(view.joiners)}, leader {view.leader}>"
+        members = " ".join(f"{replica_id.slot}.{replica_id.incarnation}" for replica_id in view.members)
+        changes["view"] = f"<{view.number}: {members}, joiners {list(view.joiners)}, leader {view.leader}>"
     if "hosts" in changes:
         changes["hosts"] = {block: host.name for block, host in state.hosts.items()}
     return " ".join(f"{name}={value}" for name, value in changes.items() if name != "next_view")

@@ -34,7 +34,7 @@ class Progress:
         cost, size = self._cost_of(fault), world.scenario.size
         if not (was_calm and oracle.is_whole) or cost is None or size - cost < world.scenario.settings.min_replicas:
             return
-        earlier, steps, oracle.fewest_seats = len(oracle.suffered), oracle.seen["steps"], size
+        earlier, steps, oracle.fewest_members = len(oracle.suffered), oracle.seen["steps"], size
         limit_s = _RECOVERY_S + size * world.scenario.step_s / 2
 
         def check() -> None:
@@ -42,8 +42,8 @@ class Progress:
                 return
             if oracle.seen["steps"] < steps + 2 and not oracle.has_trained:
                 kernel.fail(f"progress: training has not resumed {limit_s:g} s after one fault, {fault.kind.value}")
-            if oracle.fewest_seats < size - cost and not oracle.has_trained:
-                kernel.fail(f"progress: one fault, {fault.kind.value}, has left {oracle.fewest_seats} of {size}")
+            if oracle.fewest_members < size - cost and not oracle.has_trained:
+                kernel.fail(f"progress: one fault, {fault.kind.value}, has left {oracle.fewest_members} of {size}")
 
         kernel.later(limit_s, check)
 
@@ -66,7 +66,7 @@ class Progress:
         if self._world.store.mishaps or self._world.fabric.partial_collectives:
             return None
         if fault.kind in _COSTS_A_MACHINE:
-            return None if self._world.scenario.embedded else self._world.scenario.block
+            return None if self._world.scenario.embedded else self._world.scenario.block_size
         return 1 if fault.kind in _COSTS_A_REPLICA else 0 if fault.kind in _COSTS_NOTHING else None
 
     def _should_have_survived(self) -> bool:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from lightning_ft.errors import QuorumTimeout
-from lightning_ft.launch.entry import Briefing
-from lightning_ft.quorum.messages import Abandon, Interrupt
-from lightning_ft.quorum.views import Report, View
+from lightning_ft.ipc.config import ReplicaConfig
+from lightning_ft.ipc.messages import Abandon, Interrupt
+from lightning_ft.membership.views import Report, View
 from simulation.groups import Group
 from simulation.kernel import Process, Thread
 from simulation.scenario import Point
@@ -24,13 +24,13 @@ class Vitals:
 
 
 class Replica(Process):
-    def __init__(self, site: "Site", briefing: Briefing, pid: int) -> None:
-        super().__init__(f"{site.name}/{briefing.seat.slot}.{briefing.seat.incarnation}")
+    def __init__(self, site: "Site", config: ReplicaConfig, pid: int) -> None:
+        super().__init__(f"{site.name}/{config.replica_id.slot}.{config.replica_id.incarnation}")
         self.site = site
-        self.seat = briefing.seat
+        self.replica_id = config.replica_id
         self.pid = pid
         self.vitals = Vitals()
-        self.vitals.holds_state = briefing.notes is None
+        self.vitals.holds_state = config.setup is None
         self.link = Link(self)
         self.asked_to_leave = False
         self.stall_s = 0.0
@@ -48,7 +48,7 @@ class Replica(Process):
         self.view = view
         world.oracle.enters(self, view)
         world.faults.passes(Point.CONNECTING)
-        self.group = world.fabric.connect(view, self.seat.slot, self.site.computer)
+        self.group = world.fabric.connect(view, self.replica_id.slot, self.site.computer)
         return self.group
 
     def end(self, status: int, *, by_accident: bool = True) -> None:

@@ -74,7 +74,7 @@ class Fault:
 
 @dataclass(frozen=True)
 class Scenario:
-    block: int
+    block_size: int
     machines: int
     spares: int
     settings: Settings
@@ -98,7 +98,7 @@ class Scenario:
 
     @property
     def size(self) -> int:
-        return self.block * self.machines
+        return self.block_size * self.machines
 
 
 _WEIGHTS = {Kind.KILL_REPLICA: 3.0, Kind.EMPTY_COORDINATOR: 2.5, Kind.POWER_OFF_ALL: 0.4, Kind.STOP_SIGNAL: 0.3}
@@ -122,7 +122,7 @@ def draw(rng: Random) -> Scenario:
     least = rng.choice((1, 1, 1, 2, rng.randint(1, size)))
     faults, evaluates = _draw_faults(rng), rng.random() < 0.15
     return Scenario(
-        block=block,
+        block_size=block,
         machines=machines,
         spares=rng.choice((0, 0, 0, 0, 0, 1, 1, 2)) if machines > 1 or rng.random() < 0.3 else 0,
         settings=Settings(

@@ -6,13 +6,13 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from lightning_ft.errors import FaultToleranceError
-from lightning_ft.launch.assignment import Assignment, Finish
-from lightning_ft.launch.entry import Briefing, Restart
-from lightning_ft.launch.supervisor import Supervisor
-from lightning_ft.quorum.delegate import CallIsOver
-from lightning_ft.quorum.reach import Answer
-from lightning_ft.quorum.records import Host, Start, Terms
-from lightning_ft.quorum.views import View
+from lightning_ft.ipc.config import ReplicaConfig, Restart
+from lightning_ft.membership.client import CallIsOver
+from lightning_ft.membership.probing import Answer
+from lightning_ft.membership.records import Host, RunSpec, Start
+from lightning_ft.membership.views import View
+from lightning_ft.supervisor.assignment import Assignment, Finish
+from lightning_ft.supervisor.supervisor import Supervisor
 from simulation.coordinator import Client
 from simulation.kernel import Process
 from simulation.replicas import Replica
@@ -34,7 +34,7 @@ class Site(Process):
         self.host = Host(name, name, self.address, len(world.sites), 0)
         self.coordinator = Client(world.kernel, world.network, world.store, self.computer, world.faults.passes)
         self.replicas: list[Replica] = []
-        self.has_notes = False
+        self.has_setup = False
         self.is_over = False
         """Whether its supervisor has left its loop."""
         self._kernel = world.kernel
@@ -44,9 +44,9 @@ class Site(Process):
         self.ckpt_path = newest and newest.name
         needed = scenario.settings.initial_replicas or scenario.size
         assignment = Assignment(
-            Terms(scenario.size, scenario.block, self.call, not after, bool(after or scenario.snapshot_every)),
+            RunSpec(scenario.size, scenario.block_size, self.call, not after, bool(after or scenario.snapshot_every)),
             after.block if after else node,
-            needed=min(needed, after.machines * scenario.block) if after else needed,
+            needed=min(needed, after.machines * scenario.block_size) if after else needed,
             checkpoint=(0, 0) if after else (newest.step, newest.generation) if newest else (-1, 0),
             hosts_coordinator=scenario.embedded and node == 0,
         )
@@ -101,11 +101,11 @@ class Site(Process):
         self._kernel.wait(max(seconds, slack_s) / self.computer.clock_rate + self._kernel.rng.random() * 0.004)
         self._listens = False
 
-    def start(self, briefing: Briefing, siblings: Sequence[Replica]) -> Replica:
-        replica = Replica(self, briefing, len(self.replicas))
+    def start(self, config: ReplicaConfig, siblings: Sequence[Replica]) -> Replica:
+        replica = Replica(self, config, len(self.replicas))
         self.replicas.append(replica)
-        self._kernel.note(f"starts {replica.name} as a {'joiner' if briefing.notes else 'founder'}")
-        self._kernel.spawn(replica, Training(replica, briefing).main, self._kernel.rng.random() * 0.05)
+        self._kernel.note(f"starts {replica.name} as a {'joiner' if config.setup else 'founder'}")
+        self._kernel.spawn(replica, Training(replica, config).main, self._kernel.rng.random() * 0.05)
         return replica
 
     def probe(self, targets: Sequence[Host]) -> dict[str, Answer]:
@@ -123,8 +123,8 @@ class Site(Process):
             self._answers[host.id] = answer, since
         return {id_: answer for id_, (answer, _) in self._answers.items() if answer}
 
-    def shelve(self, founders_notes: bytes) -> None:
-        self.has_notes = True
+    def publish_setup(self, setup: bytes) -> None:
+        self.has_setup = True
 
     def forget(self, view: View) -> None:
         pass

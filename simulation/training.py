@@ -1,20 +1,20 @@
-"""Stands in for the Lightning loop. It makes the rounds that `lightning_ft.loop` makes, for the same reasons."""
+"""Stands in for the Lightning loop. It makes the rounds that `lightning_ft.plugin` makes, for the same reasons."""
 
 import functools
 import operator
 from typing import Any, NamedTuple
 
-from lightning_ft.errors import QuorumTimeout, SnapshotError
-from lightning_ft.launch.entry import Briefing, UnrelatedFailure
-from lightning_ft.quorum.member import Abandoned, Member, Wish
-from lightning_ft.quorum.messages import Failed, Leaving, Started
-from lightning_ft.quorum.records import Start
+from lightning_ft.engine.member import Abandoned, Flag, Member
+from lightning_ft.errors import QuorumTimeout, SnapshotError, UnrelatedFailure
+from lightning_ft.ipc.config import ReplicaConfig
+from lightning_ft.ipc.messages import Failed, Leaving, Started
+from lightning_ft.membership.records import Start
 from simulation.oracle import Model
 from simulation.replicas import Replica
 from simulation.scenario import Point
 
 RUN = "simulated"
-_NOTES = b"notes"
+_SETUP = b"notes"
 _KEPT_SNAPSHOTS = 2
 
 
@@ -46,16 +46,16 @@ class _PassThrough:
 
 
 class Training:
-    def __init__(self, replica: Replica, briefing: Briefing) -> None:
+    def __init__(self, replica: Replica, config: ReplicaConfig) -> None:
         self._replica = replica
-        self._briefing = briefing
+        self._config = config
         self._site, self._world = replica.site, replica.site.world
         self._every = self._world.scenario.snapshot_every
         link: Any = replica.link
         connect: Any = replica.connect
         codec: Any = _PassThrough
-        self._member = Member(briefing.seat, link, connect, codec, healed=briefing.notes is None)
-        self._member.own_wishes = self._own_wishes
+        self._member = Member(config.replica_id, link, connect, codec, healed=config.setup is None)
+        self._member.own_flags = self._own_flags
         self._model = Model()
         self._saving = _Saving()
         self._is_writing = self._has_written = self._has_started = False
@@ -103,11 +103,11 @@ class Training:
         if self._member.healed:
             self._found()
         else:
-            self._world.fetch_notes(self._briefing.notes, self._site)
+            self._world.fetch_setup(self._config.setup, self._site)
             self._admit()
         self._has_started, self._replica.vitals.step = True, self._model.step
         start = Start(self._model.step, RUN if self._every else None, self._saving.generation)
-        self._replica.link.send(Started(start, _NOTES))
+        self._replica.link.send(Started(start, _SETUP))
         while not self._model.is_final:
             self._cross_boundary()
             self._step()
@@ -120,15 +120,15 @@ class Training:
         def own_shards() -> list[int]:
             self._world.faults.passes(Point.COMPUTING)
             self._world.kernel.sleep(self._world.scenario.step_s)
-            return member.view.shards_of(member.seat.slot)
+            return member.view.shards_of(member.replica_id.slot)
 
         member.gather("the pre-barrier", lambda: None)
-        self._replica.link.send(Started(Start(0), _NOTES))
+        self._replica.link.send(Started(Start(0), _SETUP))
         shares = member.gather("the evaluation", own_shards).values()
         self._world.oracle.evaluates(self._replica, sorted(shard for share in shares for shard in share))
 
     def _found(self) -> None:
-        member, restart, disk = self._member, self._briefing.restart, self._site.disk
+        member, restart, disk = self._member, self._config.restart, self._site.disk
         member.gather("the pre-barrier", lambda: None)
         if path := (restart and restart.checkpoint) or self._site.ckpt_path:
             if path not in disk.files.contents:
@@ -151,19 +151,19 @@ class Training:
             vitals.batch, vitals.shard, vitals.progress = model.step, shard, vitals.progress + 1
             world.faults.passes(Point.COMPUTING)
             replica.is_stalled, stall_s, replica.stall_s = replica.stall_s > 0, replica.stall_s, 0.0
-            share = 1 if shard == member.seat.slot else 0.2
+            share = 1 if shard == member.replica_id.slot else 0.2
             world.kernel.sleep(stall_s + share * world.scenario.step_s * (0.7 + 0.3 * world.kernel.rng.random()))
             replica.is_stalled = False
             banked.append((shard, model.step))
 
         def attempt() -> tuple[int, dict[int, Any]]:
-            for shard in member.view.shards_of(member.seat.slot):
+            for shard in member.view.shards_of(member.replica_id.slot):
                 if (shard, model.step) not in banked:
                     compute(shard)
             is_last = world.kernel.now >= world.scenario.train_until
             return member.view.number, member.exchange(f"step {model.step}", (tuple(banked), is_last))
 
-        compute(member.seat.slot)
+        compute(member.replica_id.slot)
         view, offers = member.commit(f"the agreement on step {model.step}", attempt)
         batches = sorted(batch for batches, _ in offers.values() for batch in batches)
         # With the view in it, sums from different attempts differ, as they do under native reduction.
@@ -176,28 +176,28 @@ class Training:
     def _cross_boundary(self) -> None:
         member = self._member
         while True:
-            wishes = functools.reduce(operator.or_, set(member.wishes.values()))
-            leaving = [slot for slot, wish in member.wishes.items() if wish and Wish.LEAVE in wish]
-            staying = len(member.wishes) - len(leaving)
+            flags = functools.reduce(operator.or_, set(member.flags.values()))
+            leaving = [slot for slot, flag in member.flags.items() if flag and Flag.LEAVE in flag]
+            staying = len(member.flags) - len(leaving)
             is_current = self._saving.last_step == self._model.step
-            if Wish.STOP in wishes or not staying:
+            if Flag.STOP in flags or not staying:
                 if self._every and (self._saving.unconfirmed or not is_current):
                     self._snapshot(wait=True)
                 raise _Stopped
-            too_few = staying < self._briefing.settings.min_replicas
-            if self._every and (self._is_due(self._every, wishes) or (leaving and too_few and not is_current)):
+            too_few = staying < self._config.settings.min_replicas
+            if self._every and (self._is_due(self._every, flags) or (leaving and too_few and not is_current)):
                 self._snapshot(wait=False)
-            elif member.seat.slot in leaving:
+            elif member.replica_id.slot in leaving:
                 self._finish_writing()
                 raise _Left
-            elif leaving or too_few or Wish.ADMIT in wishes:
+            elif leaving or too_few or Flag.ADMIT in flags:
                 self._admit()
             else:
                 return
 
-    def _own_wishes(self) -> Wish:
-        saving = Wish.SAVING if self._is_writing else Wish.SAVED if self._has_written else Wish.NONE
-        return saving | Wish.LEAVE if self._replica.asked_to_leave else saving
+    def _own_flags(self) -> Flag:
+        saving = Flag.SAVING if self._is_writing else Flag.SAVED if self._has_written else Flag.NONE
+        return saving | Flag.LEAVE if self._replica.asked_to_leave else saving
 
     # Healing
 
@@ -208,7 +208,7 @@ class Training:
         member, view = self._member, self._member.view
         if not view.joiners:
             return
-        joins = member.seat.slot in view.joiners
+        joins = member.replica_id.slot in view.joiners
         own = (self._model, self._saving, over) if member.leads else None
         state = member.exchange("the state for the joiners", own)[view.leader]
         if state is None:
@@ -229,10 +229,10 @@ class Training:
 
     # Snapshots
 
-    def _is_due(self, every: int, wishes: Wish) -> bool:
-        if self._saving.unconfirmed and Wish.SAVED in wishes:
+    def _is_due(self, every: int, flags: Flag) -> bool:
+        if self._saving.unconfirmed and Flag.SAVED in flags:
             self._saving = self._saving._replace(unconfirmed=False)
-        writer_was_lost = self._saving.unconfirmed and Wish.SAVING not in wishes
+        writer_was_lost = self._saving.unconfirmed and Flag.SAVING not in flags
         return writer_was_lost or self._model.step // every > self._saving.last_step // every
 
     def _mark_saved(self) -> None:

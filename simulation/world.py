@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from random import Random
 
-from lightning_ft.launch.entry import UnrelatedFailure
-from lightning_ft.quorum.board import STATE
-from lightning_ft.quorum.coordinators.url import Endpoint
-from lightning_ft.quorum.records import State
-from lightning_ft.quorum.sealing import Sealer
+from lightning_ft.coordinator.url import Endpoint
+from lightning_ft.errors import UnrelatedFailure
+from lightning_ft.membership.records import State
+from lightning_ft.membership.sealing import Sealer
+from lightning_ft.membership.storage import STATE
 from simulation.coordinator import Store, TicketSealer
 from simulation.disks import Disk, Files
 from simulation.faults import Faults
@@ -108,12 +108,12 @@ class World:
         else:
             self.kernel.later(self.kernel.rng.random() * 0.3, partial(self._launch, site.node))
 
-    def fetch_notes(self, notes: bytes | Endpoint | None, site: Site) -> None:
-        if isinstance(notes, tuple):
-            library = self.sites[notes[1]]
-            if not (library.runs and library.has_notes and self.network.connects(site.computer, library.computer)):
+    def fetch_setup(self, setup: bytes | Endpoint | None, site: Site) -> None:
+        if isinstance(setup, tuple):
+            library = self.sites[setup[1]]
+            if not (library.runs and library.has_setup and self.network.connects(site.computer, library.computer)):
                 self.kernel.sleep(self.scenario.settings.heartbeat_timeout * library.alive)
-                raise UnrelatedFailure("the founders' notes could not be fetched")
+                raise UnrelatedFailure("the set-up record could not be fetched")
 
     def start(self, site: Site, delay_s: float = 0.0) -> None:
         self.sites.append(site)

@@ -199,5 +199,5 @@ class AwaitReplacements(Callback):
 
     def on_train_batch_start(self, trainer, *args):
         context = trainer.strategy._replica.context
-        if trainer.global_step in self.steps and len(context.member.wishes) < trainer.world_size:
+        if trainer.global_step in self.steps and len(context.member.flags) < trainer.world_size:
             wait_until(lambda: context.vitals.joiners_waiting)

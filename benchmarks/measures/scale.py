@@ -36,13 +36,13 @@ def requests(effort: Effort) -> Findings:
         traffic = CoordinatorTraffic(job)
         # A supervisor asks more often for some seconds after a change, which would hide requests of the steps.
         job.wait_for_time(time.monotonic() + min(effort.steps, 5))
-        standing, _ = _count(job, traffic, window_s)
+        status, _ = _count(job, traffic, window_s)
         job.release()
         job.wait_for_step(3)
         stepping, steps = _count(job, traffic, window_s)
-    detail = f"{stepping} in {steps} steps, against {standing} in as long a time without a step"
+    detail = f"{stepping} in {steps} steps, against {status} in as long a time without a step"
     # Heartbeats go by the clock, so the two counts differ by a few.
-    row = Row("Coordinator requests for a healthy step", (stepping - standing) / max(steps, 1), "", detail)
+    row = Row("Coordinator requests for a healthy step", (stepping - status) / max(steps, 1), "", detail)
     yield at_most(0.02, row)
 
 

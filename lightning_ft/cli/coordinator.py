@@ -7,11 +7,11 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from lightning_ft.quorum.coordinators.sweep import Sweeper
-from lightning_ft.quorum.coordinators.tcp import StoreServer
-from lightning_ft.quorum.coordinators.url import DEFAULT_PORTS, format_endpoint
+from lightning_ft.coordinator.expiry import KeyExpiry
+from lightning_ft.coordinator.tcp import StoreServer
+from lightning_ft.coordinator.url import DEFAULT_PORTS, format_endpoint
 
-_SWEEP_EVERY_S = 60.0
+_EXPIRE_EVERY_S = 60.0
 
 
 def add_parser(subparsers: Any) -> None:
@@ -38,10 +38,10 @@ def run(arguments: argparse.Namespace) -> int:
         server = StoreServer(arguments.host, arguments.port)
         try:
             print(f"Listening on tcp://{format_endpoint(server.address)}", flush=True)
-            sweeper = Sweeper(server.store)
+            expiry = KeyExpiry(server.store)
             while True:
-                time.sleep(_SWEEP_EVERY_S)
-                sweeper.sweep(time.monotonic())
+                time.sleep(_EXPIRE_EVERY_S)
+                expiry.expire(time.monotonic())
         finally:
             server.close()
     except KeyboardInterrupt:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from lightning_ft.errors import ConfigurationError
-from lightning_ft.history.launches import history_of
-from lightning_ft.history.page import render_page, render_timeline
-from lightning_ft.history.reader import LogFolder
-from lightning_ft.history.summary import report_data
-from lightning_ft.history.wording import printable, show
+from lightning_ft.report.launches import history_of
+from lightning_ft.report.page import render_page, render_timeline
+from lightning_ft.report.reader import LogFolder
+from lightning_ft.report.summary import report_data
+from lightning_ft.report.wording import printable, show
 
 
 def add_parser(subparsers: Any) -> None:

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from lightning_ft.errors import EXIT_RESUMABLE
-from lightning_ft.history.launches import history_of
-from lightning_ft.history.model import LaunchState
-from lightning_ft.history.reader import LogFolder
-from lightning_ft.history.summary import status_data, status_text
-from lightning_ft.history.wording import show
+from lightning_ft.report.launches import history_of
+from lightning_ft.report.model import LaunchState
+from lightning_ft.report.reader import LogFolder
+from lightning_ft.report.summary import status_data, status_text
+from lightning_ft.report.wording import show
 
 _EXIT_STATUS: dict[LaunchState, int] = {
     "running": 0,

@@ -8,7 +8,7 @@ from typing import Any
 import xxhash
 from torch import Tensor
 
-from lightning_ft.healing.digests import digest
+from lightning_ft.transport.digests import digest
 
 
 class _ByValue(pickle.Pickler):

@@ -8,7 +8,7 @@ from lightning_ft import Snapshot
 from lightning_ft.cli import status
 from lightning_ft.cli.main import main
 from tests.harness import AwaitReplacements, KillIn, fit
-from tests.history.logs import START, event, many_faults, opening, survived_fault, write
+from tests.report.logs import START, event, many_faults, opening, survived_fault, write
 
 
 def test_a_real_run_with_a_kill(tmp_path, capsys):

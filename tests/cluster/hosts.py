@@ -14,8 +14,8 @@ import torch
 from lightning.pytorch import Callback
 
 from lightning_ft import Snapshot, latest_snapshot
-from lightning_ft.quorum.coordinators.connect import connect
-from lightning_ft.quorum.coordinators.url import CoordinatorUrl
+from lightning_ft.coordinator.connect import connect
+from lightning_ft.coordinator.url import CoordinatorUrl
 from tests.cluster.network import SERVERS
 from tests.cluster.servers import free_ports
 from tests.harness import fit, read_events, wait_until

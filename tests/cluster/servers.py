@@ -17,8 +17,8 @@ import psutil
 import pytest
 
 from lightning_ft.cli.main import main
+from lightning_ft.coordinator.url import format_endpoint
 from lightning_ft.lifetime import die_with_parent
-from lightning_ft.quorum.coordinators.url import format_endpoint
 from tests.cluster.network import SERVERS
 from tests.harness import wait_until
 

@@ -58,7 +58,7 @@ def test_an_evicted_host_that_alone_reaches_the_empty_coordinator_starts_no_seco
             network.cut(host, SERVERS)
             network.cut(host, 2)
         server.start()
-        # Long enough in the chair to have given up on the others, if silence counted.
+        # Long enough as the controller to have given up on the others, if silence counted.
         beats = set()
         hosts.wait(lambda: beats.add(read_key(server, "chair", network)) or len(beats) > 30)
         hosts.throttle.run_to(9)

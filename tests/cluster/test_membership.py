@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch import Callback
 from torch.utils.data import DataLoader
 
-from lightning_ft.quorum import sealing
+from lightning_ft.membership import sealing
 from tests.cluster.hosts import PROGRAM, Hosts, read_key
 from tests.cluster.servers import Standalone
 from tests.harness import KillIn, Net, Points, fit

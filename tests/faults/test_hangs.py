@@ -12,7 +12,7 @@ import pytest
 from lightning.pytorch import Callback
 
 from lightning_ft import Fault, FaultInjector, QuorumTimeout, ReplicaFailed, Snapshot, latest_snapshot
-from lightning_ft.collectives.channel import Channel
+from lightning_ft.transport.channel import Channel
 from tests.faults.supervised import Gate, assert_weights, exit_code, is_gone, replica_pids, supervised
 from tests.harness import AwaitReplacements, KillIn, Net, Once, assert_bit_equal, fit, read_events, wait_until
 

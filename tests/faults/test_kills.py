@@ -7,9 +7,9 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_ft import Fault, FaultInjector
-from lightning_ft.collectives.channel import Channel, GroupBroken
-from lightning_ft.loop.restoring import Restorer
-from lightning_ft.quorum.member import Member
+from lightning_ft.engine.member import Member
+from lightning_ft.plugin.state.restoring import Restorer
+from lightning_ft.transport.channel import Channel, GroupBroken
 from tests.harness import (
     SAMPLES,
     AwaitReplacements,

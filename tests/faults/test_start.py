@@ -8,8 +8,8 @@ import torch
 from lightning.pytorch import Callback
 
 from lightning_ft import FaultTolerantStrategy, InitMismatch, PreBarrierTimeout, QuorumTimeout
-from lightning_ft.collectives.channel import Channel
-from lightning_ft.loop.replica import Replica
+from lightning_ft.plugin.replica import Replica
+from lightning_ft.transport.channel import Channel
 from tests.harness import Net, Once, assert_bit_equal, fit, read_events
 
 

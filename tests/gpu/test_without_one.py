@@ -6,17 +6,19 @@ import pytest
 import torch
 
 from lightning_ft import Fault, FaultInjector, FaultTolerantStrategy
-from lightning_ft.collectives.carrier import Carrier
 from lightning_ft.errors import ConfigurationError, PreBarrierTimeout
-from lightning_ft.loop.refusals import check_devices
-from tests.collectives.stand_in import StandIn
+from lightning_ft.plugin.launch.refusals import check_devices
+from lightning_ft.transport.backend import GradientBackend
 from tests.harness import AwaitReplacements, Once, assert_bit_equal, fit, read_events
+from tests.transport.stand_in import StandIn
 
 SHORT = {"max_epochs": 2, "val": False}
 
 
 def carry_with(monkeypatch, backend):
-    monkeypatch.setattr(Carrier, "choose", lambda device, name, timeout: Carrier(device, backend, timeout))
+    monkeypatch.setattr(
+        GradientBackend, "choose", lambda device, name, timeout: GradientBackend(device, backend, timeout)
+    )
 
 
 def test_a_run_over_the_devices_group_survives_kills_bit_for_bit(tmp_path, monkeypatch):

@@ -5,11 +5,11 @@ from random import Random
 
 from msgspec.structs import replace
 
-from lightning_ft.collectives.group import GroupBroken
-from lightning_ft.quorum import succession
-from lightning_ft.quorum.board import STATE
-from lightning_ft.quorum.member import Member
-from lightning_ft.quorum.presence import Presence
+from lightning_ft.engine.member import Member
+from lightning_ft.membership import recovery
+from lightning_ft.membership.failure_detector import FailureDetector
+from lightning_ft.membership.storage import STATE
+from lightning_ft.transport.group import GroupBroken
 from simulation.coordinator import Client
 from simulation.scenario import Fault, Kind, Point, draw
 from simulation.world import simulate
@@ -20,7 +20,14 @@ MOST_SEEDS = 400
 def scenario_with(seed, machines, faults):
     scenario = draw(Random(seed))
     settings = dataclasses.replace(scenario.settings, min_replicas=1, initial_replicas=None, max_respawns=10)
-    shape = {"machines": machines, "block": 1, "spares": 0, "embedded": False, "snapshot_every": 3, "evaluates": False}
+    shape = {
+        "machines": machines,
+        "block_size": 1,
+        "spares": 0,
+        "embedded": False,
+        "snapshot_every": 3,
+        "evaluates": False,
+    }
     return dataclasses.replace(scenario, **shape, settings=settings, train_until=2.5, faults=tuple(faults))
 
 
@@ -67,7 +74,7 @@ def test_a_view_without_compare_and_set(monkeypatch):
 
 
 def test_silence_taken_for_death_after_the_coordinator_restarts(monkeypatch):
-    absentees = Presence.absentees
+    absentees = FailureDetector.absentees
 
     def also_those_without_a_record(self, state, **arguments):
         silent = {block: "silent" for block in state.hosts if block not in self._machines and self.is_silent(block)}
@@ -76,8 +83,8 @@ def test_silence_taken_for_death_after_the_coordinator_restarts(monkeypatch):
     def adopt_at_once(memory, machines):
         return replace(memory, version=memory.version + 1000, next_view=memory.next_view + 10)
 
-    monkeypatch.setattr(Presence, "absentees", also_those_without_a_record)
-    monkeypatch.setattr(succession, "adopt", adopt_at_once)
+    monkeypatch.setattr(FailureDetector, "absentees", also_those_without_a_record)
+    monkeypatch.setattr(recovery, "adopt", adopt_at_once)
     faults = (
         Fault(Kind.PAUSE_MACHINE, 0.4, None, 0.75),
         Fault(Kind.CUT_FROM_COORDINATOR, 1.1, None, 1.5),

@@ -54,7 +54,7 @@ def test_tracing_changes_nothing():
 def test_the_command_names_failing_seeds(monkeypatch, capsys):
     assert main(["--seeds", "0:3"]) == 0
     assert "failing seeds: none" in capsys.readouterr().out
-    monkeypatch.setattr("lightning_ft.quorum.chair.Chair.decide", lambda *_: None)
+    monkeypatch.setattr("lightning_ft.membership.controller.Controller.decide", lambda *_: None)
     assert main(["--seeds", "3:4"]) == 1
     assert "seed 3: progress" in capsys.readouterr().out
 

@@ -1,0 +1,109 @@
+"""The coordinator on torch's `TCPStore`: embedded in a supervisor, standalone, or hosted by torchrun's agent."""
+
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+
+from torch.distributed import TCPStore
+
+from lightning_ft.coordinator.interface import Coordinator, CoordinatorUnavailable
+from lightning_ft.coordinator.layout import EMPTY, LOCKED, VALUE_MARK, run_prefix, write_counter
+from lightning_ft.coordinator.store_client import StoreClient
+from lightning_ft.coordinator.url import Endpoint, format_endpoint
+from lightning_ft.errors import ConfigurationError
+
+_OWN_SERVER_TIMEOUT_S = 60.0
+_LOCK_POLL_S = 0.001
+_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class TcpCoordinator:
+    """One run's keys in a `TCPStore`."""
+
+    def __init__(self, endpoint: Endpoint, run: str, timeout: float) -> None:
+        self._endpoint = endpoint
+        self._client = StoreClient(endpoint)
+        self._prefix = run_prefix(run)
+        self._counter = write_counter(run)
+        self._timeout = timeout
+
+    def read(self, keys: Sequence[str]) -> list[bytes | None]:
+        with self._call() as deadline:
+            return [_decode(stored) for stored in self._client.get_many([self._prefix + key for key in keys], deadline)]
+
+    def swap(self, key: str, expected: bytes | None, value: bytes | None) -> bytes | None:
+        if expected == value:
+            return self.read([key])[0]
+        old, new = _encode(expected), _encode(value)
+        with self._call() as deadline:
+            while True:
+                stored = self._client.count_and_compare_set(self._counter, self._prefix + key, old, new, deadline)
+                if stored != LOCKED:
+                    # The store answers with the expected value if the key is absent.
+                    return None if stored == old else _decode(stored)
+                time.sleep(_LOCK_POLL_S)
+
+    def close(self) -> None:
+        self._client.close()
+
+    @contextmanager
+    def _call(self) -> Iterator[float]:
+        try:
+            with self._client.call(self._timeout) as deadline:
+                yield deadline
+        except OSError as error:
+            where = format_endpoint(self._endpoint)
+            raise CoordinatorUnavailable(f"The coordinator at {where} does not answer: {error}.") from None
+
+
+class StoreServer:
+    """A `TCPStore` in this process that listens on one address. Left to itself, it would listen on all."""
+
+    def __init__(self, host: str, port: int = 0, *, timeout: float = _OWN_SERVER_TIMEOUT_S) -> None:
+        """`timeout` is for the calls of `store` and of `coordinator`."""
+        listener = _listen(host, port)
+        # Connections inherit this. Otherwise, that of each machine that lost power would stay open for ever.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self.address: Endpoint = listener.getsockname()[:2]
+        self._local = _LOOPBACK_FOR.get(self.address[0], self.address[0]), self.address[1]
+        self._timeout = timeout
+        self.store = TCPStore(
+            *self._local,
+            is_master=True,
+            timeout=timedelta(seconds=timeout),
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+            use_libuv=True,
+        )
+
+    def coordinator(self, run: str) -> Coordinator:
+        return TcpCoordinator(self._local, run, self._timeout)
+
+    def close(self) -> None:
+        """The port is free once nobody else holds `store`."""
+        vars(self).pop("store", None)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        if not 0 <= port <= 65535:
+            raise OSError("the port is outside 0 to 65535")
+        found = socket.getaddrinfo(host.removeprefix("[").removesuffix("]"), port, type=socket.SOCK_STREAM)
+        family, *_, address = found[0]
+        # `create_server` sets SO_REUSEADDR, so a restart need not wait for the old connections to expire.
+        return socket.create_server(address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=address[0] == "::")
+    except (OSError, ValueError) as error:
+        raise ConfigurationError(
+            f"The coordinator cannot listen on {format_endpoint((host, port))}: {error}. "
+            "Give it an address of this machine and a free port."
+        ) from None
+
+
+def _encode(value: bytes | None) -> bytes:
+    return EMPTY if value is None else VALUE_MARK + value
+
+
+def _decode(stored: bytes) -> bytes | None:
+    return stored.removeprefix(VALUE_MARK) if stored.startswith(VALUE_MARK) else None

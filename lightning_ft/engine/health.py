@@ -1,0 +1,136 @@
+"""What faults have cost so far, for the user's logger and progress bar, and which replicas hold the others up."""
+
+import statistics
+import time
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning_ft.events import say
+from lightning_ft.membership.views import ReplicaId
+from lightning_ft.plugin.context import Context
+
+_REMEMBERED_STEPS = 21
+_SLOW_RATIO = 1.5
+_SLOW_BY_AT_LEAST_S = 0.02
+"""Less than this is the scheduler's noise."""
+_SLOW_AUDITS_IN_A_ROW = 3
+
+
+class Health:
+    """Every member keeps its own figures, and a joiner takes the leader's, so they go on whoever leads."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._totals = {"faults": 0.0, "stall_seconds": 0.0, "heal_seconds": 0.0, "lost_seconds": 0.0, "seconds": 0.0}
+        self._healthy_s: deque[float] = deque(maxlen=_REMEMBERED_STEPS)
+        self._busy_s: deque[float] = deque(maxlen=_REMEMBERED_STEPS)
+        self._members: frozenset[ReplicaId] = frozenset()
+        self._view = self._step_began_in_view = -1
+        self._step_began: float | None = None
+        self._waited_before_s = 0.0
+        self._slow_audits: Counter[ReplicaId] = Counter()
+        self._add_to_logged_rows()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"totals": dict(self._totals), "healthy_s": list(self._healthy_s)}
+
+    def load_state_dict(self, state: dict[str, Any], lost: int = 0) -> None:
+        """`lost`: replicas that have died since it was saved."""
+        self._totals = dict(state["totals"])
+        self._totals["faults"] += lost
+        self._healthy_s.extend(state["healthy_s"])
+
+    def step_begins(self) -> None:
+        metrics = self._metrics()
+        self._step_began, self._waited_before_s = time.monotonic(), self._context.member.waited_s
+        self._step_began_in_view = self._view
+        shown = metrics if self._totals["faults"] else {"ft/live_replicas": metrics["ft/live_replicas"]}
+        self._context.trainer._logger_connector._progress_bar_metrics.update(shown)
+
+    def step_has_ended(self) -> None:
+        if self._step_began is None:
+            return
+        context, member, totals = self._context, self._context.member, self._totals
+        seconds, self._step_began = time.monotonic() - self._step_began, None
+        healthy_s = statistics.median(self._healthy_s) if self._healthy_s else seconds
+        self._count_losses()
+        excess_s, disturbed = max(seconds - healthy_s, 0.0), self._view != self._step_began_in_view
+        totals["seconds"] += seconds
+        if disturbed:
+            totals["stall_seconds"] += excess_s
+            if member.leads:
+                context.event("recovered", stall_seconds=excess_s, step_seconds=healthy_s)
+        if disturbed or len(self._members) < context.size:
+            totals["lost_seconds"] += excess_s
+        else:
+            self._healthy_s.append(seconds)
+            self._busy_s.append(seconds - (member.waited_s - self._waited_before_s))
+
+    @contextmanager
+    def admitting(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        for name in ("heal_seconds", "lost_seconds", "seconds"):
+            self._totals[name] += time.monotonic() - began
+
+    def own_pace(self) -> float | None:
+        """The time of a typical step, without the waits for others."""
+        pace = statistics.median(self._busy_s) if len(self._busy_s) > _REMEMBERED_STEPS // 4 else None
+        self._busy_s.clear()
+        return pace
+
+    def compare_paces(self, paces: dict[ReplicaId, tuple[float | None, str]]) -> None:
+        """Each member's `own_pace` and host."""
+        known = {replica_id: pace for replica_id, (pace, _) in paces.items() if pace is not None}
+        typical_s = statistics.median_low(known.values()) if known else 0.0
+        limit_s = max(typical_s * _SLOW_RATIO, typical_s + _SLOW_BY_AT_LEAST_S)
+        self._slow_audits = Counter(
+            {replica_id: self._slow_audits[replica_id] + 1 for replica_id in known if known[replica_id] > limit_s}
+        )
+        context, step = self._context, self._context.trainer.global_step
+        for replica_id, audits in self._slow_audits.items():
+            if audits == _SLOW_AUDITS_IN_A_ROW and context.member.leads:
+                ratio, host = known[replica_id] / max(typical_s, 1e-6), paces[replica_id][1]
+                context.events.write(
+                    "slow", replica=replica_id.slot, incarnation=replica_id.incarnation, step=step, ratio=ratio
+                )
+                say(
+                    f"step {step}: replica {replica_id.slot} on {host} steadily takes {ratio:.1f} times as long as the others"
+                )
+
+    def _count_losses(self) -> None:
+        view = self._context.member.view
+        if view.number != self._view:
+            members = frozenset(view.members)
+            self._totals["faults"] += len(self._members - members)
+            self._members, self._view = members, view.number
+
+    def _metrics(self) -> dict[str, Any]:
+        self._count_losses()
+        totals = self._totals
+        return {
+            "ft/live_replicas": float(len(self._members)),
+            "ft/faults": totals["faults"],
+            "ft/goodput": 1 - totals["lost_seconds"] / totals["seconds"] if totals["seconds"] else 1.0,
+            "ft/stall_seconds": totals["stall_seconds"],
+            "ft/heal_seconds": totals["heal_seconds"],
+        }
+
+    def _add_to_logged_rows(self) -> None:
+        """To the rows of training steps, so that a log has as many as it would under ddp, if the user logs any."""
+        connector = self._context.trainer._logger_connector
+        log_step, log_row = connector.update_train_step_metrics, connector.log_metrics
+
+        def log_row_with_ours(metrics: dict[str, Any], step: int | None = None) -> None:
+            log_row({**metrics, **self._metrics()}, step)
+
+        def log_step_with_ours() -> None:
+            vars(connector)["log_metrics"] = log_row_with_ours
+            try:
+                log_step()
+            finally:
+                vars(connector)["log_metrics"] = log_row
+
+        vars(connector)["update_train_step_metrics"] = log_step_with_ours

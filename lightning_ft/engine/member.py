@@ -1,0 +1,278 @@
+"""A replica's side of the protocol: numbered rounds that end alike on every survivor.
+
+A round ends with an all-gather. Whoever completes it knows that everyone has contributed, so members are never more
+than one round apart. After a fault, the first thing that the new view does is compare round counts: those behind get
+the outcome from those ahead, and if nobody completed the round it is attempted again.
+
+Members may learn of a new view at different points of the program. So whatever they must do alike has to depend on
+the outcomes of rounds alone, never on `view`.
+"""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntFlag
+from typing import Any, TypeVar
+
+from lightning_ft.codec import Codec
+from lightning_ft.errors import CollectiveMismatch, QuorumTimeout
+from lightning_ft.ipc.link import Link
+from lightning_ft.ipc.messages import Abandon, Claim, Done, Granted, Result, SendResult
+from lightning_ft.membership.views import ReplicaId, Report, View
+from lightning_ft.transport.group import Channel, Group, GroupBroken
+
+T = TypeVar("T")
+
+_MOST_FRUITLESS_VIEWS = 20
+
+
+class Flag(IntFlag):
+    """What a member asks the others to do at the next step boundary. Flags ride on every round."""
+
+    NONE = 0
+    ADMIT = 1
+    LEAVE = 2
+    STOP = 4
+    SNAPSHOT = 8
+    SAVING = 16
+    """Not a request: this member is writing the last snapshot."""
+    SAVED = 32
+    """Not a request: this member has finished with the last snapshot."""
+
+
+@dataclass(frozen=True)
+class _Held:
+    """The product of a `commit`'s work, and the view that produced it."""
+
+    view: int
+    product: Any
+
+
+class Abandoned(BaseException):
+    """No view is coming. Not an `Exception`, so that it passes through the user's handlers."""
+
+
+class Member:
+    def __init__(
+        self, replica_id: ReplicaId, link: Link, connect: Callable[[View], Group], codec: Codec, *, healed: bool
+    ) -> None:
+        """`connect` makes this replica's end of a view's process group."""
+        self.replica_id = replica_id
+        self.codec = codec
+        self.flags: dict[int, Flag] = {}
+        """By slot, from everyone who took part in the last round."""
+        self.own_flags: Callable[[], Flag] = lambda: Flag.NONE
+        self.on_view: Callable[[], None] = lambda: None
+        self.before_round: Callable[[], None] = lambda: None
+        self.after_round: Callable[[], None] = lambda: None
+        self._link = link
+        self._connect = connect
+        self._healed = healed
+        self._view: View | None = None
+        self._group: Group | None = None
+        self._group_lock = threading.Lock()
+        self._intact = False
+        self._rounds = 0
+        self._last_outcome: dict[int, bytes] = {}
+        self._held: _Held | None = None
+        self._fruitless_views = 0
+        self._last_error = ""
+        self._result: Callable[[], bytes] | None = None
+        link.vitals.holds_state = healed
+        link.on_interrupt = self._interrupt_if_over
+
+    @property
+    def view(self) -> View:
+        if self._view is None:
+            raise RuntimeError("This replica has not been given a view yet.")
+        return self._view
+
+    @property
+    def healed(self) -> bool:
+        return self._healed
+
+    @property
+    def leads(self) -> bool:
+        return self._view is not None and self._view.leader == self.replica_id.slot
+
+    @property
+    def rounds(self) -> int:
+        return self._rounds
+
+    @property
+    def waited_s(self) -> float:
+        """For peers and for views, in all."""
+        return self._link.waited_s
+
+    def mark_healed(self) -> None:
+        self._healed = True
+        self._link.vitals.holds_state = True
+
+    def gather(self, purpose: str, contribute: Callable[[], T], *, admitting: bool = False) -> dict[int, T]:
+        """One round: every live member's contribution, by slot.
+
+        `contribute` is called again for each view in which the round is attempted, and may use `run` and `exchange`.
+        With `admitting`, the round begins with a new view, into which waiting joiners are taken.
+        """
+        if admitting:
+            self._intact = False
+        while True:
+            try:
+                outcome = None if self._intact else self._regroup(admitting)
+                if outcome is None:
+                    contribution = contribute()
+                    self.before_round()
+                    outcome = self._all_gather(purpose, contribution)
+                break
+            except GroupBroken as error:
+                self._give_up_group(error)
+        self._rounds += 1
+        self._last_outcome = outcome
+        self._fruitless_views = 0
+        self.flags, contributions = self._open(purpose, outcome)
+        self.after_round()
+        return contributions
+
+    def commit(self, purpose: str, work: Callable[[], T]) -> T:
+        """Runs `work` until all live members hold its product from the same view, and returns that product."""
+
+        def hold() -> None:
+            if self._held is None:
+                self._held = _Held(self.view.number, work())
+
+        self.gather(purpose, hold)
+        held, self._held = self._held, None
+        if held is None:
+            raise RuntimeError(f"A peer committed {purpose} without this replica's agreement.")
+        return held.product
+
+    def leader_does(self, purpose: str, action: Callable[[], object]) -> None:
+        """Returns once a leader has done it. If it is lost first, the next one does it (perhaps again)."""
+        done = False
+
+        def attempt() -> None:
+            nonlocal done
+            if self.leads and not done:
+                action()
+                done = True
+
+        self.gather(purpose, attempt)
+
+    def exchange(self, purpose: str, contribution: T) -> dict[int, T]:
+        """An all-gather within one attempt at a round. It raises `GroupBroken` if the view ends."""
+        return self._open(purpose, self._all_gather(purpose, contribution))[1]
+
+    def run(self, work: Callable[[Channel], T]) -> T:
+        """Uses the view's process group within one attempt at a round. It raises `GroupBroken` if the view ends."""
+        if self._group is None:
+            raise RuntimeError("This replica has not been given a view yet.")
+        with self._link.waiting():
+            return self._group.run(work)
+
+    def claim(self, key: str, step: int) -> bool:
+        self._link.send(Claim(key, step))
+        return self._await(Granted).granted
+
+    def linger(self, *, stopped: bool, result: Callable[[], bytes], heal: Callable[[], object]) -> None:
+        """Stays until the supervisor ends the process: a peer may be a round behind, or die with the result.
+
+        `heal` hands the final state to the view's joiners, whose machines have no other way to the result.
+        """
+        self._result = result
+        self._link.send(Done(stopped))
+        while True:
+            if self._intact and self._link.interrupted_view < self.view.number:
+                self._receive()
+            else:
+                try:
+                    self._regroup(admitting=not stopped)
+                    if self.view.joiners:
+                        heal()
+                except GroupBroken as error:
+                    self._give_up_group(error)
+
+    def _regroup(self, admitting: bool) -> dict[int, bytes] | None:
+        """Moves to the next view. Returns the outcome of the current round if a peer has completed it."""
+        previous = self._view
+        self._link.send(Report(previous.number if previous else -1, self._healed, self._rounds, admitting))
+        view = self._await(View)
+        self._count_view(previous, view)
+        group = self._connect(view)
+        with self._group_lock:
+            old_group, self._group, self._view = self._group, group, view
+        self._interrupt_if_over()
+        if old_group is not None:
+            old_group.close()
+        self.on_view()
+        outcome = self._compare_rounds()
+        self._intact = True
+        return outcome
+
+    def _compare_rounds(self) -> dict[int, bytes] | None:
+        own = (self._rounds, self._held and self._held.view) if self._healed else None
+        progress = {slot: s for slot, s in self.exchange("a new view", own).items() if s is not None}
+        furthest = max(rounds for rounds, _ in progress.values())
+        if not self._healed:
+            self._rounds = furthest
+        if all(rounds == furthest for rounds, _ in progress.values()):
+            # A lost member may have committed only if all of these hold the same product; then they must, too.
+            if len({held for _, held in progress.values()}) > 1:
+                self._held = None
+            return None
+        source = min(slot for slot, (rounds, _) in progress.items() if rounds == furthest)
+        outcomes = self.exchange("the last round", self._last_outcome if source == self.replica_id.slot else None)
+        return outcomes[source] if self._rounds < furthest else None
+
+    def _all_gather(self, purpose: str, contribution: object) -> dict[int, bytes]:
+        message = self.codec.dumps((purpose, int(self._current_flags()), contribution))
+        return dict(zip(self.view.slots, self.run(lambda channel: channel.all_gather(message)), strict=True))
+
+    def _open(self, purpose: str, outcome: dict[int, bytes]) -> tuple[dict[int, Flag], dict[int, Any]]:
+        flags, contributions = {}, {}
+        for slot, message in outcome.items():
+            their_purpose, flag, contributions[slot] = self.codec.loads(message)
+            flags[slot] = Flag(flag)
+            if their_purpose != purpose:
+                raise CollectiveMismatch(
+                    f"Replica {self.replica_id.slot} is at {purpose}, but replica {slot} is at {their_purpose}. Every "
+                    "replica has to make the same collective calls in the same order, and stop at the same step: "
+                    "look for code that depends on the rank or on a replica's own data."
+                )
+        return flags, contributions
+
+    def _current_flags(self) -> Flag:
+        vitals = self._link.vitals
+        admit = Flag.ADMIT if vitals.joiners_waiting else Flag.NONE
+        return self.own_flags() | admit | (Flag.STOP if vitals.stop else Flag.NONE)
+
+    def _give_up_group(self, error: GroupBroken) -> None:
+        self._intact = False
+        self._last_error = str(error)
+        if self._group is not None:
+            self._group.interrupt(str(error))
+
+    def _interrupt_if_over(self) -> None:
+        with self._group_lock:
+            if self._group and self._view and self._view.number <= self._link.interrupted_view:
+                self._group.interrupt("the view has ended")
+
+    def _count_view(self, previous: View | None, view: View) -> None:
+        self._fruitless_views = self._fruitless_views + 1 if previous and previous.members == view.members else 0
+        if self._fruitless_views > _MOST_FRUITLESS_VIEWS:
+            raise QuorumTimeout(
+                f"Replicas {view.slots} are alive, but failed to talk to each other {_MOST_FRUITLESS_VIEWS} times in "
+                f"a row. Check the limit on open files and any firewall. The last error: {self._last_error}"
+            )
+
+    def _receive(self) -> object:
+        message = self._link.receive()
+        if isinstance(message, Abandon):
+            raise Abandoned
+        if isinstance(message, SendResult) and self._result is not None:
+            self._link.send(Result(self._result()))  # At once: the view that it waits for may never come.
+        return message
+
+    def _await(self, kind: type[T]) -> T:
+        while not isinstance(message := self._receive(), kind):
+            pass
+        return message

@@ -1,0 +1,1 @@
+"""What a supervisor and its replicas say to each other."""

@@ -1,0 +1,113 @@
+"""What a replica and its supervisor tell each other, besides `Report` and `View`, and how it is framed.
+
+They talk over a socket pair that no other process can reach, which is why pickle is safe here.
+"""
+
+import pickle
+import struct
+from dataclasses import dataclass
+
+from lightning_ft.membership.records import Start
+
+_LENGTH = struct.Struct("!Q")
+
+
+@dataclass(frozen=True)
+class Started:
+    """Replica: the founders' set-up is over. A joiner repeats it, for its own supervisor."""
+
+    start: Start
+    setup: bytes
+    """What replacements have to know about that set-up."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Replica: may I do the thing that happens once a run, at this step or later?"""
+
+    key: str
+    step: int
+
+
+@dataclass(frozen=True)
+class Leaving:
+    """Replica: I go, and stand between two steps."""
+
+    cause: str
+
+
+@dataclass(frozen=True)
+class Failed:
+    """Replica: an exception ends me."""
+
+    summary: str
+    traceback: str
+    origin: str | None
+    """The exception's type and line; None if it says nothing about the user's code."""
+    pickled: bytes | None
+    fatal: bool
+    """Whether any replacement would fail alike."""
+    turned_away: bool = False
+
+
+@dataclass(frozen=True)
+class Done:
+    """Replica: I have passed the last round."""
+
+    stopped: bool
+    """Whether the run was stopped before its end."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """Replica: the answer to `SendResult`."""
+
+    payload: bytes
+
+
+@dataclass(frozen=True)
+class Interrupt:
+    """Supervisor: this view is over; report."""
+
+    view: int
+
+
+@dataclass(frozen=True)
+class Abandon:
+    """Supervisor: no view is coming. Save the last committed step if you can, and say that you are done."""
+
+
+@dataclass(frozen=True)
+class Granted:
+    """Supervisor: the answer to `Claim`."""
+
+    granted: bool
+
+
+@dataclass(frozen=True)
+class SendResult:
+    """Supervisor: everyone is done."""
+
+
+def frame(message: object) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(body)) + body
+
+
+class Deframer:
+    """Collects bytes into messages, so that a sender frozen in mid-message blocks nobody."""
+
+    def __init__(self) -> None:
+        self._pending = bytearray()
+
+    def feed(self, data: bytes) -> list[object]:
+        self._pending += data
+        messages = []
+        while len(self._pending) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._pending)[0]
+            if len(self._pending) < end:
+                break
+            with memoryview(self._pending) as view:
+                messages.append(pickle.loads(view[_LENGTH.size : end]))
+            del self._pending[:end]
+        return messages

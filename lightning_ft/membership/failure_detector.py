@@ -1,0 +1,96 @@
+"""Which machines are there, and which a view has to go without. Pure: the caller passes the records and the time.
+
+Silence alone drops nobody, since a view that cannot reach the coordinator trains on. It counts once the view is stuck.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from lightning_ft.membership.records import Machine, State
+from lightning_ft.settings import Settings
+
+
+class FailureDetector:
+    """Times the machines' heartbeats, and weighs their probes of each other."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._machines: Mapping[int, Machine] = {}
+        self._beats: dict[int, tuple[str, int] | None] = {}
+        self._silent_s: dict[int, float] = {}
+        self._suspects: dict[str, float] = {}
+        self._stuck_s = 0.0
+        self._cut_s = 0.0
+
+    def observe(self, blocks: range, machines: Mapping[int, Machine], elapsed_s: float) -> None:
+        self._machines = machines
+        for block in blocks:
+            machine = machines.get(block)
+            beat = (machine.host.id, machine.beat) if machine else None
+            unchanged = block in self._beats and self._beats[block] == beat
+            before_s = self._suspects.get(machine.host.id, 0.0) if machine else 0.0
+            self._silent_s[block] = self._silent_s[block] + elapsed_s if unchanged else before_s
+            self._beats[block] = beat
+        self._suspects = {}
+
+    def suspect(self, id_: str, silent_s: float) -> None:
+        """For silence that was observed just before the first look at the records."""
+        self._suspects[id_] = silent_s
+
+    def is_silent(self, block: int) -> bool:
+        return self._silent_s[block] >= self._settings.heartbeat_timeout
+
+    def is_prompt(self, block: int) -> bool:
+        return block in self._machines and self._silent_s[block] < self._settings.late_after
+
+    def live(self) -> dict[int, Machine]:
+        return {block: m for block, m in self._machines.items() if not m.gone and not self.is_silent(block)}
+
+    def absentees(self, state: State, *, broken: bool, elapsed_s: float) -> dict[int, str]:
+        """The blocks of the view that the next one goes without, and why. `broken`: it is known that one must come."""
+        absent, included = {}, {}
+        for block, host in state.hosts.items():
+            machine = self._machines.get(block)
+            if machine is not None and machine.host.id != host.id:
+                absent[block] = f"the supervisor on {host.name} was replaced"
+            elif machine is not None and machine.gone:
+                absent[block] = f"{host.name} has left"
+            elif machine is not None and self.is_prompt(block):
+                included[block] = machine
+        if not (broken or absent or any(machine.stuck for machine in included.values())):
+            self._stuck_s = self._cut_s = 0.0
+            return {}
+        self._stuck_s += elapsed_s
+
+        keepers = {b for b, m in included.items() if m.keeps and state.view and m.view_seen == state.view.number}
+        refusing = {id_ for machine in included.values() for id_ in machine.refused_by}
+        for block in sorted(state.hosts.keys() - absent.keys() - included.keys()):
+            host, silent_s = state.hosts[block], self._silent_s[block]
+            if not keepers:
+                # By now, whoever holds the state there has given up and written a snapshot.
+                if min(silent_s, self._stuck_s) >= self._settings.quorum_timeout + self._settings.heartbeat_timeout:
+                    absent[block] = f"{host.name} was silent for longer than quorum_timeout"
+            elif self.is_silent(block):
+                absent[block] = f"{host.name} was silent for {self._settings.heartbeat_timeout:g} s"
+            elif host.id in refusing and silent_s >= self._settings.late_after:
+                absent[block] = f"the supervisor on {host.name} has ended"
+        return absent | self._cut_off(state, included, keepers, elapsed_s)
+
+    def _cut_off(
+        self, state: State, included: dict[int, Machine], keepers: set[int], elapsed_s: float
+    ) -> dict[int, str]:
+        """Drops machines until the rest can all reach each other, beginning with the one that has the most cuts."""
+        blocks = {machine.host.id: block for block, machine in included.items()}
+        cuts = {frozenset((b, blocks[id_])) for b, m in included.items() for id_ in m.cut_from if id_ in blocks}
+        # The first verdict would not tell an isolated machine from its neighbour.
+        self._cut_s = self._cut_s + elapsed_s if cuts else 0.0
+        if self._cut_s < self._settings.heartbeat_timeout / 2 or not keepers:
+            return {}
+        leading = state.view.leader // state.spec.block_size if state.view else None
+        dropped = {}
+        while counts := Counter(block for cut in cuts for block in cut if keepers != {block}):
+            victim = max(counts, key=lambda block: (counts[block], block != leading, block not in keepers, block))
+            other = min(block for cut in cuts if victim in cut for block in cut - {victim} or cut)
+            dropped[victim] = f"{included[victim].host.name} is cut off from {included[other].host.name}"
+            cuts, keepers = {cut for cut in cuts if victim not in cut}, keepers - {victim}
+        return dropped

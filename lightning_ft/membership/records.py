@@ -1,0 +1,218 @@
+"""What a run keeps in its coordinator: one `State`, one `Machine` for each block of slots, and who `ControllerRecord`.
+
+"Machine" means one supervisor and its replicas. Under torchrun or SLURM, a computer has one for each task.
+"""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from lightning_ft.coordinator.url import Endpoint
+from lightning_ft.membership.views import SlotStatus, View
+
+Outcome = Literal["completed", "stopped", "failed"]
+
+
+class RunSpec(Struct, frozen=True):
+    """What all machines of a run must have in common."""
+
+    size: int
+    block_size: int
+    """How many slots each machine has."""
+    call: int
+    """How often the program has called `fit`, `validate`, `test` or `predict` before."""
+    fitting: bool
+    can_restart: bool
+    """Whether the work can go on after the loss of all replicas."""
+    options: tuple[tuple[str, str], ...] = ()
+    """Arguments that would send replicas down different paths, by name."""
+
+    @property
+    def blocks(self) -> range:
+        return range(self.size // self.block_size)
+
+    def slots_of(self, block: int) -> range:
+        return range(block * self.block_size, (block + 1) * self.block_size)
+
+
+class Host(Struct, frozen=True):
+    """A supervisor's identity and addresses."""
+
+    id: str
+    """Of one supervisor in one call. It is never reused."""
+    name: str
+    address: str
+    store_port: int
+    probe_port: int
+
+    @property
+    def store(self) -> Endpoint:
+        return self.address, self.store_port
+
+
+class Start(Struct, frozen=True):
+    """How a generation's set-up ended."""
+
+    step: int
+    snapshot_run: str | None = None
+    snapshot_generation: int = 0
+
+
+class Location(NamedTuple):
+    """What a replica was computing."""
+
+    step: int
+    evaluating: bool
+    batch: int
+    shard: int
+
+    def __str__(self) -> str:
+        phase = "evaluation" if self.evaluating else "training"
+        return f"step {self.step} ({phase} batch {self.batch} of shard {self.shard})"
+
+
+class Failure(Struct, frozen=True):
+    """An exception, crash or stall of a replica that held the state."""
+
+    id: str
+    slot: int
+    location: Location
+    cause: str
+    traceback: str | None = None
+    """None for a crash or a stall."""
+    origin: str | None = None
+    """The exception's type and line; None if it says nothing about the user's code."""
+    fatal: bool = False
+    """Whether any replacement would fail alike."""
+    led: bool = False
+
+
+class Ending(Struct, frozen=True):
+    """How a run ends, on every machine."""
+
+    outcome: Outcome
+    message: str = ""
+    """For a stop, what asked for it."""
+    error: str = ""
+    """The name of the class to raise."""
+    resumable: bool = False
+    failure: str | None = None
+    """The id of a `Failure`, whose own machine raises the original exception."""
+    finishers: tuple[str, ...] = ()
+    """The machines that have the result. The first is global rank zero from now on."""
+
+
+class State(Struct, frozen=True):
+    """Replaced only by compare-and-set, so that each has one successor."""
+
+    lineage: str
+    """Names one history, from a roll call to the end of the run or the loss of every machine."""
+    spec: RunSpec
+    needed: int
+    """How many replicas the roll call needs."""
+    succeeds: str | None = None
+    inherited: Ending | None = None
+    """How the lineage that it succeeds ended, for a machine that was slow to read that."""
+    version: int = 0
+    generation: int = 0
+    next_view: int = 0
+    view: View | None = None
+    hosts: dict[int, Host] = {}
+    """The view's machines, by block."""
+    incarnations: dict[int, int] = {}
+    """By slot, the highest above 0 that has been in a view."""
+    losses: dict[int, str] = {}
+    """By slot, why members of the view before are not in this one."""
+    interrupted: bool = False
+    joiners_waiting: bool = False
+    absent: tuple[int, ...] = ()
+    """The view's blocks that the next will go without."""
+    vacant: dict[int, str] = {}
+    """The blocks that a spare may take, each with the id of the machine that has left it."""
+    keepers: tuple[int, ...] = ()
+    """Up to two blocks where a responsive replica holds the state."""
+    unheard: bool = False
+    """Whether all of the view's machines are silent. They may be training on, out of the coordinator's reach."""
+    too_few: bool = False
+    latecomers: tuple[int, ...] = ()
+    """Blocks that answered the roll call with an older checkpoint. The first step waits until they are healed."""
+    first_start: Start | None = None
+    start: Start | None = None
+    setup_at: Endpoint | None = None
+    """A store that has the set-up record, which a joiner needs."""
+    lost_at_step: int = -1
+    """Where the generation before this one ended."""
+    furthest_step: int = -1
+    fruitless_generations: int = 0
+    stop: Ending | None = None
+    """How the run will end, at the next step boundary."""
+    ending: Ending | None = None
+
+    @property
+    def current_view(self) -> View | None:
+        """None during a roll call."""
+        return self.view if self.view and self.view.generation == self.generation else None
+
+    @property
+    def stamp(self) -> str:
+        return f"{self.lineage}.{self.version}"
+
+    def continues(self, earlier: "State") -> bool:
+        return self.lineage == earlier.lineage and self.version >= earlier.version
+
+    def includes_machine(self, block: int | None, host: Host) -> bool:
+        return self.current_view is not None and block in self.hosts and self.hosts[block].id == host.id
+
+
+class Machine(Struct, frozen=True):
+    """Written by its supervisor alone, at each change and each heartbeat."""
+
+    host: Host
+    spec: RunSpec
+    lineage: str | None = None
+    generation: int = 0
+    view_seen: int = -1
+    """The view that the fields below take into account."""
+    statuses: tuple[SlotStatus, ...] = ()
+    veteran: bool = False
+    """Whether it has been in a view in this lineage."""
+    checkpoint: tuple[int, ...] = (0, 0)
+    """How recent the checkpoint is that its founders start from."""
+    start: Start | None = None
+    holds: bool = False
+    """Whether one of its members holds the state."""
+    keeps: bool = False
+    """Whether such a member is responsive."""
+    stuck: bool = False
+    """Whether a member has been waiting for others for a while."""
+    present: tuple[int, ...] = ()
+    """Before the first step, the slots that are waiting for others."""
+    overdue: bool = False
+    """Whether one of those has waited as long as it may."""
+    cut_from: tuple[str, ...] = ()
+    refused_by: tuple[str, ...] = ()
+    """The machines among `cut_from` that are up, but whose supervisor is not."""
+    failures: tuple[Failure, ...] = ()
+    stop: str | None = None
+    done: Outcome | None = None
+    """Set once all its holders have passed the last round."""
+    has_result: bool = False
+    gone: bool = False
+    stands_in: bool = False
+    """Whether it has its block as a spare, and not by its rank."""
+    memory: State | None = None
+    """The last state that it saw, while the coordinator does not have a later one."""
+    step: int = 0
+    beat: int = 0
+
+
+class ControllerRecord(Struct, frozen=True):
+    """Who decides, so that the other machines need to read only this. Safety does not depend on there being one."""
+
+    id: str
+    spec: RunSpec
+    stamp: str | None
+    """Of the state, if there is one."""
+    beat: int
+    remembers: bool
+    """Whether the controller has seen a view of its run."""

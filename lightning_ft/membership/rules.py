@@ -1,0 +1,104 @@
+"""Which view comes next. Pure functions: the caller owns the clock and all I/O.
+
+A view needs every one of its members for each round, so it stops as soon as one of them is lost or asks for another.
+Its successor is chosen once each member has reported or is known to be dead. Nobody is left out for silence here: a
+supervisor kills its silent replica first, and `detector` says when a whole machine counts as dead.
+"""
+
+import heapq
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from lightning_ft.membership.views import ReplicaId, Report, SlotStatus, View
+
+
+class Obstacle(Enum):
+    UNCHANGED = "the current view is intact"
+    UNREPORTED = "some replicas have not reported yet"
+    TOO_FEW = "fewer than min_replicas are available"
+    NO_STATE = "no live replica holds the state"
+
+
+@dataclass(frozen=True)
+class Wait:
+    obstacle: Obstacle
+    slots: tuple[int, ...] = ()
+    """Who is awaited."""
+
+
+def next_view(
+    previous: View | None, statuses: Sequence[SlotStatus], *, number: int, generation: int, min_replicas: int
+) -> View | Wait:
+    """The successor of `previous`, or why there is none yet. `statuses` has one entry for each slot, in order."""
+    if previous is None or previous.generation != generation:
+        return _first_view(number, generation, statuses)
+
+    included = [
+        statuses[replica_id.slot]
+        for replica_id in previous.members
+        if statuses[replica_id.slot].replica_id == replica_id
+    ]
+    survivors = [status for status in included if status.alive]
+    reports = {s.replica_id: s.report for s in survivors if s.report and s.report.after_view == previous.number}
+    if not reports and len(survivors) == len(previous.members):
+        return Wait(Obstacle.UNCHANGED)
+    if len(reports) < len(survivors):
+        return Wait(Obstacle.UNREPORTED, tuple(s.replica_id.slot for s in survivors if s.replica_id not in reports))
+
+    holders = {replica_id: report for replica_id, report in reports.items() if report.healed}
+    if not holders:
+        return Wait(Obstacle.NO_STATE)
+
+    joiners: list[ReplicaId] = []
+    between_steps = _between_the_same_steps(list(holders.values()))
+    if between_steps:
+        joiners = waiting_joiners(statuses)
+        present = {replica_id.slot for replica_id in (*holders, *joiners)}
+        if len(present) < min_replicas:
+            return Wait(Obstacle.TOO_FEW, tuple(slot for slot in range(len(statuses)) if slot not in present))
+
+    members = tuple(sorted([*holders, *joiners]))
+    holder_slots = sorted(replica_id.slot for replica_id in holders)
+    leader = previous.leader if previous.leader in holder_slots else holder_slots[0]
+    # Within a step a shard stays with whoever may have computed it already, so that no batch is run twice.
+    owners = assign_shards(
+        len(statuses), [replica_id.slot for replica_id in members], () if between_steps else previous.owners
+    )
+    return View(number, generation, members, tuple(replica_id.slot for replica_id in joiners), leader, owners)
+
+
+def waiting_joiners(statuses: Sequence[SlotStatus]) -> list[ReplicaId]:
+    return [s.replica_id for s in statuses if s.alive and s.report and not s.report.healed]
+
+
+def assign_shards(size: int, slots: Sequence[int], previous: Sequence[int] = ()) -> tuple[int, ...]:
+    """Each live slot computes its own shard. The others keep their previous owner, or go to the least loaded."""
+    live = set(slots)
+    owners = {shard: owner for shard, owner in enumerate(previous) if owner in live} | {slot: slot for slot in slots}
+    load = Counter(owners.values())
+    # Ties go to the highest slot, since the lowest tends to lead and has more to do.
+    lightest = sorted((load[slot], -slot) for slot in slots)
+    for shard in range(size):
+        if shard not in owners:
+            count, negated = lightest[0]
+            owners[shard] = -negated
+            heapq.heapreplace(lightest, (count + 1, negated))
+    return tuple(owners[shard] for shard in range(size))
+
+
+def _first_view(number: int, generation: int, statuses: Sequence[SlotStatus]) -> View | Wait:
+    """The roll call: everyone who is running, or still may, has to answer."""
+    expected = [status for status in statuses if status.alive or status.replaceable]
+    if not expected:
+        return Wait(Obstacle.NO_STATE)
+    if missing := tuple(s.replica_id.slot for s in expected if not (s.alive and s.report)):
+        return Wait(Obstacle.UNREPORTED, missing)
+    slots = [status.replica_id.slot for status in expected]
+    members = tuple(status.replica_id for status in expected)
+    return View(number, generation, members, (), slots[0], assign_shards(len(statuses), slots))
+
+
+def _between_the_same_steps(reports: Sequence[Report]) -> bool:
+    return all(report.admitting and report.rounds == reports[0].rounds for report in reports)

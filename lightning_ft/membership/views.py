@@ -1,0 +1,73 @@
+"""Views, and what is known of the replicas from which the next one is chosen."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lightning_ft.coordinator.url import Endpoint
+
+
+class ReplicaId(NamedTuple):
+    """A replica's identity, never reused: the slot, and how many replicas held that slot before it."""
+
+    slot: int
+    incarnation: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """A replica's request for a new view. It takes part in no round until it gets one."""
+
+    after_view: int
+    """The last view that it was given, or -1."""
+    healed: bool
+    """Whether it holds the run's state. Founders do from the start, joiners once their copy is verified."""
+    rounds: int
+    """How many rounds it has completed."""
+    admitting: bool
+    """Whether it stands between two steps, where state can be handed to a joiner."""
+
+
+@dataclass(frozen=True)
+class SlotStatus:
+    """What a supervisor knows about one of its slots."""
+
+    replica_id: ReplicaId
+    alive: bool
+    replaceable: bool
+    report: Report | None = None
+    last_loss: str = ""
+    """What became of the slot's last replica."""
+
+
+@dataclass(frozen=True)
+class View:
+    """The replicas that work together until one is lost or admitted."""
+
+    number: int
+    generation: int
+    """How often the run has lost all its replicas."""
+    members: tuple[ReplicaId, ...]
+    """Ordered by slot; the index is the rank in the view's process group."""
+    joiners: tuple[int, ...]
+    """The slots that have to be healed first."""
+    leader: int
+    owners: tuple[int, ...]
+    """For each shard, the slot that computes it."""
+    store: Endpoint = ("", 0)
+    """Where its process group meets: at the leader's supervisor, so that no coordinator carries that traffic."""
+    lineage: str = ""
+    """Each numbers its views from 0, and a store may outlive one."""
+
+    @property
+    def slots(self) -> list[int]:
+        return [replica_id.slot for replica_id in self.members]
+
+    def rank_of(self, slot: int) -> int:
+        return self.slots.index(slot)
+
+    def shards_of(self, slot: int) -> list[int]:
+        return [shard for shard, owner in enumerate(self.owners) if owner == slot]
+
+    @property
+    def store_prefix(self) -> str:
+        return f"group/{self.lineage}/{self.number}"

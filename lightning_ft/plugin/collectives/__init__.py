@@ -1,0 +1,1 @@
+"""The collectives that Lightning and the user's hooks call."""

@@ -1,0 +1,1 @@
+"""Lightning's validation, test and prediction loops, on the live members."""

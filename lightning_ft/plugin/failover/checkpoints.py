@@ -1,0 +1,101 @@
+"""Makes each thing that ModelCheckpoint does on rank zero an action that the next leader does if this one is lost."""
+
+import functools
+import os
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.cloud_io import _is_local_file_protocol
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
+from typing_extensions import override
+
+from lightning_ft.plugin.collectives.live_members import Collectives
+from lightning_ft.plugin.failover.intercept import intercept
+from lightning_ft.snapshots.drafts import open_draft, remove_if_abandoned, stem_of
+
+_DRAFT_STEM = "checkpoint"
+
+
+class WholeFileIO(TorchCheckpointIO):
+    """Lightning moves the file from the temporary folder, which between file systems is a copy that a kill can tear."""
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if storage_options is not None or "://" in str(path) or not _is_local_file_protocol(path):
+            return super().save_checkpoint(checkpoint, path, storage_options)
+        target = Path(path).expanduser()
+        for other in target.parent.glob(f".{_DRAFT_STEM}.*"):
+            if stem_of(other.name) == _DRAFT_STEM:
+                remove_if_abandoned(other)
+        with open_draft(target.parent, _DRAFT_STEM) as draft:
+            torch.save(checkpoint, draft.file)
+            draft.publish(target.name)
+
+
+class CheckpointFailover:
+    def __init__(self, callback: ModelCheckpoint, collectives: Callable[[], Collectives], launched_at: float) -> None:
+        self._callback = callback
+        self._collectives = collectives
+        self._launched_at, self._started_at = launched_at, time.time()
+
+    def install(self) -> None:
+        callback = self._callback
+        for name, replacement in (("file_exists", self._file_exists), ("_link_checkpoint", self._link)):
+            if getattr(type(callback), name) is getattr(ModelCheckpoint, name):
+                intercept(callback, name, replacement)
+        should_remove = functools.partial(self._should_remove, callback._should_remove_checkpoint)
+        intercept(callback, "_should_remove_checkpoint", should_remove)
+
+    def _file_exists(self, filepath: Any, trainer: Trainer) -> bool:
+        """Lightning looks before the round, so the loss of the leader would read as "no", and a file be overwritten."""
+
+        def look() -> bool:
+            return (
+                trainer.is_global_zero and self._callback._fs.exists(filepath) and not self._redoes(filepath, trainer)
+            )
+
+        return any(self._collectives().gather("looking for a checkpoint", look).values())
+
+    def _redoes(self, filepath: Any, trainer: Trainer) -> bool:
+        """Whether replicas that were all lost wrote the file, at a step that is being trained again."""
+        if not self._collectives().member.view.generation or filepath in self._callback.best_k_models:
+            return False
+        with suppress(Exception):  # A remote file, or another format: it keeps its name.
+            if self._launched_at <= os.path.getmtime(filepath) < self._started_at:
+                # It is this very run's file, and so safe to unpickle.
+                checkpoint = torch.load(filepath, map_location="cpu", mmap=True, weights_only=False)
+                return bool(checkpoint["global_step"] >= trainer.global_step)
+        return False
+
+    def _should_remove(self, stock: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+        """Lightning spares the file that the run was resumed from, which a joiner does not know."""
+        return all(
+            self._collectives().gather("choosing a checkpoint to remove", lambda: stock(*args, **kwargs)).values()
+        )
+
+    def _link(self, trainer: Trainer, filepath: str, linkpath: str) -> None:
+        self._collectives().leader_does("linking a checkpoint", lambda: _replace_link(filepath, linkpath))
+
+
+def _replace_link(filepath: str, linkpath: str) -> None:
+    if os.path.abspath(filepath) == os.path.abspath(linkpath):
+        return
+    if not os.path.exists(filepath):
+        return  # The leader that wrote it had another disk. The link that is here, if any, still works.
+    link = Path(linkpath)
+    draft = link.with_name(f".{link.name}.draft")
+    draft.unlink(missing_ok=True)
+    try:
+        draft.symlink_to(os.path.relpath(filepath, link.parent))
+    except OSError:  # The file system has no links.
+        shutil.copy(filepath, draft)
+    if link.is_dir() and not link.is_symlink():
+        shutil.rmtree(link)
+    draft.replace(link)

@@ -1,0 +1,168 @@
+"""CSVLogger's files, written so that any process can carry on with them after any other was killed."""
+
+import csv
+import io
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from lightning.fabric.loggers.csv_logs import _ExperimentWriter
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.pytorch.core.saving import load_hparams_from_yaml, save_hparams_to_yaml
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.loggers.csv_logs import ExperimentWriter
+from typing_extensions import override
+
+from lightning_ft.plugin.failover.overlap import Overlap, Row, Verdict, tells_rows_apart
+
+_END_OF_ROW = b"\r\n"
+
+
+def pin(logger: CSVLogger, *, creates: bool) -> None:
+    """Gives the logger a writer that replicas inherit, and that the calling process can go on using after them."""
+    if logger._experiment is None and not creates:
+        if type(logger).experiment is CSVLogger.experiment:  # Or else its own writer is made when it first leads.
+            logger._experiment = SharedWriter(logger.log_dir)
+        return
+    opened = logger._experiment is not None
+    with _keeping_files():
+        writer = logger._experiment or logger.experiment
+    writer.save()  # Or else every leader would write the rows that the caller has logged so far.
+    if type(writer) is ExperimentWriter:
+        writer.__class__ = SharedWriter
+    vars(writer)["follows_another_run"] = not opened
+
+
+@contextmanager
+def _keeping_files() -> Iterator[None]:
+    """Lightning's writer deletes metrics.csv when it is made, and a subclass of the logger may make its own."""
+    stock = vars(_ExperimentWriter)["_check_log_dir_exists"]
+    _ExperimentWriter._check_log_dir_exists = lambda self: None  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        _ExperimentWriter._check_log_dir_exists = stock  # type: ignore[method-assign]
+
+
+class SharedWriter(ExperimentWriter):
+    """Trusts the files and not its memory, since other processes write them too, though never at the same time."""
+
+    overlap = Overlap()
+    rows_saved = 0
+    follows_another_run = True
+    _superseded: frozenset[tuple[Any, ...]] = frozenset()
+
+    def __init__(self, log_dir: str) -> None:
+        """Unlike Lightning's, it creates and deletes nothing."""
+        self.metrics, self.metrics_keys, self.hparams = [], [], {}
+        self._fs, self.log_dir = get_filesystem(log_dir), log_dir
+        self.metrics_file_path = os.path.join(log_dir, self.NAME_METRICS_FILE)
+
+    @override
+    def log_metrics(self, metrics_dict: dict[str, float], step: int | None = None) -> None:
+        super().log_metrics(metrics_dict, step)
+        if not self.overlap:
+            return
+        row = _describe(self.metrics[-1])
+        verdict = self.overlap.judge(row)
+        if verdict is Verdict.WRITTEN:
+            self.metrics.pop()
+        elif verdict is Verdict.CHANGED:
+            self._superseded |= {row[:2]}
+
+    @override
+    def log_hparams(self, params: dict[str, Any]) -> None:
+        path = os.path.join(self.log_dir, self.NAME_HPARAMS_FILE)
+        if self._fs.isfile(path):
+            with suppress(Exception):  # It may name classes, which the YAML loader refuses to build.
+                self.hparams = {**self.hparams, **load_hparams_from_yaml(path, use_omegaconf=False)}
+        self.hparams.update(params)
+        self._fs.makedirs(self.log_dir, exist_ok=True)
+        save_hparams_to_yaml(_draft_of(path), self.hparams)
+        self._fs.mv(_draft_of(path), path)
+
+    @override
+    def save(self) -> None:
+        if not self.metrics:
+            return
+        header, whole = self._inspect()
+        self.metrics_keys = sorted(set(header).union(*self.metrics))
+        if whole and set(header) == set(self.metrics_keys) and not self._superseded:
+            with self._fs.open(self.metrics_file_path, "a", newline="") as file:
+                csv.DictWriter(file, header).writerows(self.metrics)
+            self.rows_saved += len(self.metrics)
+        else:
+            rows: list[Any] = [row for row in _read(self) if _describe(row)[:2] not in self._superseded]
+            self._fs.makedirs(self.log_dir, exist_ok=True)
+            with self._fs.open(_draft_of(self.metrics_file_path), "w", newline="") as file:
+                writer = csv.DictWriter(file, self.metrics_keys, extrasaction="ignore")
+                writer.writeheader()
+                writer.writerows(rows + self.metrics)
+            self._fs.mv(_draft_of(self.metrics_file_path), self.metrics_file_path)
+            self.rows_saved = len(rows) + len(self.metrics)
+        self.metrics, self._superseded = [], frozenset()
+
+    def _inspect(self) -> tuple[list[str], bool]:
+        """The file's columns, and whether its last row is whole."""
+        if not self._fs.isfile(self.metrics_file_path):
+            return [], False
+        with self._fs.open(self.metrics_file_path, "rb") as file:
+            first = file.readline()
+            if not first.endswith(b"\n"):
+                return [], False
+            file.seek(-1, os.SEEK_END)
+            return next(csv.reader([first.decode()])), file.read() == b"\n"
+
+
+class CsvLog:
+    """A position is a number of rows."""
+
+    def __init__(self, logger: CSVLogger) -> None:
+        if logger._experiment is None:
+            pin(logger, creates=True)
+        self._writer: Any = logger._experiment
+
+    def open(self, *, fresh: bool) -> None:
+        writer = self._writer
+        writer._fs.makedirs(writer.log_dir, exist_ok=True)
+        if fresh and writer.follows_another_run:
+            writer._check_log_dir_exists()  # Lightning's warning, and its deletion of the other run's rows.
+            with suppress(FileNotFoundError):
+                writer._fs.rm_file(os.path.join(writer.log_dir, ExperimentWriter.NAME_HPARAMS_FILE))
+        rows = _read(writer)
+        writer.rows_saved = len(rows)
+        writer.metrics_keys = [key for key in rows[0] if key is not None] if rows else []
+
+    def rows_after(self, position: float) -> list[Row]:
+        return [_describe(row) for row in _read(self._writer)[int(position) :]]
+
+    def skip(self, overlap: Overlap) -> None:
+        self._writer.overlap = overlap
+
+    def flush(self) -> float:
+        self._writer.save()
+        return float(self._writer.rows_saved)
+
+
+def _read(writer: _ExperimentWriter) -> list[dict[str, str]]:
+    """The whole rows. A writer that was killed may have left part of one."""
+    if not writer._fs.isfile(writer.metrics_file_path):
+        return []
+    data = writer._fs.cat_file(writer.metrics_file_path)
+    end = _END_OF_ROW if _END_OF_ROW in data else b"\n"
+    return list(csv.DictReader(io.StringIO(data.rpartition(end)[0].decode(), newline="")))
+
+
+def _describe(row: Mapping[str, Any]) -> Row:
+    cells = sorted((str(key), str(value)) for key, value in row.items() if value is not None and str(value))
+    try:
+        step = float(row["step"])
+    except (KeyError, TypeError, ValueError):
+        step = -1
+    return Row(step, tuple(key for key, _ in cells), tuple(value for key, value in cells if tells_rows_apart(key)))
+
+
+def _draft_of(path: str) -> str:
+    folder, name = os.path.split(path)
+    return os.path.join(folder, f".draft.{name}")

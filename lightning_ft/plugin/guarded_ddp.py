@@ -1,0 +1,157 @@
+"""Lightning's own DDP, with a start that cannot hang and does not send weights that every rank already has."""
+
+import time
+from collections.abc import Container
+from typing import Any
+from weakref import WeakSet
+
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+from lightning.pytorch.trainer.states import TrainerFn
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+from typing_extensions import override
+
+from lightning_ft.deadlines import BackgroundCall, Overdue
+from lightning_ft.durations import Duration, to_seconds
+from lightning_ft.engine.initial_sync import SyncReport
+from lightning_ft.errors import ConfigurationError, PreBarrierTimeout
+from lightning_ft.events import EventLog, say
+from lightning_ft.plugin.ddp_sync import sync_from_rank_zero
+from lightning_ft.plugin.namespaces import describe_strategy
+from lightning_ft.settings import InitSync, check_choice
+from lightning_ft.transport.gloo_flags import rank_as_sequence_number
+from lightning_ft.transport.launch_variables import LaunchVariables
+from lightning_ft.transport.pre_barrier import meet
+
+# DDP leaves each rank with buffers of its own last batch. That is no mismatch when `test` or another `fit` follows.
+_trained: WeakSet[Module] = WeakSet()
+
+
+class GuardedDDPStrategy(DDPStrategy):
+    """`DDPStrategy` with a guarded start. Training itself is DDP's, so it does not survive the loss of a rank.
+
+    Args:
+        pre_barrier: Take a roll call and pass a gloo barrier before the process group is set up.
+        pre_barrier_timeout: For the pre-barrier, and again for setting up the group. Seconds or a `timedelta`.
+        fast_rendezvous: Set gloo groups up with less traffic to the store.
+        init_sync: `True` sends rank 0's initial state to all. `False` sends nothing, and raises if the ranks' digests
+            differ. `"auto"` sends only what differs.
+        kwargs: As in `DDPStrategy`.
+    """
+
+    strategy_name = "guarded_ddp"
+
+    def __init__(
+        self,
+        *,
+        pre_barrier: bool = True,
+        pre_barrier_timeout: Duration = 300,
+        fast_rendezvous: bool = True,
+        init_sync: InitSync = "auto",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        check_choice("pre_barrier", pre_barrier, True, False)
+        check_choice("fast_rendezvous", fast_rendezvous, True, False)
+        check_choice("init_sync", init_sync, True, False, "auto")
+        self._pre_barrier = pre_barrier
+        self._pre_barrier_timeout = to_seconds("pre_barrier_timeout", pre_barrier_timeout)
+        self._fast_rendezvous = fast_rendezvous
+        self._init_sync = init_sync
+        self._ddp_kwargs["init_sync"] = False  # torch's own, which ours replaces
+
+    @override
+    def __repr__(self) -> str:
+        return describe_strategy(self)
+
+    # The process group
+
+    @override
+    def setup_distributed(self) -> None:
+        environment = self.cluster_environment
+        if dist.is_initialized() or environment is None:
+            super().setup_distributed()
+            return
+        if self._pre_barrier:
+            self.set_world_ranks()
+            launch = LaunchVariables.of(
+                self.global_rank, self.world_size, environment.main_address, environment.main_port
+            )
+            meet(launch, self._pre_barrier_timeout, fast=self._fast_rendezvous, setting="pre_barrier_timeout")
+        # No lazy connections here: the user's code may talk to any rank through this group.
+        with rank_as_sequence_number(self._fast_rendezvous):
+            if self._pre_barrier:
+                self._set_up_group_in_time()
+            else:
+                super().setup_distributed()
+
+    def _set_up_group_in_time(self) -> None:
+        """In a thread that we can abandon: torch's timeout would also bind every later collective, and may not fire."""
+        set_up = super().setup_distributed
+
+        def attempt() -> None:
+            if self.accelerator is not None:
+                self.accelerator.setup_device(self.root_device)  # each thread has its own current device
+            set_up()
+
+        try:
+            BackgroundCall(attempt).wait(time.monotonic() + self._pre_barrier_timeout).result()
+        except Overdue:
+            raise PreBarrierTimeout(
+                f"All {self.world_size} ranks passed the pre-barrier, but rank {self.global_rank} could not set up the "
+                f"{self._get_process_group_backend()} group within {self._pre_barrier_timeout:g} s.\n"
+                "Check the other ranks' logs and their devices, or raise pre_barrier_timeout."
+            ) from None
+
+    # The initial sync
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        if trainer.state.fn == TrainerFn.FITTING or self.accelerator is None or self.model is None:
+            super().setup(trainer)
+            return
+        # Outside `fit` DDPStrategy broadcasts the whole model, with no hook to prevent it. These are its other steps.
+        self.accelerator.setup(trainer)
+        self.precision_plugin.convert_module(self.model)
+        self.model_to_device()
+        self._sync(self.model, getattr(self.model, "_ddp_params_and_buffers_to_ignore", ()), None, buffers=True)
+        self.setup_precision_plugin()
+
+    @override
+    def _setup_model(self, model: Module) -> DistributedDataParallel:
+        wrapper = super()._setup_model(model)
+        options = self._ddp_kwargs
+        buffers = options.get("broadcast_buffers") is not False or options.get("forward_sync_buffers") is not None
+        self._sync(model, wrapper.parameters_to_ignore, wrapper.process_group, buffers=buffers)
+        _trained.add(model)
+        return wrapper
+
+    def _sync(self, model: Module, ignored: Container[str], group: dist.ProcessGroup | None, *, buffers: bool) -> None:
+        named = [*model.named_parameters(), *(model.named_buffers() if buffers else ())]
+        mode: InitSync = "auto" if self._init_sync is False and model in _trained else self._init_sync
+        report = sync_from_rank_zero({name: tensor for name, tensor in named if name not in ignored}, mode, group)
+        if self.is_global_zero and self.lightning_module is not None:
+            _record(self.lightning_module.trainer, mode, report)
+
+
+def _record(trainer: Trainer, mode: InitSync, report: SyncReport) -> None:
+    """DDP needs no folder of its own, so a root that cannot hold the event must not end the run."""
+    if "://" in trainer.default_root_dir:
+        return
+    try:
+        events = EventLog.create(trainer.default_root_dir)
+    except ConfigurationError as error:
+        say(f"{error} The run goes on without it.")
+        return
+    details = {"mode": mode, "bytes": report.bytes, "to": report.receivers}
+    events.write("init_sync", replica=0, incarnation=0, step=trainer.global_step, **details)
+
+
+StrategyRegistry.register(
+    GuardedDDPStrategy.strategy_name,
+    GuardedDDPStrategy,
+    description="DDP with a pre-barrier, a fast gloo set-up and a checked skip of the initial sync",
+    override=True,
+)

@@ -1,0 +1,1 @@
+"""In the process that calls `fit`: checks the trainer, starts the supervisor, and takes the result back."""

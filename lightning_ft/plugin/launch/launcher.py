@@ -1,0 +1,161 @@
+"""Turns the process that calls `fit`, `validate`, `test` or `predict` into the supervisor of its replicas."""
+
+import dataclasses
+import functools
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any, NoReturn
+
+import torch
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.strategies.launchers.launcher import _Launcher
+from lightning.pytorch.trainer.states import TrainerFn
+from typing_extensions import override
+
+from lightning_ft.errors import ConfigurationError, TurnedAway
+from lightning_ft.events import EventLog, say
+from lightning_ft.membership.client import CallIsOver
+from lightning_ft.membership.sealing import Sealer
+from lightning_ft.plugin.context import callbacks_of, set_logging_rank
+from lightning_ft.plugin.failover.rank_zero import pin_loggers
+from lightning_ft.plugin.launch import handback, refusals
+from lightning_ft.plugin.launch.cluster import placement_of
+from lightning_ft.plugin.launch.job import Job, TorchSettings
+from lightning_ft.plugin.launch.run_spec import assignment_for, find_restart
+from lightning_ft.plugin.namespaces import refuse_old_objects
+from lightning_ft.settings import Settings
+from lightning_ft.supervisor.assignment import Assignment, Finish
+from lightning_ft.supervisor.calls import Calls, calls_with, read_token
+from lightning_ft.supervisor.placement import Placement
+from lightning_ft.supervisor.processes import Starter
+from lightning_ft.supervisor.signals import forwarded_to
+from lightning_ft.supervisor.supervisor import Supervisor
+from lightning_ft.supervisor.system import System
+
+
+class Launcher(_Launcher):
+    def __init__(self, settings: Settings, coordinator: str | None, interface: str | None) -> None:
+        self._settings = settings
+        self._coordinator = coordinator
+        self._interface = interface
+        self._has_launched = False
+
+    @property
+    @override
+    def is_interactive_compatible(self) -> bool:
+        return True
+
+    @override
+    def kill(self, signum: Any) -> None:
+        """The supervisor handles signals itself."""
+
+    @override
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer | None = None, **kwargs: Any) -> Any:
+        if trainer is None or vars(trainer.strategy).get("_replica") is not None:
+            raise ConfigurationError(
+                "A trainer's fit, validate, test or predict cannot be called from one of its own hooks. "
+                "Call it after the current one has returned."
+            )
+        arguments = inspect.signature(function).bind(*args, **kwargs).arguments
+        refuse_old_objects([*callbacks_of(trainer), *trainer.loggers, *arguments.values()])
+        _prepare(trainer, arguments)
+        refusals.check_trainer(trainer, self._settings)
+        placement = self._place(trainer)
+        calls = Calls() if placement.url is None else calls_with(self._coordinator)
+        assignment = assignment_for(trainer, placement, self._settings, calls, arguments.get("ckpt_path"))
+        sealer = Sealer(None if placement.url is None else read_token())
+        events = EventLog.create(trainer.default_root_dir)
+        # Here, it runs once, ends before any replica's `setup`, and is under no replica's deadline.
+        trainer._data_connector.prepare_data()
+        pin_loggers(trainer, creates=assignment.node == 0)
+        if assignment.spec.fitting:
+            # The first optimizer imports this, which would cost every replacement a second or two.
+            importlib.import_module("torch._dynamo")
+            if placement.hosts_coordinator or (placement.url and not placement.external and placement.node == 0):
+                say("the coordinator runs on this machine, so a replica that is lost while this machine is away cannot "
+                    "be replaced; pass `coordinator` to survive the loss of any machine")  # fmt: skip
+
+        continues_logs, self._has_launched = self._has_launched or bool(arguments.get("ckpt_path")), True
+        work = functools.partial(function, *args, **kwargs)
+        job = Job(trainer, work, placement, TorchSettings(trainer.num_devices), torch.initial_seed(), continues_logs)
+        known = handback.landmarks(trainer)
+        supervise = functools.partial(self._supervise, trainer, Starter(job, fork=self._forks(trainer)), events, sealer)
+        try:
+            finish = supervise(placement, assignment)
+            calls.block, calls.machines, calls.is_global_zero = finish.block, finish.machines, finish.is_global_zero
+        except CallIsOver as over:
+            if assignment.spec.fitting:
+                _end_untrained(over, assignment)
+            say("the other machines have made this evaluation already, so this one repeats it alone")
+            finish = supervise(*_alone(placement, assignment))
+            calls.is_global_zero = False
+        calls.count += 1
+        set_logging_rank(0 if calls.is_global_zero else 1)
+        return handback.unpack(trainer, known, finish.result)
+
+    def _place(self, trainer: Trainer) -> Placement:
+        return placement_of(
+            cluster_environment=vars(trainer.strategy)["cluster_environment"],
+            devices=trainer.num_devices,
+            num_nodes=trainer.num_nodes,
+            coordinator=self._coordinator,
+            interface=self._interface,
+            timeout=self._settings.start_timeout,
+        )
+
+    def _supervise(
+        self,
+        trainer: Trainer,
+        starter: Starter,
+        events: EventLog,
+        sealer: Sealer,
+        placement: Placement,
+        assignment: Assignment,
+    ) -> Finish:
+        with closing(System(placement, self._settings, starter, functools.partial(find_restart, trainer))) as system:
+            spec, function = assignment.spec, TrainerFn(trainer.state.fn).value
+            slots = list(spec.slots_of(assignment.node)) if assignment.node in spec.blocks else []
+            details = {"function": function, "size": spec.size, "host": system.host.name, "pid": os.getpid()}
+            events.write("launch", replica=min(slots, default=0), incarnation=0, step=0, slots=slots, **details)
+            supervisor = Supervisor(system, assignment, self._settings, events, sealer)
+            with forwarded_to(supervisor, self._settings.stop_signal):
+                return supervisor.run()
+
+    def _forks(self, trainer: Trainer) -> bool:
+        if self._settings.start_method == "auto":
+            # A mere torch.cuda.is_available() leaves forks unable to use CUDA, and nothing tells whether it was called.
+            uses_cuda = trainer.strategy.root_device.type == "cuda" or torch.cuda.is_initialized()
+            return sys.platform == "linux" and not uses_cuda
+        return self._settings.start_method == "fork"
+
+
+def _prepare(trainer: Trainer, arguments: dict[str, Any]) -> None:
+    """Attaches the model, the datamodule and the model's callbacks, as the replicas will."""
+    module = trainer.lightning_module
+    datamodule = next((value for value in arguments.values() if isinstance(value, LightningDataModule)), None)
+    trainer.strategy.connect(module)
+    trainer._data_connector.attach_datamodule(module, datamodule)
+    module.trainer = trainer
+    trainer._callback_connector._attach_model_callbacks()
+
+
+def _alone(placement: Placement, assignment: Assignment) -> tuple[Placement, Assignment]:
+    """This machine's replicas take all the shards, as they would if the other machines were lost."""
+    node, needed = assignment.node % placement.nodes, placement.block_size
+    private = dataclasses.replace(placement, url=None, hosts_coordinator=False, listen_address=None)
+    return private, dataclasses.replace(assignment, node=node, needed=needed, hosts_coordinator=False, alone=True)
+
+
+def _end_untrained(over: CallIsOver, assignment: Assignment) -> NoReturn:
+    """`fit` never returns without the final weights."""
+    again = "To train again, give the run another name in the coordinator's URL."
+    if over.run.fitting and over.run.call > assignment.spec.call and not over.completed:
+        raise TurnedAway(
+            f"The run has gone on to a later fit, and this machine cannot make up the earlier one. {again}"
+        ) from None
+    say(f"the run has finished training, so this machine has nothing to do. {again}")
+    raise SystemExit(0) from None

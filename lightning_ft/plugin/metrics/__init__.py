@@ -1,0 +1,1 @@
+"""Logged values and torchmetrics, with the same outcome whoever computed which shard."""

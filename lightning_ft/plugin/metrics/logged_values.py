@@ -1,0 +1,244 @@
+"""`self.log`, with the same outcome on every member whoever computed which shard.
+
+Values logged while a shard is computed are tallied for that shard, travel with its gradient or its evaluation, and are
+combined in shard order. So every member holds the whole epoch's sums, and none are lost with a replica.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypedDict
+
+import torch
+from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection, _ResultMetric
+from torch import Tensor
+
+from lightning_ft.plugin.collectives.live_members import Collectives
+from lightning_ft.plugin.context import Context
+
+_FOLDS: dict[str, Callable[[Sequence[float]], float]] = {
+    "mean": sum,
+    "sum": sum,
+    # Python's own would hide a NaN, depending on its place.
+    "min": lambda values: math.nan if any(map(math.isnan, values)) else min(values),
+    "max": lambda values: math.nan if any(map(math.isnan, values)) else max(values),
+}
+
+
+class Logged(TypedDict):
+    """One key's values from one source. Plain types only, since snapshots store it."""
+
+    call: dict[str, Any]
+    synced: bool
+    total: float
+    weight: int
+    last: Any
+
+
+Tally = dict[str, Logged]
+
+
+class _Agreement(str):
+    """The purpose of a round on logged values. Any two match, since members may log different keys."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Agreement)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+class SharedResults(_ResultCollection):
+    def __init__(self, training: bool, context: Context, collectives: Collectives) -> None:
+        super().__init__(training)
+        self._context = context
+        self._collectives = collectives
+        self._tally: Tally | None = None
+        self._calls: dict[str, tuple[dict[str, Any], bool]] = {}
+        self._hook_keys: set[str] = set()
+        self._current: tuple[dict[str, Any], bool] | None = None
+
+    @contextmanager
+    def tallying(self, tally: Tally) -> Iterator[None]:
+        self._tally = tally
+        try:
+            yield
+        finally:
+            self._tally = None
+
+    @torch.compiler.disable
+    def log(self, fx: str, name: str, value: Any, **options: Any) -> None:
+        synced = options.pop("sync_dist") and not options["rank_zero_only"]
+        batch_size = options.pop("batch_size")
+        del options["sync_dist_fn"], options["sync_dist_group"]
+        if options["reduce_fx"] in (min, max, sum):
+            # Entries that come from other members have torch's, and Lightning refuses a key logged in two ways.
+            options["reduce_fx"] = options["reduce_fx"].__name__
+        self._current = ({"fx": fx, "name": name, "dataloader_idx": self.dataloader_idx, **options}, synced)
+        try:
+            super().log(fx, name, value, batch_size=batch_size, **options)
+        finally:
+            self._current = None
+        # The hook may go on to read the value, and so may the next callback.
+        if fx.endswith("_epoch_end") and self._tally is None and (synced or not isinstance(value, Tensor)):
+            key = f"{fx}.{name}"
+            self._agree(f"self.log({name!r}) in {fx}", self._offer([key] if key in self else []), finished=False)
+
+    def reset(self, metrics: bool | None = None, fx: str | None = None) -> None:
+        super().reset(metrics, fx)
+        self._hook_keys = {key for key in self._hook_keys if not self[key].has_reset}
+
+    def remember(self) -> Callable[[], None]:
+        """Returns a function that takes back all that is logged from now on."""
+        saved, hook_keys = {key: dict(vars(result)) for key, result in self.items()}, set(self._hook_keys)
+
+        def restore() -> None:
+            for key in list(self):
+                if key in saved:
+                    vars(self[key]).update(saved[key])
+                else:
+                    del self[key]
+                    self._calls.pop(key, None)
+            self._hook_keys = set(hook_keys)
+
+        return restore
+
+    @torch.compiler.disable
+    def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
+        if self._current is None:
+            return
+        result: _ResultMetric = self[key]
+        if key not in self._calls:
+            self._calls[key] = ({**self._current[0], "reduce_fx": result.meta.reduce_fx.__name__}, self._current[1])
+        call, synced = self._calls[key]
+        if self._tally is None or not result.is_tensor:
+            super().update_metrics(key, value, batch_size)
+        if self._tally is not None:
+            self._add_to_tally(self._tally, key, value, batch_size)
+        elif result.is_tensor:
+            self._hook_keys.add(key)
+            if synced and call["on_step"]:
+                values = self._collectives.gather(f"self.log({call['name']!r}, sync_dist=True)", value.item)
+                result._forward_cache = _like(result, _across(call["reduce_fx"], list(values.values())))
+
+    def apply(self, tallies: Sequence[Tally]) -> None:
+        """Takes in the shards' tallies. A key counts from those that logged it; without `sync_dist`, the first."""
+        for key in dict.fromkeys(key for tally in tallies for key in tally):
+            parts = [tally[key] for tally in tallies if key in tally]
+            parts = parts if parts[0]["synced"] else parts[:1]
+            call = parts[0]["call"]
+            result = self._ensure(key, parts[0])
+            if not result.is_tensor:
+                result._forward_cache = parts[0]["last"]
+                continue
+            reduction = call["reduce_fx"]
+            if call["on_epoch"]:
+                totals = [result.value.item(), *(part["total"] for part in parts)]
+                result.value = _like(result, _FOLDS[reduction](totals))
+                if reduction == "mean":
+                    result.cumulated_batch_size = result.cumulated_batch_size + sum(part["weight"] for part in parts)
+            if call["on_step"]:
+                result._forward_cache = _like(result, _across(reduction, [part["last"] for part in parts]))
+
+    def agree_on_hook_values(self, when: str) -> None:
+        """Epoch values logged outside the shards: combined with `sync_dist`, otherwise the leader's.
+
+        Logged Metric objects are computed here too, or a progress bar would start their rounds on the leader alone.
+        """
+        while not self._agree(f"the logged values at {when}", self._offer(list(self._calls)), finished=True):
+            pass
+
+    def _offer(self, keys: Sequence[str]) -> Tally:
+        offer = self._accumulated([key for key in keys if key in self._hook_keys])
+        for key in keys:
+            result, call = self[key], self._calls[key][0]
+            if not result.is_tensor and call["on_epoch"] and not result.has_reset and result._computed is None:
+                offer[key] = Logged(call=call, synced=False, total=0.0, weight=0, last=None)
+        return offer
+
+    def _agree(self, purpose: str, own: Tally, *, finished: bool) -> bool:
+        """One round. Returns whether all have finished; until then they answer those who log further keys."""
+        member = self._context.member
+        outcome = member.gather(_Agreement(purpose), lambda: (member.leads, finished, own))
+        leader_first = [tally for _, _, tally in sorted(outcome.values(), key=lambda offer: not offer[0])]
+        for key in dict.fromkeys(key for tally in leader_first for key in tally):
+            first = next(tally[key] for tally in leader_first if key in tally)
+            result = self._ensure(key, first)
+            if not result.is_tensor:
+                result.value._computed = None  # Or only some members might take part in its round.
+                result.compute()
+                continue
+            parts = [(first, 1)]
+            if first["synced"]:
+                self._collectives.require_all_in(outcome)
+                # A mean of what a member has collected stands for as many shards as it has evaluated.
+                shares = self._collectives.required
+                parts = [(tally[key], shares[slot] or 1) for slot, (_, _, tally) in outcome.items() if key in tally]
+            if (reduction := first["call"]["reduce_fx"]) == "mean":
+                weight = sum(part["weight"] * share for part, share in parts)
+                value = sum(part["total"] * share for part, share in parts) / (weight or math.nan)
+            else:
+                value = _FOLDS[reduction]([part["total"] for part, _ in parts])
+            result._computed = _like(result, value)  # type: ignore[assignment]
+        return all(has_finished for _, has_finished, _ in outcome.values())
+
+    def export(self) -> Tally:
+        """The epoch so far, without what is this member's own share of a synced value."""
+        accumulated = self._accumulated(list(self._calls)).items()
+        return {key: logged for key, logged in accumulated if not (key in self._hook_keys and logged["synced"])}
+
+    def _accumulated(self, keys: Sequence[str]) -> Tally:
+        tally: Tally = {}
+        for key in keys:
+            result, (call, synced) = self[key], self._calls[key]
+            if result.is_tensor and call["on_epoch"] and not result.has_reset and result.update_called:
+                weight = int(result.cumulated_batch_size) if call["reduce_fx"] == "mean" else 0
+                last = float("nan") if result._forward_cache is None else result._forward_cache.item()
+                tally[key] = Logged(call=call, synced=synced, total=result.value.item(), weight=weight, last=last)
+        return tally
+
+    def _add_to_tally(self, tally: Tally, key: str, value: Any, batch_size: int) -> None:
+        result, (call, synced) = self[key], self._calls[key]
+        if not result.is_tensor:
+            last = result._forward_cache if call["on_step"] and isinstance(result._forward_cache, Tensor) else None
+            last = None if last is None else last.detach()
+            tally[key] = Logged(call=call, synced=False, total=0.0, weight=0, last=last)
+            return
+        number = float(value.detach())
+        total = number * batch_size if call["reduce_fx"] == "mean" else number
+        weight = batch_size
+        if earlier := tally.get(key):
+            total, weight = _FOLDS[call["reduce_fx"]]([earlier["total"], total]), earlier["weight"] + weight
+        tally[key] = Logged(call=call, synced=synced, total=total, weight=weight, last=number)
+        if call["on_step"]:
+            # Hooks that run before the shards are combined see this replica's own value.
+            result._forward_cache = _like(result, number)
+            result.has_reset = False
+
+    def _ensure(self, key: str, logged: Logged) -> _ResultMetric:
+        """The key's entry, made as Lightning makes it if only other members have logged it, and marked as updated."""
+        if key not in self:
+            options = dict(logged["call"])
+            fx, name, attribute = options.pop("fx"), options.pop("name"), options["metric_attribute"]
+            value = self._context.module.get_submodule(attribute) if attribute else torch.zeros(())
+            own_index, self.dataloader_idx = self.dataloader_idx, options.pop("dataloader_idx")
+            super().log(fx, name, value, batch_size=1, **options)
+            self.dataloader_idx = own_index
+            self._calls[key] = (logged["call"], logged["synced"])
+        result: _ResultMetric = self[key]
+        if not result.is_tensor and "value" not in vars(result):
+            result.value = self._context.module.get_submodule(logged["call"]["metric_attribute"])
+        result._update_count += 1
+        result._computed = None
+        result.has_reset = False
+        return result
+
+
+def _across(reduction: str, values: Sequence[float]) -> float:
+    return _FOLDS[reduction](values) / (len(values) if reduction == "mean" else 1)
+
+
+def _like(result: _ResultMetric, number: float) -> Tensor:
+    return torch.tensor(number, dtype=result.value.dtype)

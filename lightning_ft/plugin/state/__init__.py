@@ -1,0 +1,1 @@
+"""A trainer's whole state between two steps, saved and restored."""

@@ -1,0 +1,120 @@
+"""A replica's whole state between two steps: a Lightning checkpoint, and what such a checkpoint leaves out.
+
+Snapshots store it, so its layout is a format: add keys with defaults, and change none without raising the version.
+"""
+
+import copy
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, Timer
+from lightning.pytorch.trainer.states import RunningStage
+
+from lightning_ft.errors import SnapshotError
+from lightning_ft.plugin.context import callbacks_of
+from lightning_ft.plugin.training.buffers import set_buffers
+
+SECTION = "lightning_ft"
+FORMAT_VERSION = 1
+
+Checkpoint = dict[str, Any]
+
+# They decide whether a checkpoint is saved, and so whether a member takes part in a round.
+_CHECKPOINT_CALLBACK_FIELDS = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
+
+
+def section_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Our part of a checkpoint; empty if something else wrote it."""
+    section: dict[str, Any] = checkpoint.get(SECTION, {})
+    if section.get("format", FORMAT_VERSION) > FORMAT_VERSION:
+        raise SnapshotError(
+            f"The snapshot has format {section['format']}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade lightning-ft."
+        )
+    return section
+
+
+def dump(trainer: Trainer, **more: object) -> Checkpoint:
+    """Aliases the live tensors. Call it on every member, since the hooks that it runs may use collectives."""
+    module = trainer.lightning_module
+    checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
+    val_loop = trainer.fit_loop.epoch_loop.val_loop
+    checkpoint[SECTION] = {
+        "format": FORMAT_VERSION,
+        "buffers": {name: buffer.detach() for name, buffer in module.named_buffers()},
+        "in_eval_mode": [name for name, part in module.named_modules() if not part.training],
+        "frozen": [name for name, parameter in module.named_parameters() if not parameter.requires_grad],
+        # Manual optimisation may accumulate across batches.
+        "gradients": {}
+        if module.automatic_optimization
+        else {name: p.grad.detach() for name, p in module.named_parameters() if p.grad is not None},
+        "should_stop": trainer.should_stop,
+        "callback_metrics": dict(trainer._logger_connector._callback_metrics),
+        "progress_bar_metrics": dict(trainer._logger_connector._progress_bar_metrics),
+        "checkpoint_callbacks": checkpoint_callback_fields(trainer),
+        "has_validated": val_loop._has_run,
+        "validation_batches_seen": dict(val_loop._seen_batches_per_dataloader),
+        **more,
+    }
+    return checkpoint
+
+
+def load(trainer: Trainer, checkpoint: Checkpoint) -> None:
+    connector, module = trainer._checkpoint_connector, trainer.lightning_module
+    connector._loaded_checkpoint = copy_containers(checkpoint)
+    connector.restore_model()
+    connector.restore_datamodule()
+    connector.restore_callbacks()
+    connector.restore_training_state()
+    connector._loaded_checkpoint = {}
+    for callback in callbacks_of(trainer):
+        # Its state is an offset to the time since `on_train_start`, which may have been a while ago.
+        if isinstance(callback, Timer) and callback._start_time[RunningStage.TRAINING] is not None:
+            callback.on_train_start(trainer, module)
+
+    section = section_of(checkpoint)
+    if not section:
+        return
+    known_buffers = dict(module.named_modules())
+    set_buffers(module, {n: b for n, b in section["buffers"].items() if n.rpartition(".")[0] in known_buffers})
+    in_eval_mode, frozen = set(section["in_eval_mode"]), set(section["frozen"])
+    for name, part in module.named_modules():
+        part.training = name not in in_eval_mode
+    for name, parameter in module.named_parameters():
+        parameter.requires_grad_(name not in frozen)
+        gradient = section["gradients"].get(name)
+        parameter.grad = None if gradient is None else gradient.to(parameter.device)
+        # Only a peer sends these. They cover what `on_save_checkpoint` strips, such as a frozen backbone.
+        if name in section.get("parameters", {}):
+            parameter.detach().copy_(section["parameters"][name])
+    trainer._logger_connector._callback_metrics = dict(section["callback_metrics"])
+    trainer._logger_connector._progress_bar_metrics = dict(section["progress_bar_metrics"])
+    set_checkpoint_callback_fields(trainer, section["checkpoint_callbacks"])
+    val_loop = trainer.fit_loop.epoch_loop.val_loop
+    val_loop._has_run = section["has_validated"]
+    val_loop._seen_batches_per_dataloader.update(section["validation_batches_seen"])
+
+
+def checkpoint_callback_fields(trainer: Trainer) -> dict[str, dict[str, Any]]:
+    return {
+        callback.state_key: {
+            name: vars(callback)[name] for name in _CHECKPOINT_CALLBACK_FIELDS if name in vars(callback)
+        }
+        for callback in callbacks_of(trainer)
+        if isinstance(callback, ModelCheckpoint)
+    }
+
+
+def set_checkpoint_callback_fields(trainer: Trainer, fields: dict[str, dict[str, Any]]) -> None:
+    for callback in callbacks_of(trainer):
+        vars(callback).update(fields.get(callback.state_key, {}))
+
+
+def copy_containers(value: Any) -> Any:
+    """Shares the tensors, but keeps a hook that pops or renames keys from changing the original."""
+    if isinstance(value, dict):
+        duplicate = copy.copy(value)
+        for key, item in value.items():
+            duplicate[key] = copy_containers(item)
+        return duplicate
+    return [copy_containers(item) for item in value] if type(value) is list else value

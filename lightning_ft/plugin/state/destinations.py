@@ -1,0 +1,84 @@
+"""The large tensors of a replica's state by name, so that a joiner can have memory ready for each."""
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LearningRateMonitor, ProgressBar
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, Optimizer
+
+from lightning_ft.codec import is_plain_tensor
+from lightning_ft.plugin.context import callbacks_of
+from lightning_ft.transport.memory import is_dense
+
+_HOOKS = ("on_train_epoch_start", "on_save_checkpoint", "on_load_checkpoint")
+_LEAVE_WEIGHTS_ALONE = (ProgressBar, LearningRateMonitor, GradientAccumulationScheduler)
+
+
+def donors_tensors(trainer: Trainer) -> dict[str, Tensor]:
+    destinations: dict[str, Tensor] = {}
+    for name, parameter in trainer.lightning_module.named_parameters():
+        destinations[name] = parameter
+        for number, optimizer in enumerate(trainer.optimizers):
+            destinations |= {
+                f"{name} {number} {key}": value for key, value in optimizer.state.get(parameter, {}).items()
+            }
+    return {name: destination for name, destination in destinations.items() if is_plain_tensor(destination)}
+
+
+def joiners_destinations(trainer: Trainer) -> dict[str, Tensor]:
+    """Writes to all of them, since faulting pages in takes longer than receiving, and survivors would wait for it."""
+    in_place = _nothing_writes_weights(trainer)
+    moments = {
+        (number, id(parameter)): _moments(optimizer, group)
+        for number, optimizer in enumerate(trainer.optimizers)
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+    }
+    destinations = {}
+    for name, parameter in trainer.lightning_module.named_parameters():
+        if not is_plain_tensor(parameter):
+            continue
+        destinations[name] = parameter.detach().clone()
+        if in_place and is_dense(parameter):
+            # A forked replica shares its weights' pages with its template until it writes to them.
+            destinations[name] = parameter.detach().copy_(destinations[name])
+        for number in range(len(trainer.optimizers) if parameter.requires_grad else 0):
+            keys = moments.get((number, id(parameter)), ())
+            destinations |= {f"{name} {number} {key}": torch.zeros_like(parameter) for key in keys}
+    return destinations
+
+
+def _moments(optimizer: Optimizer, group: dict[str, object]) -> tuple[str, ...]:
+    """A guess at the state of a parameter's size. What it misses is allocated when it arrives."""
+    if isinstance(optimizer, Adam):
+        return "exp_avg", "exp_avg_sq"
+    return ("momentum_buffer",) if isinstance(optimizer, SGD) and group["momentum"] else ()
+
+
+def _nothing_writes_weights(trainer: Trainer) -> bool:
+    """While a state is restored, that is. If it had arrived in the weights, such a write would change it unloaded."""
+    module = trainer.lightning_module
+    return not (
+        _overrides(module, LightningModule, _HOOKS)
+        or any(_overrides(c, Callback, _HOOKS) and not _is_harmless(c) for c in callbacks_of(trainer))
+        or any(map(_converts_its_state, module.modules()))
+    )
+
+
+def _is_harmless(callback: Callback) -> bool:
+    return isinstance(callback, _LEAVE_WEIGHTS_ALONE) and type(callback).__module__.startswith("lightning.")
+
+
+def _converts_its_state(part: nn.Module) -> bool:
+    if part._state_dict_hooks or part._load_state_dict_pre_hooks or part._load_state_dict_post_hooks:
+        return True
+    methods = ("state_dict", "_save_to_state_dict", "load_state_dict", "_load_from_state_dict", "set_extra_state")
+    return any(not _home_of(getattr(part, name)).startswith("torch.nn.modules.") for name in methods)
+
+
+def _overrides(instance: object, base: type, names: tuple[str, ...]) -> bool:
+    return any(getattr(getattr(instance, name), "__func__", None) is not getattr(base, name) for name in names)
+
+
+def _home_of(method: object) -> str:
+    return getattr(method, "__module__", None) or ""

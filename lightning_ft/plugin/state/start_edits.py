@@ -1,0 +1,42 @@
+"""What `on_train_start` does to the optimizers' settings, which a checkpoint that is loaded after it would undo.
+
+Lightning loads first, so a program may lower the learning rate there when it resumes. But an edit that the run made
+at its first start is part of the checkpoint already, and making it again would change a run that was only interrupted.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning_ft.plugin.context import Context
+
+Edits = list[list[Any]]
+"""Each is the optimizer's index, the group's index, a key and its new value."""
+
+
+class StartEdits:
+    def __init__(self, context: Context) -> None:
+        self.edits: Edits = []
+        self._context = context
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        before = self._settings()
+        yield
+        self.edits = [[*place, value] for place, value in self._settings().items() if before.get(place) != value]
+
+    def make_again(self, earlier: Edits) -> None:
+        """Those that are not among the `earlier` ones, which the checkpoint has been through."""
+        context = self._context
+        for optimizer, group, key, value in (edit for edit in self.edits if edit not in earlier):
+            context.trainer.optimizers[optimizer].param_groups[group][key] = value
+            context.announce(f"step {context.trainer.global_step}: on_train_start has set {key} to {value}")
+
+    def _settings(self) -> dict[tuple[int, int, str], object]:
+        return {
+            (optimizer_index, group_index, key): value
+            for optimizer_index, optimizer in enumerate(self._context.trainer.optimizers)
+            for group_index, group in enumerate(optimizer.param_groups)
+            for key, value in group.items()
+            if all(type(item) in (bool, int, float) for item in (value if type(value) is tuple else (value,)))
+        }

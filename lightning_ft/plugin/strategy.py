@@ -1,0 +1,319 @@
+"""The strategy that users pass to the Trainer. It checks its arguments, and forwards Lightning's calls."""
+
+import signal
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
+from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy, StrategyRegistry
+from torch import Tensor
+from torch.distributed import ReduceOp
+from typing_extensions import override
+
+from lightning_ft.coordinator.url import CoordinatorUrl
+from lightning_ft.durations import Duration, to_seconds
+from lightning_ft.engine.step import Steps
+from lightning_ft.errors import SnapshotError
+from lightning_ft.plugin.launch.cluster import ranks_of
+from lightning_ft.plugin.launch.launcher import Launcher
+from lightning_ft.plugin.namespaces import describe_strategy
+from lightning_ft.plugin.replica import Replica
+from lightning_ft.settings import BatchPolicy, InitSync, Reduction, Settings, StartMethod
+from lightning_ft.supervisor.calls import calls_with
+
+T = TypeVar("T")
+
+
+class FaultTolerantStrategy(ParallelStrategy):
+    """Data-parallel training that goes on when a replica dies or hangs, and heals its replacement from a peer.
+
+    Durations are seconds or a `timedelta`. Arguments that are not listed here are as in Lightning's `DDPStrategy`.
+
+    Args:
+        min_replicas: With fewer, wait between steps for up to `quorum_timeout`; then snapshot and fail.
+        initial_replicas: How many must arrive before the first step. `None`: all. The rest join when they come.
+        init_sync: `True` sends the leader's initial state to all. `False` sends nothing, and raises if the replicas'
+            digests differ. `"auto"` sends only what differs.
+        batch_policy: `"fixed"`: survivors compute a lost replica's batches in the same step. `"elastic"`: the step
+            goes without them, and they are made up later in the epoch. `"auto"`: fixed where possible.
+        reduction: `"ordered"` sums in a fixed order, so that faults change no bit. `"native"` is the backend's
+            all-reduce. `"auto"`: ordered on gloo up to 32 replicas, and under `deterministic=True`.
+        max_respawns: Replacements in a row, for one slot, that may die before they commit a step. 0: never replace.
+        heartbeat_timeout: A frozen replica or a silent machine is dropped after this. A dead one is dropped at once.
+        stall_timeout: A live replica that keeps the others waiting, or makes no progress, is dropped after this.
+        quorum_timeout: How long to wait for enough replicas, or for a coordinator that does not answer.
+        pre_barrier: Whether `pre_barrier_timeout`, rather than `quorum_timeout`, bounds the start.
+        pre_barrier_timeout: How long a rank may keep the others waiting before the first step. It holds again for
+            each set-up and each collective of NCCL.
+        fast_rendezvous: Set gloo groups up with less traffic to the store.
+        coordinator: `tcp://host:port/run` or `etcd://host1,host2/run`. `None`: embedded in machine 0's supervisor.
+        interface: The network for every channel. `None`: `GLOO_SOCKET_IFNAME`, or the route to the coordinator.
+        stop_signal: Sent to any supervisor, it snapshots and stops the run on all machines.
+        start_method: `"fork"`, or `"spawn"` for fresh interpreters. `"auto"` forks on Linux unless CUDA is in use.
+        process_group_backend: What carries the gradients. `None`: `"nccl"` on CUDA devices, otherwise `"gloo"`.
+        find_unused_parameters: Accepted, and not needed.
+    """
+
+    strategy_name = "fault_tolerant"
+    is_distributed = True
+    schedules_snapshots = True
+
+    def __init__(
+        self,
+        *,
+        min_replicas: int = 1,
+        initial_replicas: int | None = None,
+        init_sync: InitSync = "auto",
+        batch_policy: BatchPolicy = "auto",
+        reduction: Reduction = "auto",
+        max_respawns: int = 10,
+        heartbeat_timeout: Duration = 5,
+        stall_timeout: Duration = 1800,
+        quorum_timeout: Duration = 600,
+        pre_barrier: bool = True,
+        pre_barrier_timeout: Duration = 300,
+        fast_rendezvous: bool = True,
+        coordinator: str | None = None,
+        interface: str | None = None,
+        stop_signal: int | None = int(signal.SIGUSR1),
+        start_method: StartMethod = "auto",
+        process_group_backend: str | None = None,
+        find_unused_parameters: bool = False,
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+    ) -> None:
+        super().__init__(accelerator, parallel_devices, cluster_environment, checkpoint_io, precision_plugin)
+        if coordinator is not None:
+            CoordinatorUrl.parse(coordinator)
+        self._coordinator = coordinator
+        self._interface = interface
+        self._settings = Settings(
+            min_replicas=min_replicas,
+            initial_replicas=initial_replicas,
+            init_sync=init_sync,
+            batch_policy=batch_policy,
+            reduction=reduction,
+            max_respawns=max_respawns,
+            heartbeat_timeout=to_seconds("heartbeat_timeout", heartbeat_timeout),
+            stall_timeout=to_seconds("stall_timeout", stall_timeout),
+            quorum_timeout=to_seconds("quorum_timeout", quorum_timeout),
+            pre_barrier=pre_barrier,
+            pre_barrier_timeout=to_seconds("pre_barrier_timeout", pre_barrier_timeout),
+            fast_rendezvous=fast_rendezvous,
+            stop_signal=stop_signal,
+            start_method=start_method,
+            process_group_backend=process_group_backend,
+        )
+        self.num_nodes = 1
+        self._local_rank = 0
+        self._replica: Replica | None = None
+        """None in the supervisor, where the strategy acts as a single process."""
+
+    @override
+    def _configure_launcher(self) -> None:
+        self._launcher = Launcher(self._settings, self._coordinator, self._interface)
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_replica": None}
+
+    @override
+    def __repr__(self) -> str:
+        return describe_strategy(self)
+
+    # Who am I
+
+    @property
+    @override
+    def world_size(self) -> int:
+        return self._devices * self.num_nodes
+
+    @property
+    @override
+    def global_rank(self) -> int:
+        return self._replica.context.slot if self._replica else self.node_rank * self._devices + self.local_rank
+
+    @property
+    @override
+    def node_rank(self) -> int:
+        return self._replica.context.slot // self._devices if self._replica else self._own_ranks()[0]
+
+    @property
+    @override
+    def local_rank(self) -> int:
+        return self._local_rank if self._replica else self._own_ranks()[1]
+
+    @property
+    @override
+    def is_global_zero(self) -> bool:
+        if self._replica:
+            return self._replica.context.member.leads
+        settled = calls_with(self._coordinator).is_global_zero if self._coordinator or self.world_size > 1 else None
+        return self.global_rank == 0 if settled is None else settled
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+    @property
+    def _devices(self) -> int:
+        return len(self.parallel_devices or [None])
+
+    def _own_ranks(self) -> tuple[int, int]:
+        """A supervisor's node rank and local rank."""
+        return ranks_of(self.cluster_environment, self._devices, self.num_nodes, self._coordinator is not None)
+
+    @property
+    @override
+    def root_device(self) -> torch.device:
+        return self.parallel_devices[self.local_rank] if self.parallel_devices else torch.device("cpu")
+
+    # Set-up
+
+    @override
+    def model_to_device(self) -> None:
+        if self.model is not None:
+            self.model.to(self.root_device)
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        if self._replica:
+            self._replica.after_model_setup()
+
+    @override
+    def process_dataloader(self, dataloader: object) -> object:
+        return self._replica.loaders.stand_in(dataloader) if self._replica else dataloader
+
+    @override
+    def teardown(self) -> None:
+        # Past ParallelStrategy, whose cluster environment deletes the caller's WORLD_SIZE.
+        super(ParallelStrategy, self).teardown()
+
+    # A step
+
+    @property
+    def _steps(self) -> Steps | None:
+        return self._replica.fitting.steps if self._replica and self._replica.fitting else None
+
+    @override
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        batch = super().batch_to_device(batch, device, dataloader_idx)
+        if self._steps:
+            self._steps.after_transfer(batch)
+        return batch
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if self._steps:
+            self._steps.batch_hooks.compare(batch)
+
+    @override
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        if self._steps:
+            self._steps.before_backward()
+
+    @override
+    def post_backward(self, closure_loss: Tensor) -> None:
+        if self._steps:
+            self._steps.after_backward()
+
+    @override
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        with self._steps.without_reduction() if self._steps else super().block_backward_sync():
+            yield
+
+    # Collectives
+
+    @override
+    def barrier(self, name: str | None = None) -> None:
+        if self._replica:
+            self._replica.collectives.barrier(name)
+
+    @override
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        # Loggers are pinned before any replica starts, so `trainer.log_dir` is safe to read on one replica alone.
+        if self._replica is None or sys._getframe(1).f_code is vars(Trainer)["log_dir"].fget.__code__:
+            return obj
+        return self._replica.collectives.broadcast(obj, src)
+
+    @override
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: ReduceOp | str | None = "mean") -> Any:
+        if self._replica is None or not isinstance(tensor, Tensor):
+            return tensor
+        return self._replica.collectives.reduce(tensor, reduce_op)
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        return self._replica.collectives.all_gather(tensor, sync_grads) if self._replica else tensor
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        if self._replica is None:
+            return decision
+        votes = self._replica.collectives.gather("a decision", lambda: bool(decision)).values()
+        return sum(votes) == len(votes) if all else any(votes)
+
+    def _claim(self, key: str, step: int) -> bool:
+        """For `FaultInjector`: true for the first replica of the run that asks with this key."""
+        return self._replica is not None and self._replica.context.member.claim(key, step)
+
+    # Checkpoints
+
+    @override
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        if self._replica is None:
+            return super().load_checkpoint(checkpoint_path, *args, **kwargs)
+        return self._replica.load_checkpoint(super().load_checkpoint, checkpoint_path, kwargs)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        try:
+            super().load_model_state_dict(checkpoint, strict)
+        except RuntimeError as error:
+            raise SnapshotError(
+                f"The checkpoint does not fit this model. Use the model that wrote it, or start a new run in another "
+                f"folder. {error}"
+            ) from None
+
+    @property
+    @override
+    def lightning_restore_optimizer(self) -> bool:
+        # Not before earlier epochs' start hooks have run again, since they may add parameter groups.
+        return not (self._replica and self._replica.fitting and self._replica.fitting.resumed is not None)
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        save = super().save_checkpoint
+        self._leader_does("saving a checkpoint", lambda: save(checkpoint, filepath, storage_options))
+
+    @override
+    def remove_checkpoint(self, filepath: Any) -> None:
+        remove = super().remove_checkpoint
+        self._leader_does("removing a checkpoint", lambda: remove(filepath))
+
+    def _leader_does(self, purpose: str, action: Any) -> None:
+        if self._replica:
+            self._replica.collectives.leader_does(purpose, action)
+        else:
+            action()
+
+
+# Lightning accepts a compiled model only under strategies that it knows.
+DDPStrategy.register(FaultTolerantStrategy)
+StrategyRegistry.register(
+    FaultTolerantStrategy.strategy_name,
+    FaultTolerantStrategy,
+    description="Data-parallel training that survives the loss of replicas",
+    override=True,
+)

@@ -1,0 +1,153 @@
+"""Training batches by shard and position, from one loader or a combination of several."""
+
+from typing import Any
+
+from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils._pytree import tree_unflatten
+
+from lightning_ft.data.fingerprints import fingerprint
+from lightning_ft.data.seeds import derive
+from lightning_ft.data.shards import Pass, ShardedLoader
+from lightning_ft.data.streams import END, Bookmark, Stream
+from lightning_ft.errors import ConfigurationError
+from lightning_ft.events import say
+from lightning_ft.plugin.context import Context
+from lightning_ft.plugin.loaders import Source
+
+
+class TrainingFeed:
+    def __init__(self, context: Context, combined: CombinedLoader, sources: list[Source]) -> None:
+        self._context = context
+        self._combined = combined
+        self._sources = sources
+        self._lengths = [sized_len(source.loader) for source in sources]
+        self._streams = [source for source in sources if isinstance(source, Stream)]
+        self._compared = False
+        self._length = context.trainer.num_training_batches
+        self.done = False
+        self.owing: set[int] = set()
+        """Shards with batches to make up, which stay open whoever owns them."""
+        if self._streams and len(sources) > 1 and combined._mode != "min_size":
+            raise ConfigurationError(
+                f"Several training loaders in mode {combined._mode!r} must all be map-style DataLoaders with a "
+                "DistributedSampler. To include a stream, use CombinedLoader(..., mode='min_size')."
+            )
+
+    @property
+    def length(self) -> float:
+        # StochasticWeightAveraging raises the trainer's count above the loader's.
+        return min(self._length, self._context.trainer.num_training_batches)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why one replica cannot load another's batch."""
+        return self._streams[0].reason if self._streams else None
+
+    @property
+    def has_streams(self) -> bool:
+        return bool(self._streams)
+
+    @property
+    def dataset_lengths(self) -> list[int | None]:
+        return [sized_len(s.loader.dataset) if isinstance(s, ShardedLoader) else None for s in self._sources]
+
+    @property
+    def batch_size(self) -> int | None:
+        return getattr(getattr(self._sources[0].loader, "batch_sampler", None), "batch_size", None)
+
+    @property
+    def bookmarks(self) -> list[Bookmark | None]:
+        return [stream.bookmark for stream in self._streams]
+
+    def restore_bookmarks(self, bookmarks: list[Bookmark | None]) -> None:
+        for stream, bookmark in zip(self._streams, bookmarks, strict=False):
+            stream.bookmark = bookmark
+
+    def keep_shards(self, shards: list[int]) -> None:
+        for source in self._sources:
+            if isinstance(source, ShardedLoader):
+                source.keep_shards([*shards, *self.owing])
+
+    def batch(self, shard: int, position: int) -> Any:
+        context, epoch = self._context, self._context.trainer.current_epoch
+        context.vitals.working_on(evaluating=False, batch=position, shard=shard)
+        parts = [self._part(index, shard, epoch, position) for index in range(len(self._sources))]
+        if any(part is END for part in parts):
+            return END
+        batch = tree_unflatten(parts, self._combined._spec)
+        if batch is None:
+            raise ConfigurationError(
+                f"Batch {position} of shard {shard} is None. Lightning would skip the step on this replica alone; "
+                "have the loader yield a batch."
+            )
+        context.reseed("transfer", epoch, position, shard)
+        return batch
+
+    def __next__(self) -> tuple[Any, int, int]:
+        """This replica's own batch, as Lightning's data fetcher would give it."""
+        trainer = self._context.trainer
+        progress = trainer.fit_loop.epoch_loop.batch_progress
+        position = progress.current.ready
+        self.done = position + 1 >= self.length
+        batch = self.batch(self._context.slot, position) if position < self.length else END
+        if self._streams:
+            batch = self._agree_on_end(batch, position)
+        if batch is END:
+            progress.is_last_batch = True
+            raise StopIteration
+        return batch, position, 0
+
+    def _part(self, index: int, shard: int, epoch: int, position: int) -> Any:
+        source = self._sources[index]
+        if isinstance(source, Stream):
+            if distance := source.distance_to(epoch, position):
+                way_round = "" if source.bookmark else "; torchdata's StatefulDataLoader can save most of that"
+                say(
+                    f"step {self._context.trainer.global_step}: replica {shard} reads and discards {distance} batches "
+                    f"of its stream before training goes on{way_round}"
+                )
+            return source.batch(epoch, position, last=position + 1 >= self.length)
+        current = Pass(epoch, derive(self._context.seed, "training data", epoch, index))
+        if self._combined._mode == "max_size" and position >= len(source.plan(shard, current)):
+            return None
+        if len(self._sources) == 1 and position >= len(source.plan(shard, current)):
+            raise ConfigurationError(
+                f"Shard {shard} has {len(source.plan(shard, current))} batches in epoch {epoch}, but its loader's "
+                f"len() says {self._lengths[index]}. The batch sampler must give every rank as many as it says."
+            )
+        return source.batch(shard, current, position)
+
+    def _agree_on_end(self, batch: Any, position: int) -> Any:
+        """The epoch ends with the shortest stream, and all have to know that before its last batch."""
+        context = self._context
+        compare = not self._compared and batch is not END
+        # Nothing is read ahead of the epoch's last batch, so there a stream's length has to tell.
+        has_more = all(s.has_more or (self.done and (sized_len(s.loader) or 0) > position + 1) for s in self._streams)
+        own = (batch is not END, has_more, fingerprint(batch) if compare else None)
+        votes = context.member.gather(f"batch {position} of its stream", lambda: own)
+        self._compared = True
+        prints = [vote[2] for vote in votes.values() if vote[2] is not None]
+        if len(prints) == len(votes) > 1 and len(set(prints)) == 1:
+            raise ConfigurationError(
+                "Every replica's training loader began with the same batch, so all would train on the same data. "
+                "Split the data by trainer.global_rank and trainer.world_size, or by the RANK and WORLD_SIZE "
+                "environment variables, without asking torch.distributed.is_initialized(), which is false here. "
+                "A stream that draws its samples at random needs the rank in its seed."
+            )
+        everyone_has_a_batch = all(vote[0] for vote in votes.values())
+        empty = [slot for slot, vote in votes.items() if not vote[0]]
+        if 0 < len(empty) < len(votes) and context.trainer.global_step == 0:
+            raise ConfigurationError(
+                f"The training streams of replicas {empty} are empty, and an epoch ends with the shortest stream, so "
+                "nothing would be trained. Give every replica at least one batch, or use fewer devices."
+            )
+        longer = [slot for slot, vote in votes.items() if vote[1 if everyone_has_a_batch else 0]]
+        self.done |= len(longer) < len(votes)
+        if 0 < len(longer) < len(votes) and context.member.leads:
+            context.event("dropped", reason="a shorter stream ended the epoch", shards=longer, batches=None)
+            context.announce(
+                f"step {context.trainer.global_step}: the epoch ends with the shortest stream; replicas {longer} "
+                "had batches left"
+            )
+        return batch if everyone_has_a_batch else END

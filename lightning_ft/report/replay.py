@@ -1,0 +1,153 @@
+"""Plays one launch's events in order, and keeps track of each replica.
+
+The folder may lack some machines' files. A replica whose `started` event is here is followed by its own events; any
+other is known only from the views.
+"""
+
+from lightning_ft.report.costs import Costs
+from lightning_ft.report.model import Fault, Launch, Notice, Replica, ReplicaState, SavedSnapshot, Span
+from lightning_ft.report.reader import Event
+
+UNKNOWN_CAUSE = "not recorded in this folder"
+# A snapshot is logged when it is on disk, steps later; a supervisor logs step 0 until it has learnt better.
+_STEP_IS_CURRENT = ("init_sync", "progress", "view", "lost", "recovered", "healed", "generation", "finished")
+
+
+def replay(events: list[Event], launch: Launch) -> None:
+    player = _Player(launch, {event.replica for event in events if event.event == "started"})
+    for event in events:
+        player.play(event)
+    player.finish()
+
+
+class _Player:
+    def __init__(self, launch: Launch, logged_slots: set[int]) -> None:
+        self._launch = launch
+        self._logged_slots = logged_slots
+        self._costs = Costs()
+        self._members: set[int] = set()
+        self._absent: dict[int, list[Fault]] = {}
+        self._snapshot_times: dict[int, float] = {}
+
+    def play(self, event: Event) -> None:
+        launch = self._launch
+        match event.event:
+            case "launch":
+                launch.function, launch.size = event.function or launch.function, event.size or launch.size
+            case "started":
+                self._enter(event.replica, "starting", event.time).host = event.host
+            case "view":
+                self._view(event)
+            case "lost":
+                self._lost(event)
+            case "healed":
+                # It may be logged before the view that admitted the replica.
+                since = event.time - max(event.seconds or 0.0, 0.0)
+                self._costs.healed(since, event.time)
+                self._enter(event.replica, "healing", since)
+                self._enter(event.replica, "training", event.time)
+            case "recovered":
+                self._costs.recovered(event)
+                if event.stall_seconds and event.stall_seconds > 0:  # No step was committed during the stall.
+                    launch.progress.append((max(event.time - event.stall_seconds, launch.start), launch.step))
+            case "generation":
+                self._roll_back(event)
+            case "snapshot":
+                launch.snapshots.append(SavedSnapshot(event.time, event.step, event.path, event.seconds))
+                self._snapshot_times[event.step] = event.time - max(event.seconds or 0.0, 0.0)
+        if text := _notice(event):
+            launch.notices.append(Notice(event.time, event.step, text))
+        if event.event in _STEP_IS_CURRENT and (event.step or event.event in ("init_sync", "generation")):
+            launch.step = event.step
+            launch.progress.append((event.time, event.step))
+
+    def finish(self) -> None:
+        launch = self._launch
+        launch.replicas = dict(sorted(launch.replicas.items()))
+        launch.progress.sort(key=lambda point: point[0])
+        launch.size = max(launch.size, len(launch.replicas))
+        launch.wasted = self._costs.wasted(launch.faults, self._working_since, launch.end)
+
+    @property
+    def _working_since(self) -> float:
+        return self._launch.start if self._launch.working_since is None else self._launch.working_since
+
+    def _replica(self, slot: int) -> Replica:
+        return self._launch.replicas.setdefault(slot, Replica(slot))
+
+    def _enter(self, slot: int, state: ReplicaState, time: float) -> Replica:
+        replica = self._replica(slot)
+        if replica.state != state:
+            time = max(time, replica.spans[-1].start if replica.spans else self._launch.start)
+            if replica.spans:
+                replica.spans[-1].end = time
+            replica.spans.append(Span(state, time, self._launch.end))
+        if state == "training":
+            for fault in self._absent.pop(slot, []):
+                fault.absent_seconds = max(time - fault.time, 0.0)
+        return replica
+
+    def _view(self, event: Event) -> None:
+        launch = self._launch
+        launch.leader = event.leader
+        if launch.working_since is None:
+            launch.working_since = event.time
+        for slot in sorted(self._members - set(event.members) - self._logged_slots):
+            if self._replica(slot).state != "lost":
+                self._add_fault(slot, event, UNKNOWN_CAUSE)
+        self._members, joiners = set(event.members), set(event.joiners)
+        for slot in event.members:
+            state = self._replica(slot).state
+            if slot not in self._logged_slots:
+                self._enter(slot, "training", event.time)
+            elif state not in ("lost", "training"):
+                self._enter(slot, "healing" if slot in joiners else "training", event.time)
+        for slot, host in zip(event.members, event.hosts, strict=False):
+            self._replica(slot).host = host
+        self._costs.regrouped(event.time)
+
+    def _lost(self, event: Event) -> None:
+        unexplained = self._absent.get(event.replica)
+        if unexplained and unexplained[-1].cause == UNKNOWN_CAUSE:  # The view without it was logged first.
+            fault = unexplained[-1]
+            fault.cause = event.cause or "unknown"
+        else:
+            fault = self._add_fault(event.replica, event, event.cause or "unknown")
+        fault.detail = "\n".join(filter(None, (event.traceback, event.stacks))) or None
+
+    def _add_fault(self, slot: int, event: Event, cause: str) -> Fault:
+        replica = self._replica(slot)
+        fault = Fault(event.time, event.step, slot, replica.host, cause)
+        if replica.state == "starting":
+            fault.stall_seconds = 0.0  # Nobody waits for a replacement.
+        else:
+            self._costs.interrupted(fault)
+        replica.faults += 1
+        self._launch.faults.append(fault)
+        self._absent.setdefault(slot, []).append(fault)
+        self._enter(slot, "lost", event.time)
+        return fault
+
+    def _roll_back(self, event: Event) -> None:
+        if self._launch.faults:
+            self._launch.faults[-1].steps_redone += max(event.lost_steps, 0)
+        since = self._snapshot_times.get(event.step, self._working_since) if event.lost_steps > 0 else event.time
+        self._costs.rolled_back(since)
+
+
+def _notice(event: Event) -> str | None:
+    match event.event:
+        case "generation":
+            return f"every replica was lost; {event.lost_steps} steps are redone from here"
+        case "snapshot_failed":
+            return f"a snapshot failed: {event.cause}"
+        case "dropped":
+            return f"{'some' if event.batches is None else event.batches} batches were dropped: {event.reason}"
+        case "diverged":
+            return f"replica {event.replica}'s weights differed from the majority's"
+        case "slow":
+            ratio = "" if event.ratio is None else f" ({event.ratio:.1f} times their step)"
+            return f"replica {event.replica} is slower than the rest{ratio}"
+        case "coordinator":
+            return "the coordinator answers again" if event.reachable else "the coordinator does not answer"
+    return None

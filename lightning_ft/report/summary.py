@@ -1,0 +1,98 @@
+"""A history in short: as text for a terminal, and as plain data for programs."""
+
+from dataclasses import asdict
+from typing import Any
+
+from lightning_ft.report.model import Fault, History, Launch
+from lightning_ft.report.wording import duration, moment, one_line, percentage, stall
+
+JSON_VERSION = 1
+RECENT = 5
+_REPLICAS_LISTED = 32
+
+
+def status_data(history: History, launch: Launch) -> dict[str, Any]:
+    snapshot = history.last_snapshot
+    return {
+        "v": JSON_VERSION,
+        **_headline(launch),
+        "replicas": [
+            {"slot": replica.slot, "host": replica.host, "state": replica.state, "faults": replica.faults}
+            for replica in launch.replicas.values()
+        ],
+        "last_snapshot": asdict(snapshot) if snapshot else None,
+        "recent_faults": [asdict(fault) for fault in launch.faults[-RECENT:]],
+        "recent_notices": [asdict(notice) for notice in launch.notices[-RECENT:]],
+        "damaged_lines": history.damaged_lines,
+    }
+
+
+def report_data(history: History) -> dict[str, Any]:
+    launches = [
+        {
+            **_headline(launch),
+            "replicas": [asdict(replica) for replica in launch.replicas.values()],
+            "faults": [asdict(fault) for fault in launch.faults],
+            "snapshots": [asdict(snapshot) for snapshot in launch.snapshots],
+            "notices": [asdict(notice) for notice in launch.notices],
+        }
+        for launch in history.launches
+    ]
+    return {"v": JSON_VERSION, "launches": launches, "damaged_lines": history.damaged_lines}
+
+
+def _headline(launch: Launch) -> dict[str, Any]:
+    names = ("state", "function", "start", "end", "step", "size", "members", "leader", "goodput", "wasted_seconds")
+    return {name: getattr(launch, name) for name in names} | {"fault_count": len(launch.faults)}
+
+
+def status_text(history: History, launch: Launch, now: float) -> str:
+    def ago(time: float) -> str:
+        return f"{duration(max(now - time, 0.0))} ago"
+
+    snapshot = history.last_snapshot
+    saved = f"step {snapshot.step}, {ago(snapshot.time)}: {one_line(snapshot.path or '', 400)}" if snapshot else "none"
+    leader = "" if launch.leader is None else f", led by replica {launch.leader}"
+    lines = _columns(
+        [
+            ("state", f"{launch.state} ({one_line(launch.function or 'launch')}), last event {ago(launch.end)}"),
+            ("started", moment(launch.start)),
+            ("step", str(launch.step)),
+            ("members", f"{len(launch.members)} of {launch.size}{leader}"),
+            ("faults", f"{len(launch.faults)}, goodput {percentage(launch.goodput)}"),
+            ("snapshot", saved),
+        ]
+    )
+    if launch.replicas:
+        lines += ["", *_replica_lines(launch)]
+    if faults := launch.faults[-RECENT:]:
+        lines += ["", "recent faults", *_columns([("  " + ago(fault.time), _fault_line(fault)) for fault in faults])]
+    if notices := launch.notices[-RECENT:]:
+        rows = [("  " + ago(notice.time), f"step {notice.step}: {one_line(notice.text)}") for notice in notices]
+        lines += ["", "recent notices", *_columns(rows)]
+    if history.damaged_lines:
+        lines += ["", f"damaged lines skipped in the event log: {history.damaged_lines}"]
+    return "\n".join(lines)
+
+
+def _replica_lines(launch: Launch) -> list[str]:
+    troubled_first = sorted(launch.replicas.values(), key=lambda r: (r.state == "training", -r.faults))
+    rows = [
+        (str(replica.slot), one_line(replica.host or "unknown", 64), replica.state or "unknown", str(replica.faults))
+        for replica in sorted(troubled_first[:_REPLICAS_LISTED], key=lambda replica: replica.slot)
+    ]
+    rest = len(launch.replicas) - len(rows)
+    table = _columns([("replica", "host", "state" if launch.state == "running" else "last state", "faults"), *rows])
+    return table + ([f"and {rest} more; --json lists all"] if rest else [])
+
+
+def _fault_line(fault: Fault) -> str:
+    host = f" on {one_line(fault.host, 64)}" if fault.host else ""
+    back = "not back" if fault.absent_seconds is None else f"back after {duration(fault.absent_seconds)}"
+    lost = f"replica {fault.replica}{host} lost ({one_line(fault.cause)})"
+    return f"step {fault.step}: {lost}; stall {stall(fault)}, {back}"
+
+
+def _columns(rows: list[Any]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]

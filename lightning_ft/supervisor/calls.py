@@ -1,0 +1,36 @@
+"""What a program's earlier calls of `fit`, `validate`, `test` and `predict` on several machines have settled."""
+
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+
+from lightning_ft.errors import ConfigurationError
+from lightning_ft.membership.sealing import TOKEN_VARIABLE
+
+
+@dataclass
+class Calls:
+    count: int = 0
+    block: int | None = None
+    """That this machine held last. A spare keeps the one that it has taken."""
+    machines: int | None = None
+    """How many saw the last call through. The next one does not wait for the others."""
+    is_global_zero: bool | None = None
+
+
+_by_coordinator: defaultdict[str | None, Calls] = defaultdict(Calls)
+
+
+def calls_with(coordinator: str | None) -> Calls:
+    """For the whole process, since a program may make a new Trainer for each call."""
+    return _by_coordinator[coordinator]
+
+
+def read_token() -> bytes | None:
+    token = os.environ.get(TOKEN_VARIABLE)
+    if token is None:
+        return None
+    # It often comes from a file, which one machine's editor may have saved differently from another's.
+    if not (token := token.removeprefix("\ufeff").strip()):
+        raise ConfigurationError(f"{TOKEN_VARIABLE} is set, but empty. Give it a secret, or unset it.")
+    return os.fsencode(token)

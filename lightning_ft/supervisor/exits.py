@@ -1,0 +1,64 @@
+"""Puts a replica's end into words, and a run's end into the exception that the caller of `fit` sees."""
+
+import pickle
+import signal
+from contextlib import suppress
+
+from lightning_ft import errors
+from lightning_ft.errors import EXIT_RESUMABLE, FaultToleranceError, QuorumTimeout, ReplicaFailed
+from lightning_ft.events import say
+from lightning_ft.ipc.messages import Failed
+from lightning_ft.membership.records import Ending
+
+_SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
+_LONGEST_TRACEBACK = 16_000
+
+
+class _ResumableQuorumTimeout(QuorumTimeout, SystemExit):
+    code = EXIT_RESUMABLE
+
+
+class _ResumableReplicaFailed(ReplicaFailed, SystemExit):
+    code = EXIT_RESUMABLE
+
+
+def describe_exit(status: int) -> tuple[str, bool]:
+    """The cause in words, and whether it is a crash rather than somebody's doing."""
+    if status >= 0:
+        return f"exited with status {status}", True
+    name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
+    return f"killed by {name}", -status not in _SENT_FROM_OUTSIDE
+
+
+def summarise(traceback: str) -> str:
+    """Short enough for a record. The event log has all of it."""
+    if len(traceback) <= _LONGEST_TRACEBACK:
+        return traceback
+    return f"{traceback[: _LONGEST_TRACEBACK // 4]}\n[...]\n{traceback[-3 * _LONGEST_TRACEBACK // 4 :]}"
+
+
+def original_error(slot: int, failed: Failed) -> BaseException:
+    """The exception of one of this supervisor's own replicas: of its own type, where that can be restored."""
+    remote = ReplicaFailed(f"Replica {slot} raised:\n\n{failed.traceback}")
+    with suppress(Exception):
+        error = pickle.loads(failed.pickled or b"")
+        error.__cause__ = None if isinstance(error, FaultToleranceError) else remote
+        return error
+    return remote
+
+
+def exception_for(ending: Ending, step: int, *, can_resume: bool) -> BaseException:
+    """For a run that has stopped or failed. Python shows nothing of a `SystemExit`, so its reason is printed here."""
+    if ending.outcome == "stopped":
+        advice = (
+            "run the same command to resume" if can_resume else "the run has no Snapshot callback, so nothing was saved"
+        )
+        say(f"step {step}: stopped on {ending.message}; {advice}")
+        return SystemExit(EXIT_RESUMABLE if can_resume else 128 + signal.SIGTERM)
+    kind = getattr(errors, ending.error, None)
+    error = kind(ending.message) if isinstance(kind, type) and issubclass(kind, FaultToleranceError) else None
+    error = error or ReplicaFailed(ending.message)
+    if not (ending.resumable and can_resume):
+        return error
+    say(f"{type(error).__name__}: {error} Run the same command to resume.")
+    return (_ResumableQuorumTimeout if isinstance(error, QuorumTimeout) else _ResumableReplicaFailed)(*error.args)

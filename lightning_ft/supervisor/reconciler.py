@@ -1,0 +1,187 @@
+"""Keeps a machine's replicas in step with the run's state, and describes it to the controller."""
+
+import dataclasses
+import secrets
+from concurrent.futures import Future
+
+from lightning_ft.errors import SnapshotError
+from lightning_ft.events import EventLog
+from lightning_ft.ipc import messages
+from lightning_ft.ipc.config import ReplicaConfig, Restart
+from lightning_ft.membership.probing import Answer
+from lightning_ft.membership.records import Machine, Start, State
+from lightning_ft.membership.sealing import Sealer
+from lightning_ft.membership.views import ReplicaId, SlotStatus, View
+from lightning_ft.settings import Settings
+from lightning_ft.supervisor.assignment import Assignment
+from lightning_ft.supervisor.network_monitor import NetworkMonitor
+from lightning_ft.supervisor.reporter import Reporter
+from lightning_ft.supervisor.system import System
+from lightning_ft.supervisor.worker_pool import WorkerPool
+
+
+class Reconciler:
+    """Turns each new state of the run into starts, dismissals and messages, and the pool into a record."""
+
+    def __init__(
+        self, system: System, assignment: Assignment, settings: Settings, events: EventLog, sealer: Sealer
+    ) -> None:
+        self.reporter = Reporter(events, system.now)
+        self.pool = WorkerPool(system, settings, self.reporter)
+        self.network = NetworkMonitor(system, self.pool, settings, self.reporter)
+        self.state: State | None = None
+        """The last that this machine has followed."""
+        self.block: int | None = None
+        self.last_view = -1
+        """The number of a view."""
+        self.stop: str | None = None
+        """What has asked this machine to stop the run."""
+        self._system = system
+        self._assignment = assignment
+        self._settings = settings
+        self._events = events
+        self._sealer = sealer
+        self._private_key = secrets.token_bytes(32) if assignment.alone else None
+        self._interrupted_view = -1
+        self._search: Future[Restart] | None = None
+        self._search_began = 0.0
+
+    @property
+    def has_started(self) -> bool:
+        return self.pool.start is not None or (self.state is not None and self.state.start is not None)
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.stop is not None or (self.state is not None and self.state.stop is not None)
+
+    @property
+    def leader(self) -> ReplicaId:
+        view = self.state.view if self.state else None
+        return view.members[view.rank_of(view.leader)] if view else ReplicaId(0, 0)
+
+    @property
+    def others_keep_the_state(self) -> bool:
+        return self.state is not None and any(block != self.block for block in self.state.keepers)
+
+    def record(self) -> Machine:
+        state, pool, watchdog, restart = self.state, self.pool, self.pool.watchdog, self._restart
+        waits = (
+            {}
+            if self.has_started
+            else {slot.replica_id.slot: watchdog.waiting_s(slot.replica_id) for slot, _ in pool.live}
+        )
+        cuts = {id_: answer for id_, answer in self.network.answers.items() if answer is not Answer.ANSWERED}
+        return Machine(
+            self._system.host,
+            self._assignment.spec,
+            lineage=state.lineage if state else None,
+            generation=state.generation if state else 0,
+            view_seen=state.view.number if state and state.view else -1,
+            statuses=tuple(self._as_offered(slot.status) for slot in pool.slots),
+            veteran=self.last_view >= 0,
+            checkpoint=restart.recency if restart and restart.checkpoint else self._assignment.checkpoint,
+            start=pool.start,
+            holds=bool(pool.holders),
+            keeps=any(watchdog.is_responsive(slot.replica_id) for slot in pool.holders),
+            stuck=self.network.stuck_since is not None,
+            present=tuple(slot for slot, waited_s in waits.items() if waited_s),
+            overdue=any(waited_s >= self._settings.start_timeout for waited_s in waits.values()),
+            cut_from=tuple(sorted(cuts)),
+            refused_by=tuple(sorted(id_ for id_, answer in cuts.items() if answer is Answer.REFUSED)),
+            failures=tuple(pool.failures),
+            stop=self.stop,
+            done=pool.done,
+            has_result=pool.result is not None,
+            step=pool.step,
+        )
+
+    def take_block(self, block: int | None) -> None:
+        if block != self.block:
+            self.block = block
+            self.network.reset(cleared=False)
+            self.pool.take_slots(range(0) if block is None else self._assignment.spec.slots_of(block))
+
+    def may_follow(self, state: State) -> bool:
+        own = self.state
+        if own is not None and own.lineage == state.lineage:
+            return state.continues(own)
+        if state.ending or self.pool.holders:
+            return False  # An earlier attempt's end; or another history, which must not displace a live one.
+        return own is None or own.view is None or state.view is not None or state.succeeds == own.lineage
+
+    def follow(self, state: State) -> None:
+        before, self.state, pool = self.state, state, self.pool
+        if before is not None and before.lineage != state.lineage:
+            before, self.last_view, self._interrupted_view = None, -1, -1
+            pool.failures, pool.has_ever_started = [], False
+        pool.has_ever_started |= state.first_start is not None
+        if before is None or before.generation != state.generation:
+            self._begin_generation(state)
+        if state.ending:
+            return
+        old, view = before.view if before else None, state.current_view
+        if view is not None and view != old:
+            self._enter(state, view, old)
+        if view is not None and state.interrupted and self._interrupted_view != view.number:
+            self._interrupted_view = view.number
+            pool.tell_members(messages.Interrupt(view.number))
+        if state.too_few:
+            self.reporter.announce(f"waiting for min_replicas={self._settings.min_replicas}")
+
+    def fill_slots(self, state: State) -> None:
+        pool, founds, settings = self.pool, state.current_view is None, self._settings
+        if founds and self._search is not None and not self._search.done():
+            if self._system.now() - self._search_began > settings.stall_timeout + settings.start_timeout:
+                raise SnapshotError("Looking for the newest snapshot does not end. Check the folder's file system.")
+            return
+        restart = self._search.result() if founds and self._search else None
+        setup = None if founds else pool.setup or (state.setup_at if state.start else None)
+        if not founds and not (state.spec.fitting and setup and self._offers_joiners):
+            return
+
+        def configure(replica_id: ReplicaId) -> ReplicaConfig:
+            key = self._private_key or self._sealer.key_for_replicas(state.lineage)
+            return ReplicaConfig(replica_id, settings, self._system.address, key, self._events, setup, restart)
+
+        slots = (slot.replica_id.slot for slot in pool.slots) if state.view else ()
+        pool.fill(configure, {slot: state.incarnations.get(slot, 0) for slot in slots})
+
+    @property
+    def _restart(self) -> Restart | None:
+        search = self._search
+        return search.result() if search and search.done() and not search.exception() else None
+
+    @property
+    def _offers_joiners(self) -> bool:
+        """At the end, a joiner is worth healing only where nobody else can give this machine the result."""
+        pool = self.pool
+        return self.network.is_cleared and pool.result is None and not any(slot.done for slot in pool.slots)
+
+    def _as_offered(self, status: SlotStatus) -> SlotStatus:
+        view = self.state.current_view if self.state else None
+        asks_to_join = view and status.report and not status.report.healed and status.replica_id not in view.members
+        return dataclasses.replace(status, report=None) if asks_to_join and not self._offers_joiners else status
+
+    def _begin_generation(self, state: State) -> None:
+        self.reporter.announce("no replica is left")
+        self.pool.begin_generation()
+        restarts = state.generation > 0 and state.current_view is None
+        self._search = self._system.find_restart(state.first_start or Start(0)) if restarts else None
+        self._search_began = self._system.now()
+
+    def _enter(self, state: State, view: View, old: View | None) -> None:
+        pool, included = self.pool, state.includes_machine(self.block, self._system.host)
+        # Before the view, so that its first round already carries them.
+        pool.signal(joiners_waiting=state.joiners_waiting, stop=self.is_stopping)
+        pool.enter(view, included=included, losses=state.losses)
+        own_slots = [slot.replica_id.slot for slot in pool.slots] if included or self.last_view >= 0 else []
+        if old is not None:
+            self._system.forget(old)
+        if included:
+            self.last_view = view.number
+            self.network.reset(cleared=True)
+        if (restart := self._restart) and (old is None or old.generation != view.generation):
+            pool.step = max(pool.step, restart.step)
+            if included and view.leader in own_slots:
+                self.reporter.generation(self.leader, view.generation, state.lost_at_step, restart)
+        self.reporter.view(state, view, old, pool.step, own_slots)

@@ -1,0 +1,76 @@
+"""Puts what the supervisor sees into the event log and on the console."""
+
+from collections.abc import Callable, Collection
+
+from lightning_ft.events import EventLog, say
+from lightning_ft.ipc.config import Restart
+from lightning_ft.membership.records import State
+from lightning_ft.membership.views import ReplicaId, View
+
+
+class Reporter:
+    """Writes a supervisor's events, and one console line for each fault."""
+
+    def __init__(self, events: EventLog, now: Callable[[], float]) -> None:
+        self._events = events
+        self._now = now
+        self._unannounced: list[tuple[ReplicaId, str, float | None]] = []
+        self._said: dict[str, str | None] = {}
+
+    def event(self, name: str, replica_id: ReplicaId, step: int, **details: object) -> None:
+        self._events.write(name, replica=replica_id.slot, incarnation=replica_id.incarnation, step=step, **details)
+
+    def lost(self, replica_id: ReplicaId, step: int, cause: str, *, retired: bool, **details: object) -> None:
+        """The console line waits for the outcome, so that one line says it all, and a bug is shown only once."""
+        self.event("lost", replica_id, step, cause=cause, **details)
+        ending = " and is not replaced (max_respawns)" if retired else ""
+        self._unannounced.append(
+            (replica_id, f"step {step}: replica {replica_id.slot} lost ({cause}){ending}", self._now())
+        )
+
+    def view(self, state: State, view: View, before: View | None, step: int, own_slots: Collection[int]) -> None:
+        for replica_id in before.members if before and before.number + 1 == view.number else ():
+            if replica_id.slot in state.losses and replica_id.slot not in own_slots:
+                cause = state.losses[replica_id.slot] or "its machine has replaced it"
+                self.event("lost", replica_id, step, cause=cause)
+                if view.leader in own_slots:
+                    self._unannounced.append(
+                        (replica_id, f"step {step}: replica {replica_id.slot} lost ({cause})", None)
+                    )
+        self.event(
+            "view",
+            view.members[view.rank_of(view.leader)],
+            step,
+            number=view.number,
+            leader=view.leader,
+            generation=view.generation,
+            members=view.slots,
+            joiners=view.joiners,
+            hosts=[state.hosts[slot // state.spec.block_size].name for slot in view.slots],
+            lineage=state.lineage,
+        )
+        self.announce(f"going on with {len(view.members) - len(view.joiners)} of {state.spec.size}", timed=True)
+
+    def generation(self, leader: ReplicaId, number: int, lost_at_step: int, restart: Restart) -> None:
+        lost_steps = max(lost_at_step - restart.step, 0)
+        say(f"step {lost_at_step}: resuming from {restart.checkpoint or 'the start'}; {lost_steps} steps are redone")
+        self.event("generation", leader, restart.step, number=number, lost_steps=lost_steps)
+
+    def coordinator(self, leader: ReplicaId, step: int, problem: str | None) -> None:
+        self.event("coordinator", leader, step, reachable=problem is None)
+        say(
+            f"step {step}: "
+            + (f"{problem} Training goes on while no replica is lost." if problem else "the coordinator is back")
+        )
+
+    def announce(self, outcome: str, *, timed: bool = False, only: ReplicaId | None = None) -> None:
+        for replica_id, line, since in self._unannounced:
+            if only in (None, replica_id):
+                say(f"{line}; {outcome}" + (f" after {self._now() - since:.2f} s" if timed and since else ""))
+        self._unannounced = [entry for entry in self._unannounced if only not in (None, entry[0])]
+
+    def condition(self, topic: str, line: str | None) -> None:
+        """Prints `line` when it becomes true. None: nothing is the matter."""
+        if line is not None and self._said.get(topic) != line:
+            say(line)
+        self._said[topic] = line

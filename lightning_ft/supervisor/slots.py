@@ -1,0 +1,51 @@
+"""A supervisor's bookkeeping for one slot."""
+
+from dataclasses import dataclass
+
+from lightning_ft.ipc.messages import Done
+from lightning_ft.membership.views import ReplicaId, Report, SlotStatus
+from lightning_ft.supervisor.processes import ReplicaProcess
+
+_FIRST_BACKOFF_S = 0.05
+_LONGEST_BACKOFF_S = 5.0
+
+
+@dataclass(eq=False)
+class Slot:
+    """The replica in a slot, if any, and when it may be replaced."""
+
+    replica_id: ReplicaId
+    process: ReplicaProcess | None = None
+    report: Report | None = None
+    done: Done | None = None
+    has_view: bool = False
+    """Whether its replica has been given a view."""
+    leads: bool = False
+    last_loss: str = ""
+    fruitless_respawns: int = 0
+    start_at: float | None = 0.0
+    """When an empty slot may be filled, on the monotonic clock; None if never again."""
+
+    @property
+    def status(self) -> SlotStatus:
+        return SlotStatus(
+            self.replica_id, self.process is not None, self.start_at is not None, self.report, self.last_loss
+        )
+
+    @property
+    def holds_state(self) -> bool:
+        return self.process is not None and bool(self.process.vitals.holds_state)
+
+    def empty(self) -> None:
+        self.process = self.report = self.done = None
+        self.has_view = self.leads = False
+
+    def plan_replacement(self, now: float, *, had_committed: bool, max_respawns: int) -> None:
+        if had_committed:
+            self.fruitless_respawns = 0
+        if self.fruitless_respawns >= max_respawns:
+            self.start_at = None
+            return
+        backoff_s = _FIRST_BACKOFF_S * (2 ** min(self.fruitless_respawns, 16) - 1)
+        self.start_at = now + min(backoff_s, _LONGEST_BACKOFF_S)
+        self.fruitless_respawns += 1

@@ -1,0 +1,250 @@
+"""The loop of the process that called `fit`, and the ways in which it ends."""
+
+from collections.abc import Callable
+
+from lightning_ft.errors import EXIT_RESUMABLE, SnapshotError
+from lightning_ft.events import EventLog, say
+from lightning_ft.membership.client import CallIsOver
+from lightning_ft.membership.endings import start_overdue
+from lightning_ft.membership.records import Ending, Machine, State
+from lightning_ft.membership.sealing import Sealer
+from lightning_ft.settings import Settings
+from lightning_ft.supervisor.assignment import Assignment, Finish
+from lightning_ft.supervisor.exits import exception_for, original_error
+from lightning_ft.supervisor.polling import PollingClient
+from lightning_ft.supervisor.reconciler import Reconciler
+from lightning_ft.supervisor.system import System
+from lightning_ft.transport.roll_call import format_ranks
+
+TICK_S = 0.05
+_PROGRESS_EVERY_S = 10.0
+
+
+class _Leaving(BaseException):
+    """This machine goes, and the others carry on."""
+
+
+class Supervisor:
+    """Takes turns at its replicas and at the coordinator, on one thread, until the run ends."""
+
+    def __init__(
+        self, system: System, assignment: Assignment, settings: Settings, events: EventLog, sealer: Sealer
+    ) -> None:
+        self._system = system
+        self._assignment = assignment
+        self._spec = assignment.spec
+        self._settings = settings
+        self._reconciler = Reconciler(system, assignment, settings, events, sealer)
+        self._pool = self._reconciler.pool
+        self._reporter = self._reconciler.reporter
+        self._client = PollingClient(
+            system, sealer, self._spec, settings, node=assignment.node, needed=assignment.needed
+        )
+        self._done_since: float | None = None
+        self._idle_since: float | None = None
+        self._leaves = False
+        self._last_tick = self._last_progress = system.now()
+
+    def request_stop(self, cause: str) -> None:
+        """Safe in a signal handler, as is `request_leave`."""
+        self._reconciler.stop = self._reconciler.stop or cause
+
+    def request_leave(self) -> None:
+        if len(self._spec.blocks) == 1 and self._reconciler.block is not None:
+            self.request_stop("SIGTERM")
+        else:
+            self._leaves = True
+
+    def run(self) -> Finish:
+        """No replica outlives this call."""
+        reconciler, pool, outcome, ending = self._reconciler, self._pool, "failed", None
+        try:
+            while (ending := self._turn()) is None:
+                pause_s = min(TICK_S, self._client.wait_s(reconciler.record()))
+                self._system.sleep(pause_s, [process for _, process in pool.live])
+            outcome = ending.outcome
+            return self._finish(ending)
+        except _Leaving:
+            outcome = "left"
+            self._reporter.announce("this machine is leaving")
+            say(f"step {pool.step}: this machine has left on SIGTERM; run the same command to join again")
+            raise SystemExit(EXIT_RESUMABLE) from None
+        except KeyboardInterrupt:
+            outcome = "stopped"
+            raise
+        except CallIsOver:
+            outcome = "completed" if ending else "left"
+            raise
+        finally:
+            self._reporter.event("finished", reconciler.leader, pool.step, outcome=outcome)
+            if pids := pool.shut_down():
+                say(f"processes {pids} were killed but have not ended; check for hung I/O")
+            state = reconciler.state
+            self._client.depart(None if state and state.ending else reconciler.record())
+            if self._assignment.hosts_coordinator and state is not None:
+                self._client.serve_until(self._has_no_need_of_us(state))
+
+    def _turn(self) -> Ending | None:
+        reconciler, pool = self._reconciler, self._pool
+        pool.listen()
+        self._tick()
+        try:
+            self._poll()
+        except CallIsOver as over:
+            if over.ending is None and pool.result is None:
+                raise
+            return over.ending or Ending("completed")
+        state = reconciler.state
+        # An admission needs a view, and so the coordinator.
+        admits = state is not None and state.joiners_waiting and self._client.away_since is None
+        pool.signal(joiners_waiting=admits, stop=reconciler.is_stopping)
+        if state is not None and state.ending:
+            return state.ending
+        if self._leaves and not pool.done:
+            self._leave()
+        if pool.done == "completed" and pool.holders:
+            pool.ask_for_result(reconciler.leader.slot)
+        self._check_joiners()
+        try:
+            if state is not None and not (reconciler.is_stopping or self._leaves):
+                reconciler.fill_slots(state)
+        except SnapshotError as error:
+            return Ending("failed", f"Every replica was lost, and: {error}", "ReplicaFailed", resumable=True)
+        return self._give_up()
+
+    def _tick(self) -> None:
+        now, reconciler, pool = self._system.now(), self._reconciler, self._pool
+        if (elapsed_s := now - self._last_tick) >= TICK_S:
+            self._last_tick = now
+            kept_elsewhere = self._client.away_since is None and reconciler.others_keep_the_state
+            pool.watch(elapsed_s, training=reconciler.has_started, kept_elsewhere=kept_elsewhere)
+        reconciler.network.look(reconciler.state, reconciler.block, self._client.rival)
+        self._done_since = (self._done_since or now) if pool.result is not None or pool.done == "stopped" else None
+        if now - self._last_progress >= _PROGRESS_EVERY_S:
+            self._last_progress = now
+            self._reporter.event(
+                "progress", pool.holders[0].replica_id if pool.holders else reconciler.leader, pool.step
+            )
+
+    def _poll(self) -> None:
+        reconciler, client = self._reconciler, self._client
+
+        def describe(block: int) -> Machine:
+            reconciler.take_block(block)
+            return reconciler.record()
+
+        if client.wait_s(reconciler.record()) > 0:
+            return
+        was_away, had_view = client.away_since is not None, reconciler.state and reconciler.state.view
+        state = client.poll(describe, reconciler.state, reconciler.network.answers, reconciler.may_follow)
+        reconciler.take_block(client.block)
+        if state is not None and state is not reconciler.state:
+            reconciler.follow(state)
+        if had_view and was_away != (client.away_since is not None):
+            self._reporter.coordinator(reconciler.leader, self._pool.step, None if was_away else client.problem)
+        spare = state is not None and state.current_view and not state.ending and reconciler.block is None
+        self._reporter.condition("spare", "all slots are taken; this machine waits as a spare" if spare else None)
+
+    def _check_joiners(self) -> None:
+        """A machine that has never been able to take part has no reason to stay."""
+        pool = self._pool
+        if self._reconciler.last_view < 0 and pool.joiner_exception is not None:
+            slot, failed = pool.joiner_exception
+            if failed.turned_away or not any(s.status.alive or s.status.replaceable for s in pool.slots):
+                raise original_error(slot, failed)
+
+    def _leave(self) -> None:
+        reconciler, pool = self._reconciler, self._pool
+        pool.listen()  # Training may have begun while the coordinator kept this process waiting.
+        no_step_is_coming = reconciler.state is not None and reconciler.state.too_few
+        if no_step_is_coming and pool.holders and not reconciler.others_keep_the_state:
+            self.request_stop("SIGTERM")
+        if reconciler.stop and pool.holders:
+            return
+        if no_step_is_coming or not (pool.holders and self._spec.fitting and reconciler.has_started):
+            raise _Leaving
+        for slot, process in pool.live:
+            if slot.has_view:
+                process.ask_to_leave()
+            else:
+                pool.dismiss(slot)
+
+    def _give_up(self) -> Ending | None:
+        """The deadlines that hold while no controller can enforce its own."""
+        now, away_since, settings = self._system.now(), self._client.away_since, self._settings
+        reconciler, pool, state = self._reconciler, self._pool, self._reconciler.state
+        if away_since is None:
+            return self._nobody_to_stand_in_for(now)
+        stopping = reconciler.stop or ("SIGTERM" if self._leaves else None)
+        if self._done_since is not None:
+            if now - max(away_since, self._done_since) < settings.heartbeat_timeout:
+                return None
+            if pool.result is None:
+                return state.stop if state and state.stop else Ending("stopped", stopping or "SIGTERM", resumable=True)
+            leads = any(slot.replica_id.slot == reconciler.leader.slot for slot in pool.slots)
+            return Ending("completed", finishers=(self._system.host.id,) * leads)
+        if stopping and not pool.holders:
+            return Ending("stopped", stopping, resumable=True)
+        if state is None or state.view is None:
+            return self._nobody_to_start_with() if now - away_since >= settings.start_timeout else None
+        since = reconciler.network.stuck_since if pool.holders else away_since
+        limit_s = settings.heartbeat_timeout if stopping else settings.quorum_timeout
+        if since is None or now - max(since, away_since) < limit_s:
+            return None
+        self._reporter.announce("no new view can be agreed on")
+        if self._spec.fitting and self._spec.can_restart:
+            pool.save_last_commit(TICK_S)
+        who = f"replicas {format_ranks(slot.replica_id.slot for slot in pool.slots)}" if pool.slots else "this spare"
+        message = (
+            f"At step {pool.step}, {who} needed a new view and got none for {limit_s:g} s. {self._client.problem} "
+            "Check the network and the coordinator, or raise quorum_timeout."
+        )
+        return Ending("failed", message, "QuorumTimeout", resumable=True)
+
+    def _nobody_to_stand_in_for(self, now: float) -> Ending | None:
+        """The roll call's deadline is kept by the replicas that wait, and a spare has none. Theirs fires first."""
+        state, settings = self._reconciler.state, self._settings
+        idle = self._reconciler.block is None and state is not None and state.view is None
+        self._idle_since = (self._idle_since or now) if idle else None
+        if self._idle_since is None or now - self._idle_since < 2 * settings.start_timeout:
+            return None
+        message = (
+            f"This spare has waited {2 * settings.start_timeout:g} s for a run to begin. Start the machines with ranks "
+            f"{format_ranks(range(self._spec.size))}, or raise {settings.start_timeout_name}."
+        )
+        return start_overdue(message, settings)
+
+    def _nobody_to_start_with(self) -> Ending:
+        settings = self._settings
+        message = (
+            f"The roll call could not be held within {settings.start_timeout:g} s. {self._client.problem} An embedded "
+            f"coordinator runs beside ranks {format_ranks(self._spec.slots_of(0))}, so then those did not arrive. "
+            f"Check the coordinator's address and log, or raise {settings.start_timeout_name}."
+        )
+        return start_overdue(message, settings)
+
+    def _finish(self, ending: Ending) -> Finish:
+        pool, block = self._pool, self._reconciler.block
+        if ending.outcome == "completed":
+            self._reporter.announce("the run has finished")
+            if pool.result is None or block is None:
+                raise CallIsOver(self._spec, completed=True)
+            return Finish(
+                pool.result, block, ending.finishers[:1] == (self._system.host.id,), len(ending.finishers) or 1
+            )
+        if ending.failure in pool.exceptions:
+            slot = next(failure.slot for failure in pool.failures if failure.id == ending.failure)
+            raise original_error(slot, pool.exceptions[ending.failure])
+        if ending.resumable:
+            self._reporter.announce("the run is stopping")
+        raise exception_for(ending, pool.step, can_resume=self._spec.can_restart or not pool.has_ever_started)
+
+    def _has_no_need_of_us(self, state: State) -> Callable[[Machine], bool]:
+        """The others need the embedded coordinator until they have read the end, or have a view without its host."""
+
+        def judge(other: Machine) -> bool:
+            if other.lineage != state.lineage or other.host.id in state.vacant.values():
+                return True
+            return state.ending is None and other.view_seen > self._reconciler.last_view
+
+        return judge

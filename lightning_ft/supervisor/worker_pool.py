@@ -1,0 +1,247 @@
+"""One machine's replicas: starts them, listens to them, drops those that hang, and tells them of views."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from lightning_ft.ipc import messages
+from lightning_ft.ipc.config import ReplicaConfig
+from lightning_ft.membership.records import Failure, Location, Outcome, Start
+from lightning_ft.membership.views import ReplicaId, Report, View
+from lightning_ft.settings import Settings
+from lightning_ft.supervisor.exits import describe_exit, summarise
+from lightning_ft.supervisor.processes import ReplicaProcess
+from lightning_ft.supervisor.reporter import Reporter
+from lightning_ft.supervisor.slots import Slot
+from lightning_ft.supervisor.system import System
+from lightning_ft.supervisor.watchdog import Sample, Watchdog
+
+_MOST_FAILURES = 16
+_LEADERS_MEMORY_STEPS = 200
+"""A bug in code that only the leader runs, such as a logger's, strikes each new leader at a later step."""
+_REAP_TIMEOUT_S = 10.0
+
+
+class WorkerPool:
+    """The replica processes in this machine's slots, and what they have reported."""
+
+    def __init__(self, system: System, settings: Settings, reporter: Reporter) -> None:
+        self.slots: list[Slot] = []
+        self.watchdog = Watchdog(settings)
+        self.step = 0
+        self.has_ever_started = False
+        """Whether the run has got through set-up once, here or elsewhere."""
+        self.start: Start | None = None
+        self.setup: bytes | None = None
+        self.failures: list[Failure] = []
+        self.exceptions: dict[str, messages.Failed] = {}
+        """By the id of each `Failure` that is one."""
+        self.joiner_exception: tuple[int, messages.Failed] | None = None
+        self.result: bytes | None = None
+        self._system = system
+        self._settings = settings
+        self._reporter = reporter
+        self._dying: list[ReplicaProcess] = []
+        self._claimed: set[str] = set()
+        self._first_step: int | None = None
+        self._asked_for_result: ReplicaId | None = None
+
+    @property
+    def live(self) -> list[tuple[Slot, ReplicaProcess]]:
+        return [(slot, slot.process) for slot in self.slots if slot.process is not None]
+
+    @property
+    def holders(self) -> list[Slot]:
+        """Those that have the state, and are in a view."""
+        return [slot for slot in self.slots if slot.holds_state and slot.has_view]
+
+    @property
+    def done(self) -> Outcome | None:
+        if self.result is not None:
+            return "completed"
+        finishes = [slot.done for slot in self.holders]
+        if not finishes or None in finishes:
+            return None
+        return "stopped" if any(finish and finish.stopped for finish in finishes) else "completed"
+
+    def take_slots(self, slots: range) -> None:
+        self.dismiss_all("another machine has taken its slot")
+        self.slots = [Slot(ReplicaId(slot, -1)) for slot in slots]
+
+    def begin_generation(self) -> None:
+        self.dismiss_all("the run has gone on without it")
+        self.start, self.setup, self.step = None, None, 0
+
+    def fill(self, configure: Callable[[ReplicaId], ReplicaConfig], incarnations: Mapping[int, int]) -> None:
+        """`incarnations`: by slot, a number that has been used already."""
+        for slot in self.slots:
+            if slot.process is None and slot.start_at is not None and slot.start_at <= self._system.now():
+                number = slot.replica_id.slot
+                slot.replica_id = ReplicaId(number, max(slot.replica_id.incarnation, incarnations.get(number, -1)) + 1)
+                slot.process = self._system.start(configure(slot.replica_id), [process for _, process in self.live])
+                self._reporter.event(
+                    "started", slot.replica_id, self.step, pid=slot.process.pid, host=self._system.host.name
+                )
+
+    def listen(self) -> None:
+        for slot, process in self.live:
+            # The status first: whatever a dead replica said is then sure to be read before it is buried.
+            status = process.exit_status()
+            self.step = max(self.step, process.vitals.step)
+            for message in process.receive():
+                if slot.process is process:
+                    self._handle(slot, process, message)
+            if status is not None and slot.process is process:
+                cause, crashed = describe_exit(status)
+                self._lose(slot, process, cause, crashed=crashed)
+        self._dying = [process for process in self._dying if process.exit_status() is None]
+        # What the survivors have got past may come up again after a restart, but then it is counted again too.
+        self.failures = [
+            failure
+            for failure in self.failures
+            if failure.fatal or self.step - failure.location.step <= (_LEADERS_MEMORY_STEPS if failure.led else 1)
+        ]
+        self.exceptions = {f.id: self.exceptions[f.id] for f in self.failures if f.id in self.exceptions}
+
+    def watch(self, elapsed_s: float, *, training: bool, kept_elsewhere: bool) -> None:
+        samples = {}
+        for slot, process in self.live:
+            vitals = process.vitals
+            vitals.supervisor_beat += 1
+            samples[slot.replica_id] = Sample(
+                process.is_responsive(), vitals.progress, vitals.waiting > 0, slot.holds_state
+            )
+        evictions = self.watchdog.observe(elapsed_s, samples, training=training, kept_elsewhere=kept_elsewhere)
+        for eviction in evictions:
+            for slot, process in self.live:
+                if slot.replica_id == eviction.replica_id:
+                    stacks = {"stacks": process.stacks()} if eviction.stalled else {}
+                    self._lose(slot, process, eviction.cause, crashed=eviction.stalled, **stacks)
+
+    def signal(self, *, joiners_waiting: bool, stop: bool) -> None:
+        for _, process in self.live:
+            process.vitals.joiners_waiting, process.vitals.stop = joiners_waiting, stop
+
+    def enter(self, view: View, *, included: bool, losses: Mapping[int, str]) -> None:
+        """`included`: whether the view's members in these slots are this machine's."""
+        members = set(view.members) if included else set()
+        for slot, process in self.live:
+            if slot.replica_id in members:
+                slot.report, slot.has_view, slot.leads = None, True, slot.replica_id.slot == view.leader
+                process.send(view)
+            elif slot.has_view and (slot.holds_state or slot.report is None):
+                self.dismiss(slot, losses.get(slot.replica_id.slot) or "the others have gone on without it")
+            elif slot.holds_state:
+                self.dismiss(slot)  # A founder that has missed the roll call. It comes back as a joiner.
+
+    def tell_members(self, message: object) -> None:
+        for slot, process in self.live:
+            if slot.has_view:
+                process.send(message)
+
+    def ask_for_result(self, leader: int) -> None:
+        holders = self.holders
+        if self.result is None and self._asked_for_result not in [slot.replica_id for slot in holders]:
+            source = min(holders, key=lambda slot: slot.replica_id.slot != leader)
+            self._asked_for_result = source.replica_id
+            if source.process is not None:
+                source.process.send(messages.SendResult())
+
+    def save_last_commit(self, tick_s: float) -> None:
+        """Has one holder after another try, and returns when one has. They may be a step apart."""
+        for slot in sorted(self.holders, key=lambda slot: -slot.process.vitals.step if slot.process else 0):
+            if (process := slot.process) is None or slot.done:
+                continue
+            process.send(messages.Abandon())
+            deadline = self._system.now() + self._settings.stall_timeout
+            while slot.process is process and not slot.done and self._system.now() < deadline:
+                self._system.sleep(tick_s, [process])
+                self.listen()
+                self.watch(tick_s, training=True, kept_elsewhere=False)
+            if slot.done:
+                return
+
+    def dismiss(self, slot: Slot, cause: str | None = None) -> None:
+        """For a replica that has done nothing wrong, so it costs the slot no respawn."""
+        if slot.process is not None:
+            self._remove(slot, slot.process)
+            if cause:
+                slot.last_loss = cause
+                self._reporter.lost(slot.replica_id, self.step, cause, retired=False)
+                self._reporter.announce("it will be healed from them")
+
+    def dismiss_all(self, cause: str | None = None) -> None:
+        for slot in self.slots:
+            self.dismiss(slot, cause if slot in self.holders else None)
+
+    def shut_down(self) -> list[int]:
+        """Returns the pids of any that have not ended."""
+        self.dismiss_all()
+        deadline = self._system.now() + _REAP_TIMEOUT_S
+        while (pids := list(self._unreaped())) and self._system.now() < deadline:
+            self._system.sleep(0.002)
+        return pids
+
+    def _unreaped(self) -> Iterator[int]:
+        return (process.pid for process in self._dying if process.exit_status() is None)
+
+    def _handle(self, slot: Slot, process: ReplicaProcess, message: object) -> None:
+        match message:
+            case Report():
+                slot.report = message
+            case messages.Started(start, setup) if self.start is None:
+                self._system.publish_setup(setup)
+                self.start, self.setup, self.has_ever_started = start, setup, True
+                self.step = max(self.step, start.step)
+                self._first_step = start.step if self._first_step is None else self._first_step
+            case messages.Claim(key, step):
+                # What was due before this machine came belongs to an earlier run, or to its predecessor.
+                process.send(messages.Granted(key not in self._claimed and step >= (self._first_step or 0)))
+                self._claimed.add(key)
+            case messages.Leaving(cause):
+                self._lose(slot, process, cause)
+            case messages.Failed():
+                self._handle_exception(slot, process, message)
+            case messages.Done():
+                slot.done = message
+            case messages.Result(payload):
+                self.result = payload
+
+    def _handle_exception(self, slot: Slot, process: ReplicaProcess, failed: messages.Failed) -> None:
+        holds_state, led = slot.holds_state, slot.leads
+        self._lose(slot, process, f"raised {failed.summary}", traceback=failed.traceback)
+        if not holds_state:
+            # A joiner's troubles are its own: they cost its slot a respawn, and never end a healthy run.
+            self.joiner_exception = slot.replica_id.slot, failed
+            return
+        fatal = failed.fatal or (not self.has_ever_started and failed.origin is not None)
+        location, id_ = _location(process), self._system.new_id()
+        self.exceptions[id_] = failed
+        traceback = summarise(failed.traceback)
+        self._record(Failure(id_, slot.replica_id.slot, location, failed.summary, traceback, failed.origin, fatal, led))
+
+    def _lose(self, slot: Slot, process: ReplicaProcess, cause: str, crashed: bool = False, **details: object) -> None:
+        held_state, was_member = slot.holds_state, slot.has_view and slot.report is None
+        self._remove(slot, process)
+        had_committed = bool(process.vitals.has_committed)
+        slot.plan_replacement(self._system.now(), had_committed=had_committed, max_respawns=self._settings.max_respawns)
+        slot.last_loss = cause
+        self._reporter.lost(slot.replica_id, self.step, cause, retired=slot.start_at is None, **details)
+        if not held_state and not was_member:
+            self._reporter.announce("it had not been healed yet", only=slot.replica_id)
+        if crashed and held_state:
+            self._record(Failure(self._system.new_id(), slot.replica_id.slot, _location(process), cause))
+
+    def _record(self, failure: Failure) -> None:
+        # The first are kept, since they have the cause of which later ones are often the effect.
+        self.failures = [*self.failures[: _MOST_FAILURES - 1], failure]
+
+    def _remove(self, slot: Slot, process: ReplicaProcess) -> None:
+        """Killing is the fence: a replica that was dropped while frozen never wakes up to act on an old view."""
+        process.kill()
+        self._dying.append(process)
+        self.step = max(self.step, process.vitals.step)
+        slot.empty()
+
+
+def _location(process: ReplicaProcess) -> Location:
+    vitals = process.vitals
+    return Location(vitals.step, bool(vitals.evaluating), vitals.batch, vitals.shard)

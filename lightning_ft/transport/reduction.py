@@ -1,0 +1,218 @@
+"""Sums the shards' gradients across a view.
+
+The ordered sum is a fixed binary tree over the shard numbers. Floating-point addition is not associative, so only a
+fixed tree gives the same bits whoever computed which shard.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from lightning_ft.transport import memory
+
+Subtree = tuple[int, int]
+"""The shards under one node of the tree: from the first number up to, but without, the second."""
+
+_ROUND_BYTES = 8 << 20
+"""Little enough to be summed while it is still in the processor's cache."""
+
+_DEVICE_ROUND_BYTES = 64 << 20
+_LEAST_SHARE_BYTES = 1 << 20
+
+_SWAP_WHOLE_BYTES = 1 << 20
+"""Up to here, two ranks that each sum everything are faster than two that share the work in a further message."""
+
+
+class Transport(Protocol):
+    """What carries the gradients: see `Channel`. All ranks make the same calls, even with nothing to transfer."""
+
+    rank: int
+    size: int
+
+    def transfer(self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]) -> None: ...
+
+    def all_reduce(self, tensor: Tensor) -> None: ...
+
+
+def halves(subtree: Subtree) -> tuple[Subtree, Subtree]:
+    first, end = subtree
+    middle = first + (1 << ((end - first - 1).bit_length() - 1))
+    return (first, middle), (middle, end)
+
+
+class PartialSums:
+    """The gradients that one member has computed, each a list of flat tensors.
+
+    Siblings in the tree are added at once, so a member that takes over a run of shards holds few copies.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.subtrees: dict[Subtree, list[Tensor]] = {}
+
+    def __contains__(self, shard: int) -> bool:
+        return any(first <= shard < end for first, end in self.subtrees)
+
+    def add(self, shard: int, flats: list[Tensor]) -> None:
+        """`flats` may be overwritten."""
+        self.subtrees[shard, shard + 1] = flats
+        self._merge_towards(shard, (0, self.size))
+
+    def _merge_towards(self, shard: int, subtree: Subtree) -> None:
+        if subtree in self.subtrees:
+            return
+        left, right = halves(subtree)
+        self._merge_towards(shard, left if shard < left[1] else right)
+        if left in self.subtrees and right in self.subtrees:
+            self.subtrees[subtree] = self.subtrees.pop(left)
+            for total, addend in zip(self.subtrees[subtree], self.subtrees.pop(right), strict=True):
+                total.add_(addend)
+
+
+class _Cut(NamedTuple):
+    """A stretch of one of the flat tensors."""
+
+    flat: int
+    start: int
+    stop: int
+
+    def of(self, flats: Sequence[Tensor]) -> Tensor:
+        return flats[self.flat][self.start : self.stop]
+
+
+class Reducer:
+    """Sums out of place, so that local results survive a failure.
+
+    An abandoned collective may go on writing into its buffers. Use a `Reducer` with one process group only.
+    """
+
+    def __init__(self, totals: list[Tensor], shards: int, *, ordered: bool) -> None:
+        self.totals = totals
+        self._own_references = [memory.references(total) for total in totals]
+        self._shards = shards
+        self._ordered = ordered
+        self._bytes = sum(total.nbytes for total in totals)
+        self._rounds: list[list[list[_Cut]]] = []
+        self._inboxes: dict[int, Tensor] = {}
+
+    @property
+    def totals_are_in_use(self) -> bool:
+        """Whether somebody has kept a view of the last sum, as an optimizer may of the previous gradient."""
+        return [memory.references(total) for total in self.totals] != self._own_references
+
+    def reduce(
+        self,
+        transport: Transport,
+        own: Mapping[Subtree, list[Tensor]],
+        holdings: Sequence[Sequence[Subtree]],
+        factors: Sequence[float],
+    ) -> None:
+        """Fills each of `totals` with its sum times its factor. Change none of the tensors until the next all-gather.
+
+        `holdings` lists each rank's blocks in ascending order; shards in none are left out.
+        """
+        if self._ordered and transport.size > 1:
+            self._reduce_ordered(transport, own, holdings, factors)
+            return
+        for index, total in enumerate(self.totals):
+            _sum_into(
+                total, self._shards, {subtree: flats[index] for subtree, flats in own.items()}, {}, factors[index]
+            )
+            transport.all_reduce(torch.view_as_real(total) if total.is_complex() else total)
+
+    def _reduce_ordered(
+        self,
+        transport: Transport,
+        own: Mapping[Subtree, list[Tensor]],
+        holdings: Sequence[Sequence[Subtree]],
+        factors: Sequence[float],
+    ) -> None:
+        """In each round a rank receives its share of every block and sums these. The sums travel with the next."""
+        rank = transport.rank
+        peers = [peer for peer in range(transport.size) if peer != rank]
+        remote = [(peer, subtree) for peer in peers for subtree in holdings[peer]]
+        swaps_whole = transport.size == 2 and self._bytes <= _SWAP_WHOLE_BYTES
+        if not self._rounds:
+            whole = [_Cut(index, 0, len(total)) for index, total in enumerate(self.totals)]
+            self._rounds = [[whole, whole]] if swaps_whole else self._deal(transport.size)
+        sends: list[tuple[int, Tensor]] = []
+        receives: list[tuple[int, Tensor]] = []
+        for shares in self._rounds:
+            inboxes = {subtree: self._inbox(number, shares[rank]) for number, (_, subtree) in enumerate(remote)}
+            sends += [
+                (peer, cut.of(own[subtree])) for peer in peers for subtree in holdings[rank] for cut in shares[peer]
+            ]
+            receives += [(peer, tensor) for peer, subtree in remote for tensor in inboxes[subtree]]
+            transport.transfer(sends, receives)
+            sums = [cut.of(self.totals) for cut in shares[rank]]
+            for number, cut in enumerate(shares[rank]):
+                local = {subtree: cut.of(flats) for subtree, flats in own.items()}
+                received = {subtree: tensors[number] for subtree, tensors in inboxes.items()}
+                _sum_into(sums[number], self._shards, local, received, factors[cut.flat])
+            if swaps_whole:
+                return
+            sends = [(peer, tensor) for peer in peers for tensor in sums]
+            receives = [(peer, cut.of(self.totals)) for peer in peers for cut in shares[peer]]
+        transport.transfer(sends, receives)
+
+    def _deal(self, ranks: int) -> list[list[list[_Cut]]]:
+        """Cuts the totals into shares of about equal size: by round, and then by the rank that sums them."""
+        on_cpu = all(total.is_cpu for total in self.totals)
+        round_bytes = max(_ROUND_BYTES if on_cpu else _DEVICE_ROUND_BYTES, ranks * _LEAST_SHARE_BYTES)
+        count = max(-(-self._bytes // round_bytes), 1) * ranks
+        share_bytes = max(-(-self._bytes // count), 1)
+        shares: list[list[_Cut]] = [[] for _ in range(count)]
+        position = 0
+        for index, total in enumerate(self.totals):
+            start = 0
+            while start < len(total):
+                share, filled = divmod(position, share_bytes)
+                stop = min(start - (filled - share_bytes) // total.itemsize, len(total))
+                shares[share].append(_Cut(index, start, stop))
+                position += (stop - start) * total.itemsize
+                start = stop
+        return [shares[first : first + ranks] for first in range(0, count, ranks)]
+
+    def _inbox(self, number: int, share: Sequence[_Cut]) -> list[Tensor]:
+        """Room for one block's part of a share. Every round uses the same memory."""
+        sizes = [(cut.stop - cut.start) * self.totals[cut.flat].itemsize for cut in share]
+        spans = [-(-size // 64) * 64 for size in sizes]  # aligned for any dtype
+        if share and (number not in self._inboxes or len(self._inboxes[number]) < sum(spans)):
+            self._inboxes[number] = torch.empty(sum(spans), dtype=torch.uint8, device=self.totals[0].device)
+        tensors, start = [], 0
+        for cut, size, span in zip(share, sizes, spans, strict=True):
+            tensors.append(self._inboxes[number][start : start + size].view(self.totals[cut.flat].dtype))
+            start += span
+        return tensors
+
+
+def _sum_into(
+    out: Tensor, shards: int, kept: Mapping[Subtree, Tensor], disposable: Mapping[Subtree, Tensor], factor: float
+) -> None:
+    """Sums the pieces along the tree, and scales the result. Those in `disposable` may be overwritten."""
+    total = _subtotal((0, shards), kept, disposable, out)
+    if total is None:
+        out.zero_()
+    elif out.is_complex():
+        # Scaling by a complex number would round, and spread NaNs, differently from one kernel to the next.
+        torch.mul(torch.view_as_real(total[0]), factor, out=torch.view_as_real(out))
+    elif total[0] is not out or factor != 1:
+        torch.mul(total[0], factor, out=out)
+
+
+def _subtotal(
+    subtree: Subtree, kept: Mapping[Subtree, Tensor], disposable: Mapping[Subtree, Tensor], target: Tensor | None
+) -> tuple[Tensor, bool] | None:
+    """The sum of the pieces within `subtree`, if any, and whether it may be overwritten."""
+    if subtree in kept or subtree in disposable:
+        return (kept[subtree], False) if subtree in kept else (disposable[subtree], True)
+    if not any(subtree[0] <= first < subtree[1] for pieces in (kept, disposable) for first, _ in pieces):
+        return None
+    left, right = (_subtotal(half, kept, disposable, None) for half in halves(subtree))
+    if left is None or right is None:
+        return left or right
+    if target is None:
+        target = next((tensor for tensor, writable in (left, right) if writable), None)
+    return torch.add(left[0], right[0], out=target), True

@@ -1,0 +1,45 @@
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lightning_ft.engine.backlog import Backlog
+
+SIZE = 5
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+members = st.lists(st.integers(0, SIZE - 1), min_size=1, unique=True).map(sorted)
+
+
+def shares(backlog, asked, steps_left, turn):
+    return {slot: Backlog(backlog.windows).share_of(slot, asked, steps_left, turn) for slot in asked}
+
+
+@seeded
+@given(history=st.lists(members, min_size=1, max_size=30), first_turn=st.integers(0, 10**7))
+def test_each_batch_is_computed_once_or_given_up(history, first_turn):
+    """Work is dealt to the last step's members, some of which are lost by the end of this one."""
+    backlog, computed, asked = Backlog(), [], list(range(SIZE))
+    for step, alive in enumerate(history):
+        dealt = shares(backlog, asked, len(history) - step, first_turn + step)
+        made_up = [window for slot in alive for window in dealt.get(slot, ())]
+        computed += made_up + [(slot, (step,)) for slot in alive]
+        backlog.settle(made_up, [(slot, (step,)) for slot in range(SIZE) if slot not in alive])
+        asked = alive
+    given_up = backlog.give_up()
+    assert Counter(computed + given_up) == Counter((s, (step,)) for s in range(SIZE) for step in range(len(history)))
+    assert not backlog.windows
+    if len(history) == 1 or set(history[-2]) <= set(history[-1]):
+        assert all(positions == (len(history) - 1,) for _, positions in given_up)
+
+
+@seeded
+@given(missed=st.integers(0, 200), steps=st.integers(1, 60), asked=members, first_turn=st.integers(0, 10**7))
+def test_missed_batches_are_spread_evenly_over_steps_and_members(missed, steps, asked, first_turn):
+    backlog = Backlog((0, (position,)) for position in range(missed))
+    for step in range(steps):
+        dealt = shares(backlog, asked, steps - step, first_turn + step)
+        counts = [len(share) for share in dealt.values()]
+        assert missed // steps <= sum(counts) <= -(-missed // steps)
+        assert max(counts) - min(counts) <= 1
+        backlog.settle((window for share in dealt.values() for window in share), ())
+    assert not backlog.windows

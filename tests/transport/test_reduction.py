@@ -1,0 +1,91 @@
+"""The ordered sum, over real gloo groups whose ranks are threads."""
+
+import functools
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import strategies as st
+
+from lightning_ft.transport import reduction
+from lightning_ft.transport.reduction import PartialSums, Reducer
+from tests.transport.threads import Ranks
+
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.complex64]
+
+
+@pytest.fixture(scope="module")
+def ranks_of():
+    groups = functools.cache(Ranks)
+    yield groups
+    for size in range(1, 6):
+        groups(size).close()
+
+
+def tree_sum(leaves):
+    """The definition, written another way: neighbours are added level by level, and absent shards are skipped."""
+    while len(leaves) > 1:
+        pairs = [[leaf for leaf in leaves[first : first + 2] if leaf is not None] for first in range(0, len(leaves), 2)]
+        leaves = [functools.reduce(torch.add, pair) if pair else None for pair in pairs]
+    return leaves[0]
+
+
+def scaled(tensor, factor):
+    return torch.view_as_complex(torch.view_as_real(tensor) * factor) if tensor.is_complex() else tensor * factor
+
+
+def reduce(ranks, gradients, owners, order, factor, *, ordered=True):
+    """Returns each rank's totals. `order` is that in which the shards were computed."""
+    sums = [PartialSums(len(owners)) for _ in range(ranks.size)]
+    for shard in order:
+        if owners[shard] is not None:
+            sums[owners[shard]].add(shard, [flat.clone() for flat in gradients[shard]])
+    holdings = [sorted(own.subtrees) for own in sums]
+
+    def work(channel):
+        own = sums[channel.rank].subtrees
+        before = {subtree: [flat.clone() for flat in flats] for subtree, flats in own.items()}
+        reducer = Reducer([torch.full_like(flat, torch.nan) for flat in gradients[0]], len(owners), ordered=ordered)
+        reducer.reduce(channel, own, holdings, [factor] * len(gradients[0]))
+        channel.all_gather(b"")
+        torch.testing.assert_close(own, before, rtol=0, atol=0)  # they have to survive for another attempt
+        return reducer.totals
+
+    return ranks.run(work)
+
+
+@seed(0)
+@settings(max_examples=100, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(st.data())
+def test_the_sum_has_the_same_bits_whoever_computed_which_shard(ranks_of, monkeypatch, data):
+    size = data.draw(st.integers(1, 5), "live members")
+    owner = st.integers(0, size - 1)
+    owner = owner | st.none() if data.draw(st.booleans(), "elastic") else owner
+    owners = data.draw(st.lists(owner, min_size=1, max_size=13).filter(lambda o: set(o) != {None}), "owners")
+    order = data.draw(st.permutations(range(len(owners))), "order")
+    layout = data.draw(st.lists(st.tuples(st.sampled_from(DTYPES), st.integers(0, 90)), min_size=1, max_size=4))
+    monkeypatch.setattr(reduction, "_ROUND_BYTES", data.draw(st.sampled_from([301, 1 << 20]), "bytes in a round"))
+    monkeypatch.setattr(reduction, "_SWAP_WHOLE_BYTES", data.draw(st.sampled_from([0, 1 << 20])))
+    monkeypatch.setattr(reduction, "_LEAST_SHARE_BYTES", 1)
+    generator = torch.Generator().manual_seed(data.draw(st.integers(0, 1000)))
+    gradients = [[torch.randn(length, dtype=dtype, generator=generator) for dtype, length in layout] for _ in owners]
+    factor = 1 / sum(owner is not None for owner in owners)
+
+    expected = [
+        scaled(tree_sum([None if o is None else g[index] for o, g in zip(owners, gradients, strict=True)]), factor)
+        for index in range(len(layout))
+    ]
+    for totals in reduce(ranks_of(size), gradients, owners, order, factor):
+        torch.testing.assert_close(totals, expected, rtol=0, atol=0)
+
+
+def test_another_order_would_show():
+    leaves = list(torch.randn(4, 90, generator=torch.Generator().manual_seed(0)))
+    assert not torch.equal(tree_sum(leaves), functools.reduce(torch.add, leaves))
+
+
+def test_the_native_sum_is_close_and_the_same_on_all(ranks_of):
+    gradients = [[torch.randn(50), torch.randn(7, dtype=torch.complex64)] for _ in range(4)]
+    first, *others = reduce(ranks_of(3), gradients, [0, 1, 2, 0], range(4), 0.25, ordered=False)
+    torch.testing.assert_close(first, [sum(flats) / 4 for flats in zip(*gradients, strict=True)])
+    torch.testing.assert_close(others, [first] * 2, rtol=0, atol=0)
