@@ -1,7 +1,7 @@
 """Counts what the view protocol asks of a real store, with supervisors whose one replica trains nothing.
 
-Each member runs the product's own membership client and controller. They take turns on one thread under a clock that skips
-ahead, so the counts are those of machines that each have a processor, and no time is measured.
+Each member runs the product's own membership client and controller. They take turns on one thread under a clock that
+skips ahead, so the counts are those of machines that each have a processor, and no time is measured.
 """
 
 import heapq

@@ -1,1 +1,1 @@
-"""Runs the production supervisors and members on a fake clock, network and coordinator. See docs/verification.md."""
+"""Runs the production supervisors and engine on a fake clock, network and disk. See docs/verification.md."""

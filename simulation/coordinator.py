@@ -29,14 +29,14 @@ class TicketSealer(Sealer):
 
 
 class Store:
-    def __init__(self, computer: Computer, on_state: Callable[[bytes], None]) -> None:
+    def __init__(self, computer: Computer) -> None:
         self.computer = computer
         self.process = Process("no store")
         self.process.alive = False
         self.values: dict[str, bytes] = {}
         self.mishaps: list[Kind] = []
         """What befalls the next writes."""
-        self._on_state = on_state
+        self.on_state: Callable[[bytes], None] = lambda sealed: None
 
     def start(self, process: Process) -> None:
         self.process, self.values = process, {}
@@ -48,7 +48,7 @@ class Store:
             else:
                 self.values[key] = value
                 if key == STATE:
-                    self._on_state(value)
+                    self.on_state(value)
         return self.values.get(key)
 
 

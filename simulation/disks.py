@@ -1,13 +1,13 @@
 """A folder in memory, under the production code that names, finds and prunes snapshots."""
 
+import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from lightning_ft.snapshots.folder import SnapshotFolder
 from lightning_ft.snapshots.format import Label, file_name
-
-_CHECKSUM = "0" * 16
+from simulation.model import version_of
 
 
 class Disk(SnapshotFolder):
@@ -16,19 +16,24 @@ class Disk(SnapshotFolder):
         self.path = files.path
         self._known_whole = set()
 
+    def read(self, name: str) -> dict[str, Any]:
+        if name not in self.files.contents:
+            raise FileNotFoundError(name)
+        return copy.deepcopy(self.files.contents[name])
+
 
 class Files:
     """Both the store and its open files."""
 
     path = "snapshots"
 
-    def __init__(self, dawdle: Callable[[], None], on_change: Callable[["Files", str], None]) -> None:
+    def __init__(self, dawdle: Callable[[], None]) -> None:
         """`dawdle` lets time pass, and faults strike, between a writer's system calls."""
         self.contents: dict[str, dict[str, Any]] = {}
         self.labels: dict[str, Label] = {}
         self._drafts: list[Label] = []
         self._dawdle = dawdle
-        self._on_change = on_change
+        self.on_change: Callable[[Files, str], None] = lambda files, name: None
 
     @property
     def newest_step(self) -> int:
@@ -52,7 +57,7 @@ class Files:
     def checksum_of(self, name: str) -> str:
         if name not in self.contents:
             raise FileNotFoundError(name)
-        return _CHECKSUM
+        return _checksum(self.contents[name])
 
     def publish(self, checkpoint: dict[str, Any], label: Label) -> str:
         self._drafts.append(label)
@@ -60,19 +65,23 @@ class Files:
         if label not in self._drafts:
             raise FileNotFoundError("the draft was removed")
         self._drafts.remove(label)
-        name = file_name(label, _CHECKSUM)
-        self.contents[name], self.labels[name] = checkpoint, label
-        self._on_change(self, name)
+        name = file_name(label, _checksum(checkpoint))
+        self.contents[name], self.labels[name] = copy.deepcopy(checkpoint), label
+        self.on_change(self, name)
         return name
 
     def remove(self, name: str) -> None:
         self._dawdle()
         if self.contents.pop(name, None) is not None:
             del self.labels[name]
-            self._on_change(self, name)
+            self.on_change(self, name)
 
     def remove_leftovers(self, is_superseded: Callable[[Label], bool]) -> None:
         self._drafts = [label for label in self._drafts if not is_superseded(label)]
 
     def probe(self) -> None:
         pass
+
+
+def _checksum(checkpoint: dict[str, Any]) -> str:
+    return f"{version_of(checkpoint).digest:08x}" * 2

@@ -4,70 +4,49 @@ import signal
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
+from simulation.ambushes import LONGEST_AMBUSH_S
+from simulation.cluster import Cluster
 from simulation.kernel import Process
 from simulation.network import Computer
+from simulation.oracle import Oracle
+from simulation.progress import Progress
 from simulation.replicas import Replica
 from simulation.scenario import Fault, Kind, Point
+from simulation.scheduler import Scheduler
 from simulation.sites import Site
-
-if TYPE_CHECKING:
-    from simulation.world import World
-
-_LONGEST_AMBUSH_S = 0.4
 
 
 class Faults:
-    def __init__(self, world: "World") -> None:
+    def __init__(self, cluster: Cluster, scheduler: Scheduler, oracle: Oracle, progress: Progress) -> None:
         self.fired: Counter[str] = Counter()
         self.calm_from = 0.0
-        self._world = world
-        self._kernel, self._rng = world.kernel, world.kernel.rng
-        self._jitter = world.scenario.jitter
-        self._ambushes: list[Fault] = []
-        for fault in world.scenario.faults:
-            self._kernel.later(fault.at, partial(self._arm, fault))
-            self.calm_from = max(self.calm_from, fault.at + _LONGEST_AMBUSH_S + fault.duration_s)
-
-    def passes(self, point: Point) -> None:
-        """The running process has come to `point`."""
-        kernel = self._kernel
-        for fault in self._ambushes:
-            if fault.point is point and self._rng.random() < 0.6 and not kernel.stopped:
-                self._ambushes.remove(fault)
-                self._strike(fault, kernel.current.process, point)
-                kernel.wait(0.0)
-                return
-        if self._jitter and self._rng.random() < self._jitter:
-            kernel.sleep(self._rng.random() * 0.004)
-
-    def _arm(self, fault: Fault) -> None:
-        def expire() -> None:
-            if fault in self._ambushes:
-                self._ambushes.remove(fault)
-                self._strike(fault, None, None)
-
-        self._ambushes.append(fault)
-        self._kernel.later(_LONGEST_AMBUSH_S if fault.point else 0.0, expire)
+        self._cluster = cluster
+        self._scheduler = scheduler
+        self._oracle = oracle
+        self._progress = progress
+        self._kernel, self._rng = cluster.kernel, cluster.kernel.rng
+        for fault in cluster.scenario.faults:
+            self._kernel.later(fault.at, partial(cluster.ambushes.arm, fault, self._strike))
+            self.calm_from = max(self.calm_from, fault.at + LONGEST_AMBUSH_S + fault.duration_s)
 
     def _strike(self, fault: Fault, passer: Process | None, point: Point | None) -> None:
-        sites = [site for site in self._world.sites if site.alive]
+        sites = [site for site in self._scheduler.sites if site.alive]
         if not sites:
             return
         if self._rng.random() < 0.25:
             passer = None  # A bystander is hit at that moment.
-        site = passer.site if isinstance(passer, Replica) else passer if isinstance(passer, Site) else None
-        site = site or self._rng.choice(sites)
+        owner = passer.site if isinstance(passer, Replica) else passer
+        site = owner if isinstance(owner, Site) else self._rng.choice(sites)
         replicas = [replica for replica in site.replicas if replica.alive]
         replica = passer if isinstance(passer, Replica) else self._rng.choice(replicas) if replicas else None
         where = f", {point.value}" if point else ""
         self._kernel.note(f"FAULT {fault.kind.value}: {(replica or site).name}, {fault.duration_s:.2f} s{where}")
-        self._world.progress.before_fault(fault)
+        self._progress.before_fault(fault)
         if self._hit_replica(fault, replica) or self._hit_machine(fault, site, sites) or self._hit_network(fault, site):
             self.fired[fault.kind.value] += 1
             self.fired[f"struck {point.value if point else 'at a random moment'}"] += 1
-            self._world.oracle.suffered.append(fault)
+            self._oracle.suffered.append(fault)
 
     def _hit_replica(self, fault: Fault, replica: Replica | None) -> bool:
         if replica is None:
@@ -78,13 +57,15 @@ class Faults:
             case Kind.CRASH_REPLICA:
                 replica.end(-signal.SIGSEGV)
             case Kind.KILL_ALL_REPLICAS | Kind.KILL_HOLDERS:
-                for other in (other for site in self._world.sites for other in site.replicas):
+                for other in (other for site in self._scheduler.sites for other in site.replicas):
                     if fault.kind is Kind.KILL_ALL_REPLICAS or other.vitals.holds_state:
                         other.end(-signal.SIGKILL)
             case Kind.PAUSE_REPLICA:
                 self._pause([replica], fault.duration_s)
             case Kind.STALL_REPLICA:
                 replica.stall_s = 2 * fault.duration_s
+            case Kind.DRIFT if self._oracle.is_whole and self._cluster.scenario.size > 2:
+                replica.will_drift = True
             case Kind.SIGTERM_REPLICA:
                 replica.ask_to_leave()
             case _:
@@ -94,12 +75,12 @@ class Faults:
     def _hit_machine(self, fault: Fault, site: Site, sites: list[Site]) -> bool:
         match fault.kind:
             case Kind.KILL_SUPERVISOR:
-                self._world.crash(site, fault.duration_s, powered=True)
+                self._scheduler.crash(site, fault.duration_s, powered=True)
             case Kind.POWER_OFF:
-                self._world.crash(site, fault.duration_s, powered=False)
+                self._scheduler.crash(site, fault.duration_s, powered=False)
             case Kind.POWER_OFF_ALL:
                 for other in sites:
-                    self._world.crash(other, self._rng.random() * fault.duration_s, powered=False)
+                    self._scheduler.crash(other, self._rng.random() * fault.duration_s, powered=False)
             case Kind.PAUSE_SUPERVISOR:
                 self._pause([site], fault.duration_s)
             case Kind.PAUSE_MACHINE:
@@ -113,8 +94,8 @@ class Faults:
         return True
 
     def _hit_network(self, fault: Fault, site: Site) -> bool:
-        world, network, store, own = self._world, self._world.network, self._world.store, site.computer
-        others = [computer for computer in dict.fromkeys([*world.computers, store.computer]) if computer is not own]
+        cluster, network, store, own = self._cluster, self._cluster.network, self._cluster.store, site.computer
+        others = [computer for computer in dict.fromkeys([*cluster.computers, store.computer]) if computer is not own]
         match fault.kind:
             case Kind.DELAYS:
                 network.slowdowns += 1
@@ -126,7 +107,7 @@ class Faults:
                 share = self._rng.choice((0.0, 0.5, 1.0))
                 side = [own, *(c for c in others if c is not store.computer and self._rng.random() < share)]
                 self._cut(side, [store.computer], fault.duration_s)
-            case Kind.ISOLATION if peers := [computer for computer in world.computers if computer is not own]:
+            case Kind.ISOLATION if peers := [computer for computer in cluster.computers if computer is not own]:
                 self._cut([own], peers, fault.duration_s)
                 self._cut(peers, [own], fault.duration_s)
             case Kind.PARTITION if others:
@@ -135,21 +116,21 @@ class Faults:
                 self._cut([own, *others[:split]], others[split:], fault.duration_s)
                 self._cut(others[split:], [own, *others[:split]], fault.duration_s)
             case Kind.PARTIAL_COLLECTIVE:
-                world.fabric.partial_collectives += 1
+                cluster.fabric.partial_collectives += 1
             case Kind.LOST_REPLY | Kind.LATE_SWAP:
                 store.mishaps.append(fault.kind)
             case Kind.FREEZE_COORDINATOR:
                 self._pause([store.process], fault.duration_s)
-            case Kind.EMPTY_COORDINATOR if not world.scenario.embedded and store.process.alive:
+            case Kind.EMPTY_COORDINATOR if not cluster.scenario.embedded and store.process.alive:
                 store.process.alive = False
-                self._kernel.later(self._rng.choice((0.0, fault.duration_s)), world.start_coordinator)
+                self._kernel.later(self._rng.choice((0.0, fault.duration_s)), cluster.start_coordinator)
             case _:
                 return False
         return True
 
     def _cut(self, sources: list[Computer], targets: list[Computer], duration_s: float) -> None:
         self._kernel.note(f"cut from {[c.name for c in sources]} to {[c.name for c in targets]}")
-        self._world.network.cut([(source, target) for source in sources for target in targets], duration_s)
+        self._cluster.network.cut([(source, target) for source in sources for target in targets], duration_s)
 
     def _pause(self, processes: Sequence[Process], duration_s: float) -> None:
         def resume() -> None:
@@ -158,7 +139,7 @@ class Faults:
                 self._kernel.resume(process)
                 if isinstance(process, Replica):
                     process.wake_up()
-            self._world.network.announce_repair()
+            self._cluster.network.announce_repair()
 
         for process in processes:
             process.pauses += 1

@@ -1,7 +1,11 @@
-"""Process groups whose only collective is an all-gather, which may complete on some members and not on others."""
+"""Process groups whose collectives may complete on some members and not on others."""
 
-from collections.abc import Callable
-from typing import TypeVar
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from torch import Tensor
 
 from lightning_ft.membership.views import View
 from lightning_ft.transport.group import GroupBroken
@@ -25,26 +29,35 @@ class Fabric:
         self._meetings: dict[object, _Meeting] = {}
 
     def connect(self, view: View, slot: int, computer: Computer) -> "Group":
-        meeting = self._meetings.setdefault((view.store, view.store_prefix), _Meeting(len(view.members)))
+        meeting = self._meetings.setdefault((view.store, view.store_prefix), _Meeting(len(view.members), view.number))
         return Group(self, meeting, view.rank_of(slot), computer)
 
 
 class _Meeting:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, view: int) -> None:
+        self.view = view
         self.size = size
         self.ends: list[Group] = []
         self.messages: dict[int, dict[int, object]] = {}
         """By the collective's number, and then by rank."""
+        self.parcels: dict[tuple[int, int], deque[Tensor]] = defaultdict(deque)
+        """By sender and receiver."""
 
 
 class Group:
     """One member's end, and also the channel that its work is given."""
 
+    released = threading.Event()
+    released.set()  # Abandoned work has no thread here to go on in.
+
     def __init__(self, fabric: Fabric, meeting: _Meeting, rank: int, computer: Computer) -> None:
         self._fabric = fabric
         self._meeting = meeting
-        self._rank = rank
+        self.rank = rank
+        self.size = meeting.size
         self._computer = computer
+        self._awaited: int | None = None
+        self._unsent: dict[int, list[Tensor]] = defaultdict(list)
         self._thread = fabric.kernel.current
         self._count = 0
         self._answer: list[object] | None = None
@@ -64,7 +77,7 @@ class Group:
             raise GroupBroken(self._broken)
         self._count, self._answer = self._count + 1, None
         messages = meeting.messages.setdefault(self._count, {})
-        messages[self._rank] = message
+        messages[self.rank] = message
         fabric.passes(Point.IN_COLLECTIVE)
         if len(messages) == meeting.size and self._count in meeting.messages:
             del meeting.messages[self._count]
@@ -76,6 +89,38 @@ class Group:
         if self._answer is None or (self._broken and kernel.rng.random() < 0.5):
             raise GroupBroken(self._broken or "timed out")
         return self._answer
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Like a real one, it rounds differently in each view."""
+        if self.size == 1:
+            return
+        parts: list[Any] = self.all_gather(tensor.numpy().copy())
+        total = tensor.numpy()
+        total[:] = sum(parts)
+        total[0] += self._meeting.view % 16 / 64
+
+    def transfer(self, sends: Sequence[tuple[int, Tensor]] = (), receives: Sequence[tuple[int, Tensor]] = ()) -> None:
+        fabric, kernel = self._fabric, self._fabric.kernel
+        for peer, tensor in sends:
+            self._unsent[peer].append(tensor.clone())
+            self._post(peer)
+        fabric.passes(Point.REDUCTION if sends and receives else Point.TRANSFER)
+        deadline = kernel.now + fabric.timeout_s
+        for peer, tensor in receives:
+            parcels, self._awaited = self._meeting.parcels[peer, self.rank], peer
+            while not parcels and not self._broken and kernel.now < deadline:
+                kernel.wait(deadline - kernel.now + 1e-9)
+            self._awaited = None
+            if self._broken or not parcels:
+                tensor.fill_(-1)  # It was on its way.
+                raise GroupBroken(self._broken or "timed out")
+            tensor.copy_(parcels.popleft())
+
+    def confirm(self, peers: Sequence[int]) -> None:
+        """What is sent here is copied at once."""
+
+    def route(self, source: int, target: int) -> list[int]:
+        return [source, target]
 
     def interrupt(self, reason: str) -> None:
         self._break(reason, 0.0)
@@ -96,6 +141,17 @@ class Group:
                 and network.carries(self._computer, end._computer)
             ):
                 end._break("connection reset", network.latency_s())
+
+    def _post(self, peer: int) -> None:
+        """Delivers, in order, all that waits for `peer`."""
+        network = self._fabric.network
+        end = next((end for end in self._meeting.ends if end.rank == peer), None)
+        if end and network.cuts and (self._computer, end._computer) in network.cuts:
+            network.after_next_repair(lambda: self._post(peer))
+            return
+        self._meeting.parcels[self.rank, peer].extend(self._unsent.pop(peer, ()))
+        if end and end._awaited == self.rank:
+            self._fabric.kernel.wake(end._thread, network.latency_s())
 
     def _break(self, reason: str, delay_s: float) -> None:
         if not self._broken:

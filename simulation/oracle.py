@@ -2,30 +2,19 @@
 
 import json
 from collections import Counter
-from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import asdict
 
+from lightning_ft.engine.audit import AUDIT_EVERY_N_STEPS
 from lightning_ft.membership.records import State
+from lightning_ft.membership.storage import STATE
 from lightning_ft.membership.views import View
 from lightning_ft.supervisor.assignment import Finish
+from simulation.accounting import flaw_in
+from simulation.cluster import Cluster, ReplicaProcess, SupervisorProcess
 from simulation.disks import Files
-from simulation.replicas import Replica
+from simulation.model import Update, Version, version_of
 from simulation.scenario import HEARTBEAT_TIMEOUT_S, OUTAGES, QUORUM_TIMEOUT_S, Fault, Kind
-
-if TYPE_CHECKING:
-    from simulation.sites import Site
-    from simulation.world import World
-
-
-class Model(NamedTuple):
-    step: int = 0
-    digest: int = 0
-    """Of all the steps that led here, and of the batches in each."""
-    is_final: bool = False
-
-    def to_bytes(self) -> bytes:
-        return json.dumps(self).encode()
 
 
 class _History:
@@ -33,7 +22,7 @@ class _History:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.models: dict[int, Model] = {}
+        self.models: dict[int, Version] = {}
         self.view: View | None = None
         """The latest that a replica has entered."""
         self.views: dict[int, View] = {}
@@ -50,24 +39,27 @@ class _History:
 
 
 class Oracle:
-    def __init__(self, world: "World") -> None:
+    def __init__(self, cluster: Cluster) -> None:
         self.seen: Counter[str] = Counter()
-        self._world = world
-        self._fail = world.kernel.fail
+        self._cluster = cluster
+        self._fail = cluster.kernel.fail
         self._histories: dict[tuple[str, int], _History] = {}
         self._history_of_view: dict[View, _History] = {}
-        self._history_of: dict[Replica, _History] = {}
+        self._history_of: dict[ReplicaProcess, _History] = {}
         self._current: _History | None = None
         """The last that was founded."""
-        self._holders: dict[Replica, Model] = {}
+        self._holders: dict[ReplicaProcess, Version] = {}
         """The live replicas that hold a state, and have neither stopped nor given up."""
-        self._committed = {Model()}
+        self._committed = set[Version]()
         self._newest_steps: dict[Files, int] = {}
         self._last_accident = -1.0
         self.suffered: list[Fault] = []
         self._last_state: State | None = None
         self.is_finished = False
         self.fewest_members = 0
+        cluster.store.on_state = lambda sealed: self.decides(cluster.sealer.open(STATE, sealed, State))
+        for disk in cluster.disks:
+            disk.files.on_change = self.changes_disk
 
     @property
     def is_whole(self) -> bool:
@@ -75,7 +67,7 @@ class Oracle:
         state = self._current.decided if self._current else None
         if self._current is None or state is None or not state.start or state.stop or state.ending:
             return False
-        return len(self._members(self._current)) == self._world.scenario.size
+        return len(self._members(self._current)) == self._cluster.scenario.size
 
     @property
     def has_trained(self) -> bool:
@@ -84,8 +76,8 @@ class Oracle:
     # Views
 
     def decides(self, state: State) -> None:
-        if self._world.kernel.tracing:
-            self._world.kernel.note(f"decides {_changes(self._last_state, state)}")
+        if self._cluster.kernel.tracing:
+            self._cluster.kernel.note(f"decides {_changes(self._last_state, state)}")
         self._last_state = state
         name = f"generation {state.generation} of lineage {state.lineage}"
         history = self._histories.setdefault((state.lineage, state.generation), _History(name))
@@ -94,7 +86,7 @@ class Oracle:
         if state.current_view and history.view and state.current_view.number < history.view.number:
             self._go_back(history, state.current_view)
         history.dropped |= set(state.vacant.values()) if state.too_few else set()
-        history.decided, history.stored_in = state, self._world.store.values
+        history.decided, history.stored_in = state, self._cluster.store.values
         if view := state.current_view:
             self._history_of_view[view] = history
 
@@ -105,7 +97,7 @@ class Oracle:
             self._fail(f"one history: view {view.number} is adopted, while {ahead} are in a later one")
         history.view, history.views, history.has_gone_back = view, {view.number: view}, True
 
-    def enters(self, replica: Replica, view: View) -> None:
+    def enters(self, replica: ReplicaProcess, view: View) -> None:
         history = self._history_of[replica] = self._history_of_view[view]
         if view.number not in history.views:
             self.seen["views"] += 1
@@ -115,70 +107,78 @@ class Oracle:
             history.view = view
             self.fewest_members = min(self.fewest_members, len(view.members))
 
-    # Promises 1 and 3
+    # One history, and every batch once
 
-    def founds(self, replica: Replica, model: Model) -> None:
+    def founds(self, replica: ReplicaProcess, model: Version) -> None:
         history = self._history_of[replica]
         if not history.models:
             self._begin(history, replica, model)
             history.models[model.step] = model
         self.holds(replica, model)
 
-    def holds(self, replica: Replica, model: Model) -> None:
+    def holds(self, replica: ReplicaProcess, model: Version) -> None:
         history = self._history_of[replica]
-        self.seen["heals"] += replica.view is not None and replica.replica_id.slot in replica.view.joiners
         if history.models.get(model.step) != model:
             self._fail(f"one history: {replica.name} has {model}, and the others {history.models.get(model.step)}")
         self._holders[replica] = model
 
-    def commits(self, replica: Replica, before: Model, model: Model, batches: list[tuple[int, int]]) -> None:
+    def commits(self, replica: ReplicaProcess, before: Version, model: Version, update: Update, **batches: int) -> None:
+        if replica.drifted_at is not None:
+            if model.step > replica.drifted_at + AUDIT_EVERY_N_STEPS:
+                self._fail(f"audits: {replica.name} has drifted at step {replica.drifted_at}, and trains on")
+            return
         history = self._history_of[replica]
         if history.has_gone_back and history.models.get(model.step, model) != model:
             history.has_gone_back = False
             history.models = {step: old for step, old in history.models.items() if step < model.step}
             self._expect_no_later_snapshot(history, replica, model)
         if model.step not in history.models:
-            self._world.kernel.note(f"is the first to commit step {model.step}")
+            self._cluster.kernel.note(f"is the first to commit step {model.step}")
             self.seen["steps"] += 1
             history.models[model.step] = model
             self._committed.add(model)
-            if batches != [(shard, before.step) for shard in range(self._world.scenario.size)]:
-                self._fail(f"every batch once: step {model.step} has the (shard, batch) pairs {batches}")
+            scenario = self._cluster.scenario
+            self.seen[f"steps under {scenario.settings.batch_policy}, with {scenario.obstacle or 'no obstacle'}"] += 1
+            self.seen["batches made up"] += sum(position < update.before.position for _, position in update.shares)
+            if flaw := flaw_in(scenario, update, **batches):
+                self._fail(f"{flaw}, at step {model.step}")
             if history is not self._current and not (history.may_go_on or self.is_finished):
                 self._fail(f"one history: {history.name} trains on, after another has been founded")
         if history.models.get(before.step) != before or history.models[model.step] != model:
             self._fail(f"one history: {replica.name} commits {model}, and another {history.models[model.step]}")
         self._holders[replica] = model
 
-    # Promise 4
+    # No step lost
 
-    def dies(self, replica: Replica, *, by_accident: bool) -> None:
+    def dies(self, replica: ReplicaProcess, *, by_accident: bool) -> None:
         if self._holders.pop(replica, None) and by_accident:
-            self._last_accident = self._world.kernel.now
+            self._last_accident = self._cluster.kernel.now
 
-    def abandons(self, replica: Replica) -> None:
+    def abandons(self, replica: ReplicaProcess) -> None:
         self._holders.pop(replica, None)
 
-    def is_dismissed(self, replica: Replica) -> None:
+    def is_dismissed(self, replica: ReplicaProcess) -> None:
         """By its own supervisor, which may have counted on a holder that has just died."""
-        history, now = self._history_of.get(replica), self._world.kernel.now
+        history, now = self._history_of.get(replica), self._cluster.kernel.now
         if history is None or history is not self._current or self._members(history) != [replica]:
             return
-        saved_step = max(min(history.models), *(disk.files.newest_step for disk in self._world.disks))
+        saved_step = max(min(history.models), *(disk.files.newest_step for disk in self._cluster.disks))
         if self._holders[replica].step <= saved_step or now - self._last_accident < 2 * HEARTBEAT_TIMEOUT_S:
             return
         excused = False
         if replica.site.is_over:
             ending = history.decided.ending if history.decided else None
-            excused = not self._world.scenario.snapshot_every or bool(
+            excused = not self._cluster.scenario.snapshot_every or bool(
                 replica.pauses or (ending and not ending.resumable)
             )
         if not (excused or replica.is_stalled or self._may_be_given_up(replica)):
             self._fail(f"no step lost: {replica.name} is dismissed, though it is the last to hold the state")
 
-    def _begin(self, history: _History, founder: Replica, model: Model) -> None:
+    def _begin(self, history: _History, founder: ReplicaProcess, model: Version) -> None:
         self.seen["generations"] += 1
         before, self._current = self._current, history
+        if not model.step:
+            self._committed.add(model)
         if model not in self._committed:
             self._fail(f"one history: {history.name} starts from {model}, which nobody has committed")
         if self.is_finished:
@@ -192,16 +192,16 @@ class Oracle:
                 self._fail(f"no step lost: {history.name} starts from step {model.step}, while {ahead} hold later ones")
         self._expect_no_later_snapshot(history, founder, model)
 
-    def _expect_no_later_snapshot(self, history: _History, replica: Replica, model: Model) -> None:
+    def _expect_no_later_snapshot(self, history: _History, replica: ReplicaProcess, model: Version) -> None:
         if (saved := history.saved_steps.get(replica.site.disk.files, 0)) > model.step:
             self._fail(f"no step lost: {history.name} starts from step {model.step}, with a snapshot of {saved}")
 
-    def _members(self, history: _History) -> list[Replica]:
+    def _members(self, history: _History) -> list[ReplicaProcess]:
         """The holders in its latest view."""
         view = history.decided.current_view if history.decided else None
         if view is None or history.decided is None:
             return []
-        hosts, block = history.decided.hosts, self._world.scenario.block_size
+        hosts, block = history.decided.hosts, self._cluster.scenario.block_size
         return [
             replica
             for replica in self._holders
@@ -211,62 +211,66 @@ class Oracle:
             and hosts[replica.replica_id.slot // block] == replica.site.host
         ]
 
-    def _may_be_given_up(self, replica: Replica) -> bool:
+    def _may_be_given_up(self, replica: ReplicaProcess) -> bool:
         """The protocol assumes that a last holder which is silent for quorum_timeout is lost."""
-        frozen_s = self._world.kernel.now - replica.paused_since if replica.pauses else 0.0
+        frozen_s = self._cluster.kernel.now - replica.paused_since if replica.pauses else 0.0
         silent_s = max(frozen_s, replica.site.coordinator.longest_silence_s)
-        return silent_s >= QUORUM_TIMEOUT_S / self._world.scenario.skew - HEARTBEAT_TIMEOUT_S / 5
+        return silent_s >= QUORUM_TIMEOUT_S / self._cluster.scenario.skew - HEARTBEAT_TIMEOUT_S / 5
 
-    def _may_be_unheard_of(self, history: _History, members: list[Replica]) -> bool:
+    def _may_be_unheard_of(self, history: _History, members: list[ReplicaProcess]) -> bool:
         """It also assumes that an emptied coordinator hears from a member before others fill a roll call."""
-        scenario = self._world.scenario
-        was_emptied = history.stored_in is not self._world.store.values
+        scenario = self._cluster.scenario
+        was_emptied = history.stored_in is not self._cluster.store.values
         needs_all = scenario.settings.initial_replicas in (None, scenario.size)
         silent_s = min(replica.site.coordinator.longest_silence_s for replica in members)
         return was_emptied and not needs_all and (scenario.spares > 0 or silent_s >= HEARTBEAT_TIMEOUT_S / 2)
 
-    # Promise 6
+    # Snapshots
 
-    def starts_snapshot(self, replica: Replica) -> None:
+    def starts_snapshot(self, replica: ReplicaProcess) -> None:
         if replica.view is None or replica.view.leader != replica.replica_id.slot:
             self._fail(f"snapshots: {replica.name} writes one, and does not lead")
 
     def changes_disk(self, files: Files, name: str) -> None:
         if name in files.contents:
-            self._world.kernel.note(f"has written {name}")
+            self._cluster.kernel.note(f"has written {name}")
             self.seen["snapshots"] += 1
-            model, writer = files.contents[name]["model"], self._world.kernel.current.process
+            model, writer = version_of(files.contents[name]), self._cluster.kernel.current.process
             if model not in self._committed or model.step != files.labels[name].step:
                 self._fail(f"snapshots: {name} holds {model}, which nobody has committed at that step")
-            if isinstance(writer, Replica) and (history := self._history_of[writer]):
+            if isinstance(writer, ReplicaProcess) and (history := self._history_of[writer]):
                 history.saved_steps[files] = max(history.saved_steps.get(files, 0), model.step)
         if files.newest_step < self._newest_steps.get(files, 0):
             self._fail(f"snapshots: {name}, the newest, was deleted")
         self._newest_steps[files] = files.newest_step
 
-    def stops(self, replica: Replica, model: Model) -> None:
+    def stops(self, replica: ReplicaProcess, model: Version) -> None:
         self._holders.pop(replica, None)
         self._expect_snapshot(model, "stops")
 
-    def _expect_snapshot(self, model: Model, verb: str) -> None:
-        saved = max(disk.files.newest_step for disk in self._world.disks)
-        if self._world.scenario.snapshot_every and saved < model.step:
+    def _expect_snapshot(self, model: Version, verb: str) -> None:
+        saved = max(disk.files.newest_step for disk in self._cluster.disks)
+        if self._cluster.scenario.snapshot_every and saved < model.step:
             self._fail(f"snapshots: the run {verb} at step {model.step}, and the newest is of step {saved}")
 
-    def evaluates(self, replica: Replica, shards: list[int]) -> None:
+    def evaluates(self, replica: ReplicaProcess, shards: list[int]) -> None:
         self.seen["evaluations on a replica"] += 1
-        if shards != list(range(self._world.scenario.size)):
+        if shards != list(range(self._cluster.scenario.size)):
             self._fail(f"every batch once: the evaluation on {replica.name} has the shards {shards}")
 
     # The end
 
-    def finishes(self, site: "Site", finish: Finish) -> None:
-        model = Model(*json.loads(finish.result))
+    def ends_training(self, replica: ReplicaProcess) -> None:
+        if replica.drifted_at is not None:
+            self._fail(f"audits: {replica.name} has drifted at step {replica.drifted_at}, and reaches the end")
+
+    def finishes(self, site: SupervisorProcess, finish: Finish) -> None:
+        model = Version(*json.loads(finish.result))
         self.is_finished = True
         if not model.is_final or model not in self._committed:
             self._fail(f"one history: {site.name} returns {model}, which is not the final state")
         self._expect_snapshot(model, "finishes")
-        history = next(self._history_of[r] for r in reversed(site.replicas) if r in self._history_of)
+        history = next(self._history_of[r] for r in reversed(self._history_of) if r.site is site)
         history.global_zeros += finish.is_global_zero
         # A leader that is out of touch takes the role unasked, since none at all would be worse than two.
         if history.global_zeros > 1 and not any(f.kind in {*OUTAGES, Kind.EMPTY_COORDINATOR} for f in self.suffered):

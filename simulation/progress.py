@@ -1,12 +1,8 @@
 """Checks that the run recovers promptly from one fault, gives up only for a reason, and finishes once faults stop."""
 
-from typing import TYPE_CHECKING
-
+from simulation.cluster import Cluster, SupervisorProcess
+from simulation.oracle import Oracle
 from simulation.scenario import HEARTBEAT_TIMEOUT_S, OUTAGES, QUORUM_TIMEOUT_S, Fault, Kind
-
-if TYPE_CHECKING:
-    from simulation.sites import Site
-    from simulation.world import World
 
 PATIENCE_S = 15 * QUORUM_TIMEOUT_S
 """After the last fault. It covers several attempts that each wait out a deadline."""
@@ -21,21 +17,22 @@ _COSTS_NOTHING = {Kind.FREEZE_COORDINATOR, Kind.EMPTY_COORDINATOR, Kind.CUT_FROM
 
 
 class Progress:
-    def __init__(self, world: "World") -> None:
-        self._world = world
+    def __init__(self, cluster: Cluster, oracle: Oracle) -> None:
+        self._cluster = cluster
+        self._oracle = oracle
         self._calm_from = 0.0
         self._has_lost_the_first_machine = False
 
     def before_fault(self, fault: Fault) -> None:
         """A whole and healthy run has to go on well before the fault is over."""
-        world, kernel, oracle = self._world, self._world.kernel, self._world.oracle
+        cluster, kernel, oracle = self._cluster, self._cluster.kernel, self._oracle
         was_calm = kernel.now >= self._calm_from
         self._calm_from = max(self._calm_from, kernel.now + 2 * fault.duration_s + HEARTBEAT_TIMEOUT_S)
-        cost, size = self._cost_of(fault), world.scenario.size
-        if not (was_calm and oracle.is_whole) or cost is None or size - cost < world.scenario.settings.min_replicas:
+        cost, size = self._cost_of(fault), cluster.scenario.size
+        if not (was_calm and oracle.is_whole) or cost is None or size - cost < cluster.scenario.settings.min_replicas:
             return
         earlier, steps, oracle.fewest_members = len(oracle.suffered), oracle.seen["steps"], size
-        limit_s = _RECOVERY_S + size * world.scenario.step_s / 2
+        limit_s = _RECOVERY_S + size * cluster.scenario.step_s / 2
 
         def check() -> None:
             if oracle.suffered[earlier:] != [fault]:
@@ -47,30 +44,30 @@ class Progress:
 
         kernel.later(limit_s, check)
 
-    def exits(self, site: "Site", how: str) -> None:
-        world, oracle = self._world, self._world.oracle
+    def exits(self, site: SupervisorProcess, how: str) -> None:
+        cluster, oracle = self._cluster, self._oracle
         oracle.seen[f"supervisors that ended as {how}"] += 1
         self._has_lost_the_first_machine |= site.node == 0 and how == "too late"
         if how in ("stopped", "failed") and (site.call or not oracle.is_finished) and self._should_have_survived():
-            world.kernel.fail(f"progress: {site.name} has {how}, though no fault called for that")
+            cluster.kernel.fail(f"progress: {site.name} has {how}, though no fault called for that")
         if how == "too late" and not oracle.has_trained:
-            world.kernel.fail(f"progress: {site.name} takes the run for finished")
+            cluster.kernel.fail(f"progress: {site.name} takes the run for finished")
 
     def runs_out(self) -> None:
-        running = [site.name for site in self._world.sites if site.alive]
-        what = f"{running} have not ended" if self._world.oracle.is_finished else "the run has not finished"
-        self._world.kernel.fail(f"progress: {what}, {PATIENCE_S:g} s after the last fault")
+        running = [site.name for site in self._cluster.supervisors if site.alive]
+        what = f"{running} have not ended" if self._oracle.is_finished else "the run has not finished"
+        self._cluster.kernel.fail(f"progress: {what}, {PATIENCE_S:g} s after the last fault")
 
     def _cost_of(self, fault: Fault) -> int | None:
         """How many replicas it may take from a healthy run. None: anything may happen."""
-        if self._world.store.mishaps or self._world.fabric.partial_collectives:
+        if self._cluster.store.mishaps or self._cluster.fabric.partial_collectives:
             return None
         if fault.kind in _COSTS_A_MACHINE:
-            return None if self._world.scenario.embedded else self._world.scenario.block_size
+            return None if self._cluster.scenario.embedded else self._cluster.scenario.block_size
         return 1 if fault.kind in _COSTS_A_REPLICA else 0 if fault.kind in _COSTS_NOTHING else None
 
     def _should_have_survived(self) -> bool:
-        scenario, suffered = self._world.scenario, self._world.oracle.suffered
+        scenario, suffered = self._cluster.scenario, self._oracle.suffered
         if scenario.embedded and self._has_lost_the_first_machine:
             return False
         harmless = _GLITCHES | OUTAGES

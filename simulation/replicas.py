@@ -4,57 +4,56 @@ import signal
 import sys
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lightning_ft.errors import QuorumTimeout
+from lightning_ft.coordinator.url import Endpoint
+from lightning_ft.errors import QuorumTimeout, UnrelatedFailure
 from lightning_ft.ipc.config import ReplicaConfig
-from lightning_ft.ipc.messages import Abandon, Interrupt
+from lightning_ft.ipc.messages import Abandon, Done, Interrupt
+from lightning_ft.ipc.vitals import Vitals
 from lightning_ft.membership.views import Report, View
+from simulation.cluster import ReplicaProcess, SupervisorProcess
 from simulation.groups import Group
-from simulation.kernel import Process, Thread
+from simulation.kernel import Thread
+from simulation.oracle import Oracle
 from simulation.scenario import Point
 
-if TYPE_CHECKING:
-    from simulation.sites import Site
 
-
-class Vitals:
-    beat = progress = waiting = holds_state = step = has_committed = evaluating = batch = shard = 0
-    supervisor_beat = joiners_waiting = stop = 0
-
-
-class Replica(Process):
-    def __init__(self, site: "Site", config: ReplicaConfig, pid: int) -> None:
-        super().__init__(f"{site.name}/{config.replica_id.slot}.{config.replica_id.incarnation}")
-        self.site = site
-        self.replica_id = config.replica_id
+class Replica(ReplicaProcess):
+    def __init__(self, site: SupervisorProcess, config: ReplicaConfig, pid: int, oracle: Oracle) -> None:
+        super().__init__(site, config.replica_id)
         self.pid = pid
-        self.vitals = Vitals()
-        self.vitals.holds_state = config.setup is None
+        self.vitals = Vitals(holds_state=config.setup is None)
         self.link = Link(self)
-        self.asked_to_leave = False
         self.stall_s = 0.0
         """For how long its next batch hangs."""
-        self.is_stalled = False
+        self.will_drift = False
         self.group: Group | None = None
-        self.view: View | None = None
         self.outbox: list[object] = []
+        self._oracle = oracle
         self._unheard: list[object] = []
         self._has_woken = False
         self._status: int | None = None
 
     def connect(self, view: View) -> Group:
-        world = self.site.world
         self.view = view
-        world.oracle.enters(self, view)
-        world.faults.passes(Point.CONNECTING)
-        self.group = world.fabric.connect(view, self.replica_id.slot, self.site.computer)
+        self._oracle.enters(self, view)
+        self.site.cluster.passes(Point.CONNECTING)
+        self.group = self.site.cluster.fabric.connect(view, self.replica_id.slot, self.site.computer)
         return self.group
+
+    def fetch_setup(self, setup: bytes | Endpoint | None) -> None:
+        if isinstance(setup, tuple):
+            cluster = self.site.cluster
+            source = cluster.supervisors[setup[1]]
+            if not (source.runs and source.has_setup and cluster.network.connects(self.site.computer, source.computer)):
+                cluster.kernel.sleep(cluster.scenario.settings.heartbeat_timeout * source.alive)
+                raise UnrelatedFailure("the set-up record could not be fetched")
 
     def end(self, status: int, *, by_accident: bool = True) -> None:
         if self.alive:
             self.alive, self._status = False, status
-            self.site.world.oracle.dies(self, by_accident=by_accident)
+            self._oracle.dies(self, by_accident=by_accident)
             if self.group:
                 self.group.shut()
             self.site.rouse()
@@ -89,11 +88,11 @@ class Replica(Process):
         return ""
 
     def ask_to_leave(self) -> None:
-        self.asked_to_leave = True
+        self.link.asked_to_leave = True
 
     def kill(self) -> None:
         if self.alive:
-            self.site.world.oracle.is_dismissed(self)
+            self._oracle.is_dismissed(self)
         self.end(-signal.SIGKILL, by_accident=False)
 
 
@@ -101,9 +100,11 @@ class Link:
     def __init__(self, replica: Replica) -> None:
         self.vitals = replica.vitals
         self.interrupted_view = -1
+        self.asked_to_leave = False
+        self.waited_s = 0.0
         self.on_interrupt: Callable[[], None] = lambda: None
         self._replica = replica
-        self._world = replica.site.world
+        self._cluster = replica.site.cluster
         self._inbox: deque[object] = deque()
         self._reader: Thread | None = None
 
@@ -113,19 +114,21 @@ class Link:
             self.on_interrupt()
         self._inbox.append(message)
         if self._reader:
-            self._world.kernel.wake(self._reader)
+            self._cluster.kernel.wake(self._reader)
 
     def send(self, message: object) -> None:
-        if self._world.kernel.tracing:
-            self._world.kernel.note(f"says {message!r:.150}")
+        if self._cluster.kernel.tracing:
+            self._cluster.kernel.note(f"says {message!r:.150}")
+        if isinstance(message, Done):
+            self._cluster.passes(Point.FINISHING)
         self.vitals.progress += 1
         self._replica.outbox.append(message)
         self._replica.site.rouse()
         if isinstance(message, Report):
-            self._world.faults.passes(Point.REPORTED)
+            self._cluster.passes(Point.REPORTED)
 
     def receive(self) -> object:
-        kernel, patience_s = self._world.kernel, self._world.scenario.settings.quorum_timeout
+        kernel, patience_s = self._cluster.kernel, self._cluster.scenario.settings.quorum_timeout
         self._reader, silent_looks = kernel.current, 0
         with self:
             while not self._inbox:

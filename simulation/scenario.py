@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from enum import Enum
 from random import Random
 
-from lightning_ft.settings import Settings
+from lightning_ft.settings import BatchPolicy, Settings
 
 HEARTBEAT_TIMEOUT_S = 0.5
 QUORUM_TIMEOUT_S = 2.0
+MANUAL = "manual optimisation"
 
 
 class Point(Enum):
@@ -16,6 +17,7 @@ class Point(Enum):
     COMPUTING = "computing a shard"
     BEFORE_COLLECTIVE = "before a collective"
     IN_COLLECTIVE = "within a collective"
+    REDUCTION = "in the middle of a reduction"
     COMMITTED = "just after a commit"
     REPORTED = "just after a report"
     CONNECTING = "on getting a view"
@@ -36,6 +38,7 @@ class Kind(Enum):
     KILL_HOLDERS = "all healed replicas killed"
     PAUSE_REPLICA = "replica paused"
     STALL_REPLICA = "replica stalls"
+    DRIFT = "replica's weights drift"
     SIGTERM_REPLICA = "SIGTERM to a replica"
     KILL_SUPERVISOR = "supervisor killed"
     POWER_OFF = "machine loses power"
@@ -95,6 +98,11 @@ class Scenario:
     evaluates: bool
     """Whether the program makes a second call after `fit`."""
     faults: tuple[Fault, ...]
+    epoch_batches: int
+    accumulates: int
+    obstacle: str | None
+    """What rules takeover out."""
+    snapshot_interval_s: float | None
 
     @property
     def size(self) -> int:
@@ -102,6 +110,7 @@ class Scenario:
 
 
 _WEIGHTS = {Kind.KILL_REPLICA: 3.0, Kind.EMPTY_COORDINATOR: 2.5, Kind.POWER_OFF_ALL: 0.4, Kind.STOP_SIGNAL: 0.3}
+_WEIGHTS[Kind.DRIFT] = 0.0
 _THEMES = (
     (Kind.EMPTY_COORDINATOR, Kind.CUT_FROM_COORDINATOR, Kind.PAUSE_MACHINE, Kind.POWER_OFF),
     (Kind.EMPTY_COORDINATOR, Kind.PARTITION, Kind.KILL_ALL_REPLICAS, Kind.PAUSE_SUPERVISOR),
@@ -121,6 +130,8 @@ def draw(rng: Random) -> Scenario:
     size = machines * block
     least = rng.choice((1, 1, 1, 2, rng.randint(1, size)))
     faults, evaluates = _draw_faults(rng), rng.random() < 0.15
+    policy: BatchPolicy = rng.choice(("fixed", "fixed", "fixed", "elastic", "elastic", "auto", "auto"))
+    obstacle = rng.choice((None, "a stream", MANUAL)) if policy == "auto" else None
     return Scenario(
         block_size=block,
         machines=machines,
@@ -129,8 +140,8 @@ def draw(rng: Random) -> Scenario:
             min_replicas=least,
             initial_replicas=rng.randint(least, size) if rng.random() < 0.2 else None,
             init_sync="auto",
-            batch_policy="fixed",
-            reduction="ordered",
+            batch_policy=policy,
+            reduction=rng.choice(("ordered", "native")) if size <= 8 else "native",
             max_respawns=rng.choice((10,) * 10 + (2, 0)),
             heartbeat_timeout=HEARTBEAT_TIMEOUT_S,
             stall_timeout=1.5 + size / 4,
@@ -153,10 +164,17 @@ def draw(rng: Random) -> Scenario:
         train_until=rng.choice(faults).at if evaluates else faults[-1].at + rng.uniform(-0.1, 1.4),
         evaluates=evaluates,
         faults=faults,
+        epoch_batches=rng.choice((3, 5, 12)),
+        accumulates=1 if obstacle == MANUAL else rng.choice((1, 1, 2)),
+        obstacle=obstacle,
+        snapshot_interval_s=rng.choice((None, None, None, 0.2)),
     )
 
 
 def _draw_faults(rng: Random) -> tuple[Fault, ...]:
+    if rng.random() < 0.02:
+        # Alone, since an audit cannot undo what a drifted replica has passed on to a joiner, or outvote one of two.
+        return (Fault(Kind.DRIFT, rng.uniform(0.3, 1.0), None, 0.0),)
     # A few kinds in each schedule meet more often than all kinds in all of them would.
     kinds = rng.choices(list(Kind), [_WEIGHTS.get(kind, 1.0) for kind in Kind], k=rng.randint(2, 5))
     kinds = list(rng.choice(_THEMES)) if rng.random() < 0.3 else kinds

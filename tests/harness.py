@@ -198,6 +198,6 @@ class AwaitReplacements(Callback):
         self.steps = steps
 
     def on_train_batch_start(self, trainer, *args):
-        context = trainer.strategy._replica.context
-        if trainer.global_step in self.steps and len(context.member.flags) < trainer.world_size:
-            wait_until(lambda: context.vitals.joiners_waiting)
+        member = trainer.strategy._replica.member
+        if trainer.global_step in self.steps and len(member.flags) < trainer.world_size:
+            wait_until(lambda: member.vitals.joiners_waiting)

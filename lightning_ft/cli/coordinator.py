@@ -7,8 +7,6 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from lightning_ft.coordinator.expiry import KeyExpiry
-from lightning_ft.coordinator.tcp import StoreServer
 from lightning_ft.coordinator.url import DEFAULT_PORTS, format_endpoint
 
 _EXPIRE_EVERY_S = 60.0
@@ -32,6 +30,10 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    # Here, since they load torch, which the other commands do without.
+    from lightning_ft.coordinator.expiry import KeyExpiry
+    from lightning_ft.coordinator.tcp import StoreServer
+
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     _allow_many_connections()
     try:

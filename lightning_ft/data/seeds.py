@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ import xxhash
 
 
 def derive(seed: int, *coordinates: int | str) -> int:
-    """Changing this changes the result of every run that is resumed from an existing snapshot."""
+    """This and its callers' coordinates are a stored format: a change alters every run that resumes a snapshot."""
     return xxhash.xxh3_64_intdigest("/".join(map(str, (seed, *coordinates))).encode())
 
 
@@ -20,6 +21,19 @@ def reseed(seed: int) -> None:
         torch.cuda.manual_seed(seed)  # this replica's own device
     np.random.seed(seed & 0xFFFFFFFF)
     random.seed(seed)
+
+
+@dataclass
+class Seeds:
+    """The run's seed, from which every hook, batch and shard gets its own."""
+
+    seed: int
+
+    def derive(self, *coordinates: int | str) -> int:
+        return derive(self.seed, *coordinates)
+
+    def reseed(self, *coordinates: int | str) -> None:
+        reseed(derive(self.seed, *coordinates))
 
 
 class RandomState:

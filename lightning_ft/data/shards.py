@@ -1,7 +1,7 @@
 """Random access to the batches of any shard of a map-style loader."""
 
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -152,7 +152,7 @@ class ShardedLoader:
     def batches(self, shard: int, current: Pass) -> Iterator[Any]:
         return (self.batch(shard, current, position) for position in range(len(self.plan(shard, current))))
 
-    def keep_shards(self, shards: list[int]) -> None:
+    def keep_shards(self, shards: Collection[int]) -> None:
         self._readers = {shard: reader for shard, reader in self._readers.items() if shard in shards}
 
     def _reader(self, shard: int) -> _ShardReader:

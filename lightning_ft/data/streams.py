@@ -6,10 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_ft.data.fingerprints import fingerprint
 from lightning_ft.data.seeds import derive, reseed, seeded
-
-__all__ = ["END", "Bookmark", "Stream", "fingerprint"]
 
 END: Any = object()
 """Stands for the batch after the last."""

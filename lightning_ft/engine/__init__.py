@@ -1,1 +1,1 @@
-"""Digests of state, and its transfer from one replica to another."""
+"""A step and the boundary after it, for any model that offers `interfaces.py`. Nothing here knows of Lightning."""

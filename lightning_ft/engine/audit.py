@@ -1,9 +1,56 @@
 """Catches replicas that have drifted apart without any error."""
 
+import socket
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+from lightning_ft.engine.exits import Left
+from lightning_ft.engine.health import Health
+from lightning_ft.engine.log import ReplicaLog
+from lightning_ft.engine.member import Member
+from lightning_ft.engine.state import ReplicaState
 from lightning_ft.errors import ReplicasDiverged
+from lightning_ft.membership.views import ReplicaId
+
+AUDIT_EVERY_N_STEPS = 20
+
+
+class _Statement(NamedTuple):
+    """A member's part of an audit."""
+
+    replica_id: ReplicaId
+    fingerprint: str
+    bookmarks: list[Any]
+    pace: tuple[float | None, str]
+
+
+class Auditor:
+    """Compares the members' weights in one round, which also carries their paces and bookmarks."""
+
+    def __init__(self, member: Member, state: ReplicaState, health: Health, log: ReplicaLog) -> None:
+        self.last_step = 0
+        self._member = member
+        self._state = state
+        self._health = health
+        self._log = log
+
+    @property
+    def is_due(self) -> bool:
+        return self._state.global_step // AUDIT_EVERY_N_STEPS > self.last_step // AUDIT_EVERY_N_STEPS
+
+    def audit(self) -> None:
+        """A replica that the majority contradicts leaves."""
+        member, model, step = self._member, self._state.model, self._state.global_step
+        pace = self._health.own_pace(), socket.gethostname()
+        own = _Statement(member.replica_id, model.fingerprint(), model.bookmarks(), pace)
+        outcome = member.gather(f"the audit of step {step}", lambda: own)
+        self.last_step = step
+        self._state.bookmarks |= {slot: each.bookmarks for slot, each in outcome.items() if any(each.bookmarks)}
+        self._health.compare_paces({each.replica_id: each.pace for each in outcome.values()}, step)
+        if member.slot in odd_ones_out({slot: each.fingerprint for slot, each in outcome.items()}, step):
+            self._log.event("diverged")
+            raise Left("its weights or learning rates differed from the majority's")
 
 
 def odd_ones_out(digests: Mapping[int, object], step: int) -> list[int]:

@@ -10,6 +10,8 @@ _GOLDEN_RATIO = 0.6180339887498949
 
 
 class Backlog:
+    """Spreads the missed batches over the members, and over the steps that are left in the epoch."""
+
     def __init__(self, windows: Iterable[Window] = ()) -> None:
         self.windows = list(windows)
 

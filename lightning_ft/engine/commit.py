@@ -6,8 +6,10 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
+from lightning_ft.engine.interfaces import Trainable
+from lightning_ft.engine.member import Member
 from lightning_ft.errors import CollectiveMismatch
-from lightning_ft.plugin.context import Context
+from lightning_ft.transport.backend import GradientBackend
 from lightning_ft.transport.buckets import Buckets
 from lightning_ft.transport.reduction import PartialSums, Reducer, Subtree
 
@@ -31,20 +33,21 @@ class _Offer(Generic[T]):
     subtrees: list[Subtree]
     used: int
     weight: int
-    notes: T
+    attachment: T
 
 
 class Gradients:
-    def __init__(self, context: Context, *, ordered: bool) -> None:
-        self._context = context
+    """Keeps this member's shards' gradients through failed attempts, until a sum of all is agreed on."""
+
+    def __init__(self, model: Trainable, member: Member, backend: GradientBackend, *, ordered: bool) -> None:
+        self._model = model
+        self._member = member
+        self._backend = backend
         self._ordered = ordered
         self._layouts: dict[tuple[object, ...], _Layout] = {}
         self._layout: _Layout | None = None
         self._used = 0
         self._weight = 0
-
-    def __contains__(self, shard: int) -> bool:
-        return self._layout is not None and shard in self._layout.sums
 
     def bank(self, shard: int, weight: int = 1) -> None:
         """Sets the parameters' gradients aside as those of `shard`. `weight` says how many shards' worth they are."""
@@ -55,28 +58,23 @@ class Gradients:
         self._weight += weight
 
     def commit(self, purpose: str, prepare: Callable[[], T]) -> dict[int, T]:
-        """Leaves the mean of all banked gradients in the parameters, and returns each member's notes.
+        """Leaves the mean of all banked gradients in the parameters, and returns what each member has attached.
 
-        `prepare` runs once for each view in which this is attempted: it may bank more, and returns the notes.
+        `prepare` runs once for each view in which this is attempted: it may bank more, and returns the attachment.
         """
-        member, gradient_backend, size, layout = (
-            self._context.member,
-            self._context.gradient_backend,
-            self._context.size,
-            self._layout,
-        )
+        member, backend, size, layout = self._member, self._backend, self._member.size, self._layout
         if layout is None:
             raise RuntimeError("No gradient has been banked.")
 
         def attempt() -> tuple[dict[int, _Offer[T]], list[Tensor]]:
-            notes = prepare()
+            attachment = prepare()
             subtrees = dict(layout.sums.subtrees)
-            own = _Offer(layout.buckets.signature, sorted(subtrees), self._used, self._weight, notes)
-            gradient_backend.await_own_kernels()
+            own = _Offer(layout.buckets.signature, sorted(subtrees), self._used, self._weight, attachment)
+            backend.await_own_kernels()
             offers = member.exchange(purpose, own)
             if others := [slot for slot, offer in offers.items() if offer.signature != own.signature]:
                 raise CollectiveMismatch(
-                    f"At {purpose}, replicas {others} train other parameters than replica {member.replica_id.slot}. "
+                    f"At {purpose}, replicas {others} train other parameters than replica {member.slot}. "
                     "Every replica must freeze and unfreeze the same ones."
                 )
             if layout.reducer is None or layout.reducer_view != member.view.number or layout.reducer.totals_are_in_use:
@@ -84,7 +82,7 @@ class Gradients:
                 layout.reducer_view = member.view.number
             reducer, holdings = layout.reducer, [offer.subtrees for offer in offers.values()]
             factors = layout.buckets.factors(sum(offer.weight for offer in offers.values()))
-            member.run(gradient_backend.job(lambda transport: reducer.reduce(transport, subtrees, holdings, factors)))
+            member.run(backend.job(lambda transport: reducer.reduce(transport, subtrees, holdings, factors)))
             return offers, reducer.totals
 
         offers, totals = member.commit(f"the agreement on {purpose}", attempt)
@@ -95,23 +93,17 @@ class Gradients:
         layout.buckets.recycle(layout.sums.subtrees.popitem()[1])
         layout.sums.subtrees.clear()
         self._layout, self._used, self._weight = None, 0, 0
-        return {slot: offer.notes for slot, offer in offers.items()}
+        return {slot: offer.attachment for slot, offer in offers.items()}
 
     def _current_layout(self) -> _Layout:
-        module = self._context.module
-        parameters = {
-            name: parameter
-            for name, parameter in module.named_parameters()
-            # One that was frozen since its backward pass is still updated. Under manual optimisation, it is toggled.
-            if parameter.requires_grad or (parameter.grad is not None and module.automatic_optimization)
-        }
+        parameters = self._model.parameters()
         key = tuple((id(p), p.shape, p.stride(), p.dtype) for p in parameters.values())
         layout = self._layouts.pop(key, None)
         if layout is None:
-            size, device = self._context.size, self._context.trainer.strategy.root_device
+            size, device = self._member.size, self._backend.device
             # The backend's all-reduce wants few large tensors, and a GPU copies faster than it launches transfers.
             buckets = Buckets(parameters, size, device, pack_all=not self._ordered or device.type != "cpu")
             layout = _Layout(buckets, PartialSums(size))
-        kept = 0 if module.automatic_optimization else _MOST_LAYOUTS - 1
+        kept = _MOST_LAYOUTS - 1 if self._model.is_manual else 0
         self._layouts = dict(list(self._layouts.items())[-kept:] if kept else []) | {key: layout}
         return layout

@@ -1,130 +1,67 @@
-"""Sends a nested state to joiners tensor by tensor, so that neither end needs a second copy of it."""
+"""Where a replica is healed: joiners are admitted between two steps, and get the leader's state."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
-import torch
-from torch import Tensor
-
-from lightning_ft.codec import Codec
+from lightning_ft.engine.exits import JoinedAtTheEnd
+from lightning_ft.engine.interfaces import SECTION, Checkpoint
+from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Member
-from lightning_ft.transport.digests import Digest
-from lightning_ft.transport.group import Channel, GroupBroken
-from lightning_ft.transport.memory import is_dense, memory_of
-from lightning_ft.transport.multicast import Parcel, multicast
+from lightning_ft.engine.state import ReplicaState
+from lightning_ft.engine.state_transfer import hand_over
+from lightning_ft.events import describe_bytes
 
-_RELEASE_TIMEOUT_S = 10.0
-
-
-class CorruptTransfer(Exception):
-    """The joiner's copy cannot be trusted. The joiner ends, and its replacement tries again."""
+RUN_IS_OVER = "run_is_over"
 
 
-@dataclass(frozen=True)
-class Received:
-    state: Any
-    donor: int
-    bytes: int
+class Healer:
+    """Both sides of an admission: the members', of which the leader is the donor, and the joiners'."""
 
+    def __init__(self, member: Member, state: ReplicaState, log: ReplicaLog, now: Callable[[], float]) -> None:
+        self._member = member
+        self._state = state
+        self._log = log
+        self._now = now
 
-class _Layout(NamedTuple):
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    """Kept, because kernels may round differently for another memory format."""
-    device_type: str
+    def admit(self, **more: object) -> None:
+        """Takes the waiting joiners into a new view. They are sent `more` with the state."""
+        checkpoint = self._state.save(for_peer=True)
+        checkpoint[SECTION].update(more)
+        self._admission(checkpoint)
 
-    @classmethod
-    def of(cls, tensor: Tensor) -> "_Layout":
-        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.device.type)
+    def join(self) -> Checkpoint:
+        """Waits to be admitted, and returns what this replica was healed with."""
+        self._state.model.destinations()  # Before it asks, so that nobody waits for its memory.
+        return self._admission({})
 
-    @property
-    def length(self) -> int:
-        return torch.Size(self.shape).numel()
+    def heal_at_the_end(self) -> None:
+        """After the last round, for joiners whose machines have no other way to the result."""
+        with self._state.model.alone():
+            checkpoint = self._state.save(for_peer=True) if self._member.leads else {SECTION: {}}
+        checkpoint[SECTION][RUN_IS_OVER] = True
+        hand_over(self._member, checkpoint, self._state.model.named_tensors())
 
+    def _admission(self, checkpoint: Checkpoint) -> Checkpoint:
+        member, model = self._member, self._state.model
 
-@dataclass(frozen=True)
-class _Manifest:
-    skeleton: bytes
-    layouts: list[_Layout]
-    destinations: dict[int, str]
-    """The names of those tensors that are among the donor's named tensors."""
+        def attempt() -> None:
+            nonlocal checkpoint
+            started = self._now()
+            received = hand_over(member, checkpoint, model.named_tensors() if member.healed else model.destinations())
+            if received is None:
+                return
+            # Kept, because this replica may be the only one left to heal others before the round is over.
+            checkpoint = received.state
+            self._state.load(checkpoint, from_peer=True)
+            member.vitals.step = self._state.global_step
+            member.mark_healed()
+            seconds = self._now() - started
+            self._log.event("healed", donor=received.donor, bytes=received.bytes, seconds=seconds)
+            self._log.say(
+                f"replica {member.slot} healed from replica {received.donor} ({describe_bytes(received.bytes)} in "
+                f"{seconds:.2f} s); {len(member.view.members)} of {member.size}"
+            )
+            if checkpoint[SECTION].get(RUN_IS_OVER):
+                raise JoinedAtTheEnd
 
-
-def hand_over(member: Member, state: object, destinations: Mapping[str, Tensor] | None = None) -> Received | None:
-    """One attempt, by all of a view, to send the leader's `state` to the joiners. These get what was sent.
-
-    A tensor of `state` that is one of the leader's `destinations` arrives in the joiner's place of that name, if it fits.
-    """
-    view, destinations = member.view, destinations or {}
-    if not view.joiners:
-        return None
-    own, tensors = _take_apart(member.codec, state, destinations) if member.leads else (None, [])
-    manifest = member.exchange("the state for the joiners", own)[view.leader]
-    if manifest is None:
-        raise RuntimeError(f"Replica {view.leader} leads, and has offered no state.")
-    joins = member.replica_id.slot in view.joiners
-    if joins:
-        tensors = _make_room(manifest, destinations)
-
-    receivers = frozenset(map(view.rank_of, view.joiners))
-    parcels = [Parcel(layout.dtype, layout.length, receivers) for layout in manifest.layouts]
-    flats, digest = dict(enumerate(map(memory_of, tensors))), Digest()
-
-    def work(channel: Channel) -> None:
-        multicast(channel, view.rank_of(view.leader), parcels, flats, digest.add)
-
-    released = member.run(lambda channel: channel.released)
-    try:
-        member.run(work)
-    except GroupBroken:
-        if joins and destinations and not released.wait(_RELEASE_TIMEOUT_S):
-            raise CorruptTransfer("A broken transfer may still be writing into this replica's weights.") from None
-        raise
-    expected = member.exchange("the digest of the state", str(digest))[view.leader]
-    if not joins:
-        return None
-    if str(digest) != expected:
-        raise CorruptTransfer(f"The state received from replica {view.leader} does not match its digest.")
-    size = len(manifest.skeleton) + sum(tensor.nbytes for tensor in tensors)
-    return Received(member.codec.loads(manifest.skeleton, tensors), view.leader, size)
-
-
-def _take_apart(codec: Codec, state: object, destinations: Mapping[str, Tensor]) -> tuple[_Manifest, list[Tensor]]:
-    tensors: list[Tensor] = []
-    indices: dict[object, int] = {}
-    originals: list[Tensor] = []  # Kept alive, so that no address in `indices` is used twice.
-
-    def set_aside(value: Tensor) -> int:
-        identity = _identity(value)
-        if identity not in indices:
-            indices[identity] = len(tensors)
-            originals.append(value)
-            plain = value.detach().resolve_conj().resolve_neg()
-            tensors.append(plain if is_dense(plain) else plain.contiguous())
-        return indices[identity]
-
-    skeleton = codec.dumps(state, set_aside, name="checkpoint")
-    names = {
-        indices[identity]: name
-        for name, destination in destinations.items()
-        if (identity := _identity(destination)) in indices
-    }
-    return _Manifest(skeleton, [_Layout.of(tensor) for tensor in tensors], names), tensors
-
-
-def _identity(tensor: Tensor) -> object:
-    return tensor.data_ptr(), _Layout.of(tensor), tensor.is_conj(), tensor.is_neg()
-
-
-def _make_room(manifest: _Manifest, destinations: Mapping[str, Tensor]) -> list[Tensor]:
-    tensors = []
-    for index, layout in enumerate(manifest.layouts):
-        destination = destinations.get(manifest.destinations[index]) if index in manifest.destinations else None
-        if destination is not None and _Layout.of(destination) == layout:
-            tensors.append(destination.detach())
-        else:
-            dtype, shape, strides, device_type = layout
-            tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=device_type))
-    return tensors
+        member.gather("the admission of joiners", attempt, admitting=True)
+        return checkpoint

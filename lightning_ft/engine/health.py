@@ -1,15 +1,14 @@
 """What faults have cost so far, for the user's logger and progress bar, and which replicas hold the others up."""
 
 import statistics
-import time
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lightning_ft.events import say
+from lightning_ft.engine.log import ReplicaLog
+from lightning_ft.engine.member import Member
 from lightning_ft.membership.views import ReplicaId
-from lightning_ft.plugin.context import Context
 
 _REMEMBERED_STEPS = 21
 _SLOW_RATIO = 1.5
@@ -21,8 +20,10 @@ _SLOW_AUDITS_IN_A_ROW = 3
 class Health:
     """Every member keeps its own figures, and a joiner takes the leader's, so they go on whoever leads."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, member: Member, log: ReplicaLog, now: Callable[[], float]) -> None:
+        self._member = member
+        self._log = log
+        self._now = now
         self._totals = {"faults": 0.0, "stall_seconds": 0.0, "heal_seconds": 0.0, "lost_seconds": 0.0, "seconds": 0.0}
         self._healthy_s: deque[float] = deque(maxlen=_REMEMBERED_STEPS)
         self._busy_s: deque[float] = deque(maxlen=_REMEMBERED_STEPS)
@@ -31,7 +32,6 @@ class Health:
         self._step_began: float | None = None
         self._waited_before_s = 0.0
         self._slow_audits: Counter[ReplicaId] = Counter()
-        self._add_to_logged_rows()
 
     def state_dict(self) -> dict[str, Any]:
         return {"totals": dict(self._totals), "healthy_s": list(self._healthy_s)}
@@ -43,17 +43,15 @@ class Health:
         self._healthy_s.extend(state["healthy_s"])
 
     def step_begins(self) -> None:
-        metrics = self._metrics()
-        self._step_began, self._waited_before_s = time.monotonic(), self._context.member.waited_s
+        self._count_losses()
+        self._step_began, self._waited_before_s = self._now(), self._member.waited_s
         self._step_began_in_view = self._view
-        shown = metrics if self._totals["faults"] else {"ft/live_replicas": metrics["ft/live_replicas"]}
-        self._context.trainer._logger_connector._progress_bar_metrics.update(shown)
 
     def step_has_ended(self) -> None:
         if self._step_began is None:
             return
-        context, member, totals = self._context, self._context.member, self._totals
-        seconds, self._step_began = time.monotonic() - self._step_began, None
+        member, totals = self._member, self._totals
+        seconds, self._step_began = self._now() - self._step_began, None
         healthy_s = statistics.median(self._healthy_s) if self._healthy_s else seconds
         self._count_losses()
         excess_s, disturbed = max(seconds - healthy_s, 0.0), self._view != self._step_began_in_view
@@ -61,8 +59,8 @@ class Health:
         if disturbed:
             totals["stall_seconds"] += excess_s
             if member.leads:
-                context.event("recovered", stall_seconds=excess_s, step_seconds=healthy_s)
-        if disturbed or len(self._members) < context.size:
+                self._log.event("recovered", stall_seconds=excess_s, step_seconds=healthy_s)
+        if disturbed or len(self._members) < member.size:
             totals["lost_seconds"] += excess_s
         else:
             self._healthy_s.append(seconds)
@@ -70,10 +68,10 @@ class Health:
 
     @contextmanager
     def admitting(self) -> Iterator[None]:
-        began = time.monotonic()
+        began = self._now()
         yield
         for name in ("heal_seconds", "lost_seconds", "seconds"):
-            self._totals[name] += time.monotonic() - began
+            self._totals[name] += self._now() - began
 
     def own_pace(self) -> float | None:
         """The time of a typical step, without the waits for others."""
@@ -81,7 +79,7 @@ class Health:
         self._busy_s.clear()
         return pace
 
-    def compare_paces(self, paces: dict[ReplicaId, tuple[float | None, str]]) -> None:
+    def compare_paces(self, paces: dict[ReplicaId, tuple[float | None, str]], step: int) -> None:
         """Each member's `own_pace` and host."""
         known = {replica_id: pace for replica_id, (pace, _) in paces.items() if pace is not None}
         typical_s = statistics.median_low(known.values()) if known else 0.0
@@ -89,25 +87,21 @@ class Health:
         self._slow_audits = Counter(
             {replica_id: self._slow_audits[replica_id] + 1 for replica_id in known if known[replica_id] > limit_s}
         )
-        context, step = self._context, self._context.trainer.global_step
         for replica_id, audits in self._slow_audits.items():
-            if audits == _SLOW_AUDITS_IN_A_ROW and context.member.leads:
+            if audits == _SLOW_AUDITS_IN_A_ROW and self._member.leads:
                 ratio, host = known[replica_id] / max(typical_s, 1e-6), paces[replica_id][1]
-                context.events.write(
-                    "slow", replica=replica_id.slot, incarnation=replica_id.incarnation, step=step, ratio=ratio
-                )
-                say(
-                    f"step {step}: replica {replica_id.slot} on {host} steadily takes {ratio:.1f} times as long as the others"
-                )
+                slot, incarnation = replica_id
+                self._log.events.write("slow", replica=slot, incarnation=incarnation, step=step, ratio=ratio)
+                self._log.say(f"replica {slot} on {host} steadily takes {ratio:.1f} times as long as the others")
 
     def _count_losses(self) -> None:
-        view = self._context.member.view
+        view = self._member.view
         if view.number != self._view:
             members = frozenset(view.members)
             self._totals["faults"] += len(self._members - members)
             self._members, self._view = members, view.number
 
-    def _metrics(self) -> dict[str, Any]:
+    def metrics(self) -> dict[str, float]:
         self._count_losses()
         totals = self._totals
         return {
@@ -117,20 +111,3 @@ class Health:
             "ft/stall_seconds": totals["stall_seconds"],
             "ft/heal_seconds": totals["heal_seconds"],
         }
-
-    def _add_to_logged_rows(self) -> None:
-        """To the rows of training steps, so that a log has as many as it would under ddp, if the user logs any."""
-        connector = self._context.trainer._logger_connector
-        log_step, log_row = connector.update_train_step_metrics, connector.log_metrics
-
-        def log_row_with_ours(metrics: dict[str, Any], step: int | None = None) -> None:
-            log_row({**metrics, **self._metrics()}, step)
-
-        def log_step_with_ours() -> None:
-            vars(connector)["log_metrics"] = log_row_with_ours
-            try:
-                log_step()
-            finally:
-                vars(connector)["log_metrics"] = log_row
-
-        vars(connector)["update_train_step_metrics"] = log_step_with_ours

@@ -69,7 +69,7 @@ def sync_initial_state(member: Member, tensors: Mapping[str, Tensor], mode: Init
             for name in names:
                 receivers[name].add(rank)
         parcels = [Parcel(tensors[name].dtype, tensors[name].numel(), frozenset(to)) for name, to in receivers.items()]
-        inbox = {name: tensors[name].new_empty(tensors[name].numel()) for name in needs.get(member.replica_id.slot, [])}
+        inbox = {name: tensors[name].new_empty(tensors[name].numel()) for name in needs.get(member.slot, [])}
         outbox = {name: tensors[name].detach().reshape(-1) for name, to in receivers.items() if to and member.leads}
         held = inbox | outbox
         flats = {index: held[name] for index, name in enumerate(receivers) if name in held}

@@ -15,9 +15,10 @@ from enum import IntFlag
 from typing import Any, TypeVar
 
 from lightning_ft.codec import Codec
+from lightning_ft.engine.exits import Abandoned
 from lightning_ft.errors import CollectiveMismatch, QuorumTimeout
 from lightning_ft.ipc.link import Link
-from lightning_ft.ipc.messages import Abandon, Claim, Done, Granted, Result, SendResult
+from lightning_ft.ipc.messages import Abandon, Claim, Done, Granted, Leaving, Result, SendResult, Started
 from lightning_ft.membership.views import ReplicaId, Report, View
 from lightning_ft.transport.group import Channel, Group, GroupBroken
 
@@ -48,16 +49,25 @@ class _Held:
     product: Any
 
 
-class Abandoned(BaseException):
-    """No view is coming. Not an `Exception`, so that it passes through the user's handlers."""
-
-
 class Member:
+    """This replica as one of a view: it makes rounds with the others, and moves on to the next view if one breaks."""
+
     def __init__(
-        self, replica_id: ReplicaId, link: Link, connect: Callable[[View], Group], codec: Codec, *, healed: bool
+        self,
+        replica_id: ReplicaId,
+        size: int,
+        link: Link,
+        connect: Callable[[View], Group],
+        codec: Codec,
+        *,
+        healed: bool,
     ) -> None:
         """`connect` makes this replica's end of a view's process group."""
         self.replica_id = replica_id
+        self.slot = replica_id.slot
+        self.size = size
+        """The number of slots, and of shards."""
+        self.vitals = link.vitals
         self.codec = codec
         self.flags: dict[int, Flag] = {}
         """By slot, from everyone who took part in the last round."""
@@ -93,7 +103,12 @@ class Member:
 
     @property
     def leads(self) -> bool:
-        return self._view is not None and self._view.leader == self.replica_id.slot
+        return self._view is not None and self._view.leader == self.slot
+
+    @property
+    def live(self) -> list[int]:
+        """The last round's members, on which all agree, unlike on the view."""
+        return list(self.flags)
 
     @property
     def rounds(self) -> int:
@@ -106,7 +121,7 @@ class Member:
 
     def mark_healed(self) -> None:
         self._healed = True
-        self._link.vitals.holds_state = True
+        self.vitals.holds_state = True
 
     def gather(self, purpose: str, contribute: Callable[[], T], *, admitting: bool = False) -> dict[int, T]:
         """One round: every live member's contribution, by slot.
@@ -158,6 +173,10 @@ class Member:
 
         self.gather(purpose, attempt)
 
+    def ask_leader(self, purpose: str, answer: Callable[[], T]) -> T:
+        answers = self.gather(purpose, lambda: [answer()] if self.leads else [])
+        return next(value for values in answers.values() for value in values)
+
     def exchange(self, purpose: str, contribution: T) -> dict[int, T]:
         """An all-gather within one attempt at a round. It raises `GroupBroken` if the view ends."""
         return self._open(purpose, self._all_gather(purpose, contribution))[1]
@@ -168,6 +187,9 @@ class Member:
             raise RuntimeError("This replica has not been given a view yet.")
         with self._link.waiting():
             return self._group.run(work)
+
+    def tell_supervisor(self, message: Started | Leaving) -> None:
+        self._link.send(message)
 
     def claim(self, key: str, step: int) -> bool:
         self._link.send(Claim(key, step))
@@ -220,7 +242,7 @@ class Member:
                 self._held = None
             return None
         source = min(slot for slot, (rounds, _) in progress.items() if rounds == furthest)
-        outcomes = self.exchange("the last round", self._last_outcome if source == self.replica_id.slot else None)
+        outcomes = self.exchange("the last round", self._last_outcome if source == self.slot else None)
         return outcomes[source] if self._rounds < furthest else None
 
     def _all_gather(self, purpose: str, contribution: object) -> dict[int, bytes]:
@@ -234,16 +256,17 @@ class Member:
             flags[slot] = Flag(flag)
             if their_purpose != purpose:
                 raise CollectiveMismatch(
-                    f"Replica {self.replica_id.slot} is at {purpose}, but replica {slot} is at {their_purpose}. Every "
+                    f"Replica {self.slot} is at {purpose}, but replica {slot} is at {their_purpose}. Every "
                     "replica has to make the same collective calls in the same order, and stop at the same step: "
                     "look for code that depends on the rank or on a replica's own data."
                 )
         return flags, contributions
 
     def _current_flags(self) -> Flag:
-        vitals = self._link.vitals
+        vitals = self.vitals
         admit = Flag.ADMIT if vitals.joiners_waiting else Flag.NONE
-        return self.own_flags() | admit | (Flag.STOP if vitals.stop else Flag.NONE)
+        leave = Flag.LEAVE if self._link.asked_to_leave else Flag.NONE
+        return self.own_flags() | admit | leave | (Flag.STOP if vitals.stop else Flag.NONE)
 
     def _give_up_group(self, error: GroupBroken) -> None:
         self._intact = False

@@ -1,42 +1,40 @@
 """Chooses the batch policy and the reduction, and says which promises hold."""
 
-from typing import Any
-
 import torch
-from lightning.pytorch import Trainer
 
+from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.errors import ConfigurationError
-from lightning_ft.plugin.context import Context
 from lightning_ft.settings import Settings
 from lightning_ft.transport.backend import uses_nccl
 
 _MOST_REPLICAS_FOR_ORDERED = 32
 
 
-def uses_ordered_reduction(trainer: Trainer, settings: Settings) -> bool:
+def uses_ordered_reduction(settings: Settings, size: int, device: torch.device) -> bool:
     if settings.reduction != "auto":
         return settings.reduction == "ordered"
-    on_gloo = not uses_nccl(trainer.strategy.root_device, settings.process_group_backend)
-    is_cheap = on_gloo and trainer.world_size <= _MOST_REPLICAS_FOR_ORDERED
+    on_gloo = not uses_nccl(device, settings.process_group_backend)
+    is_cheap = on_gloo and size <= _MOST_REPLICAS_FOR_ORDERED
     return is_cheap or torch.are_deterministic_algorithms_enabled()
 
 
 class Policy:
-    """It changes only on facts that every member learns in the same step."""
+    """What a step does about a lost replica. It changes only on facts that every member learns in the same step."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self.ordered = uses_ordered_reduction(context.trainer, context.settings)
+    def __init__(self, settings: Settings, size: int, device: torch.device, log: ReplicaLog) -> None:
+        self._chosen = settings.batch_policy
+        self._device = device
+        self._log = log
+        self.ordered = uses_ordered_reduction(settings, size, device)
         self.obstacle: str | None = None
         """Why one replica cannot compute another's batch."""
-        self.hooks_edit_batches = False
 
     @property
     def fixed(self) -> bool:
-        return self.obstacle is None and self._context.settings.batch_policy != "elastic"
+        return self.obstacle is None and self._chosen != "elastic"
 
     def rule_out_takeover(self, obstacle: str, *, announce: bool = False) -> None:
-        if self._context.settings.batch_policy == "fixed":
+        if self._chosen == "fixed":
             raise ConfigurationError(
                 f"batch_policy='fixed' needs survivors to compute a lost replica's batches, which they cannot with "
                 f"{obstacle}. Use batch_policy='elastic' or 'auto'."
@@ -44,25 +42,19 @@ class Policy:
         if self.obstacle is None:
             self.obstacle = obstacle
             if announce:
-                self._context.announce(f"step {self._context.trainer.global_step}: {self.describe()}")
+                self._log.announce(self.describe())
 
     def describe(self) -> str:
         if self.obstacle:
             exact = f"no, because a lost replica's batches cannot be redone with {self.obstacle}"
         elif not self.fixed:
             exact = "no, because the elastic policy moves a lost replica's batches to later steps"
-        elif self._context.trainer.strategy.root_device.type == "cuda" and not _kernels_are_deterministic():
+        elif self._device.type == "cuda" and not _kernels_are_deterministic():
             exact = "no, because GPU kernels round differently each time without Trainer(deterministic=True)"
         else:
             exact = "yes" if self.ordered else "no, because the native reduction's order depends on who is alive"
         policy, reduction = "fixed" if self.fixed else "elastic", "ordered" if self.ordered else "native"
         return f"batch policy: {policy}; reduction: {reduction}; bit-exact: {exact}"
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"obstacle": self.obstacle, "hooks_edit_batches": self.hooks_edit_batches}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.obstacle, self.hooks_edit_batches = state["obstacle"], state["hooks_edit_batches"]
 
 
 def _kernels_are_deterministic() -> bool:

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from lightning_ft.coordinator.url import Endpoint
 from lightning_ft.events import EventLog
+from lightning_ft.membership.records import Start
 from lightning_ft.membership.views import ReplicaId
 from lightning_ft.settings import Settings
+from lightning_ft.snapshots import Entry, SnapshotFolder
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,16 @@ class Restart:
     snapshot_generation: int = 0
     tiebreak: tuple[int, ...] = ()
     """Tells different files of one step and generation apart."""
+
+    @classmethod
+    def at(cls, entry: Entry) -> "Restart":
+        return cls(str(entry.path), entry.step, entry.generation, (entry.label.revision, int(entry.checksum[:15], 16)))
+
+    @classmethod
+    def find(cls, folder: SnapshotFolder | None, start: Start) -> "Restart":
+        # Only this call's snapshots: an earlier fit of the same trainer had other optimizers.
+        entry = folder.latest(start.snapshot_run, start.snapshot_generation) if folder and start.snapshot_run else None
+        return cls.at(entry) if entry else cls(None, start.step)
 
     @property
     def recency(self) -> tuple[int, ...]:

@@ -16,6 +16,7 @@ def recurring_failure(failures: Sequence[Failure]) -> Ending | None:
             name, _, _ = failure.cause.partition(":")
             message = f"Replica {failure.slot} raised:\n\n{failure.traceback}"
             return Ending("failed", message, name, failure=failure.id)
+        key = failure.location, failure.origin
         if failure.traceback is None:
             crashes[failure.location] += 1
             if crashes[failure.location] >= _MOST_CRASHES:
@@ -24,9 +25,7 @@ def recurring_failure(failures: Sequence[Failure]) -> Ending | None:
                     "Check that batch and the code that handles it, or raise stall_timeout if it is merely slow."
                 )
                 return Ending("failed", message, "ReplicaFailed")
-        elif (
-            failure.origin and (first := firsts.setdefault((failure.location, failure.origin), failure)) is not failure
-        ):
+        elif failure.origin and (first := firsts.setdefault(key, failure)) is not failure:
             return _bug(f"The same exception was raised twice at {failure.location}", first)
     by_leaders = [failure for failure in failures if failure.led and failure.origin]
     for origin, count in Counter(failure.origin for failure in by_leaders).most_common(1):
@@ -37,7 +36,7 @@ def recurring_failure(failures: Sequence[Failure]) -> Ending | None:
 
 
 def common_failure(failures: Sequence[Failure], step: int, *, can_restart: bool) -> Ending | None:
-    """An ordinary bug raises in every replica at once, each on its own shard, so no place fails twice."""
+    """An ordinary bug raises in every replica at once, each on its own shard, so no location fails twice."""
     recent = [failure for failure in failures if failure.traceback is not None and failure.location.step == step]
     origins = Counter(failure.origin for failure in recent if failure.origin)
     if recent and (not can_restart or max(origins.values(), default=0) > 1):

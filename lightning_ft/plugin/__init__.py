@@ -1,1 +1,8 @@
-"""Lightning's loops, made to survive faults. The only code that touches Lightning's private API."""
+"""The only package that imports Lightning. Importing it registers the strategies' names."""
+
+from lightning_ft.plugin.callbacks.fault_injector import Fault, FaultInjector
+from lightning_ft.plugin.callbacks.snapshot import Snapshot, latest_snapshot
+from lightning_ft.plugin.guarded_ddp import GuardedDDPStrategy
+from lightning_ft.plugin.strategy import FaultTolerantStrategy
+
+__all__ = ["Fault", "FaultInjector", "FaultTolerantStrategy", "GuardedDDPStrategy", "Snapshot", "latest_snapshot"]

@@ -20,6 +20,7 @@ from lightning_ft.errors import ConfigurationError, PreBarrierTimeout
 from lightning_ft.events import EventLog, say
 from lightning_ft.plugin.ddp_sync import sync_from_rank_zero
 from lightning_ft.plugin.namespaces import describe_strategy
+from lightning_ft.plugin.patches import Patch
 from lightning_ft.settings import InitSync, check_choice
 from lightning_ft.transport.gloo_flags import rank_as_sequence_number
 from lightning_ft.transport.launch_variables import LaunchVariables
@@ -53,6 +54,7 @@ class GuardedDDPStrategy(DDPStrategy):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        Patch.DDP_WRAPPER.check([self])
         check_choice("pre_barrier", pre_barrier, True, False)
         check_choice("fast_rendezvous", fast_rendezvous, True, False)
         check_choice("init_sync", init_sync, True, False, "auto")

@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.data import _auto_add_worker_init_fn, sized_len
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_ft.data.plans import distributed_sampler_of
 from lightning_ft.data.probe import obstacle_in, probe
-from lightning_ft.data.seeds import derive
+from lightning_ft.data.seeds import Seeds, derive
 from lightning_ft.data.shards import ShardedLoader, WorkerStart
 from lightning_ft.data.streams import Stream
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.plugin.collectives.live_members import Collectives
-from lightning_ft.plugin.context import Context
 
 Source = ShardedLoader | Stream
 
@@ -40,13 +40,16 @@ class _StandIn:
 
 
 class Loaders:
-    def __init__(self, context: Context, collectives: Collectives) -> None:
+    """Sorts each loader that Lightning sets up, and checks it against the other replicas'."""
+
+    def __init__(self, trainer: Trainer, seeds: Seeds, collectives: Collectives) -> None:
         self.stream_seed = self._inherited_seed = torch.initial_seed()
-        self._context = context
+        self._trainer = trainer
+        self._seeds = seeds
         self._collectives = collectives
 
     def stand_in(self, loader: Any) -> object:
-        trainer, size = self._context.trainer, self._context.size
+        trainer, size = self._trainer, self._trainer.world_size
         if is_map_style(loader):
             sampler = distributed_sampler_of(loader)
             if sampler is not None and sampler.num_replicas != size:
@@ -56,7 +59,7 @@ class Loaders:
                     "hook as DistributedSampler(dataset), or leave the sampler to Lightning."
                 )
             if sampler is not None:
-                own = probe(loader, sampler, self._context.slot)
+                own = probe(loader, sampler, trainer.global_rank)
                 if obstacle := obstacle_in(self._collectives.gather("the probe of a sampler", lambda: own), size):
                     return self._stream_stand_in(loader, obstacle)
             if sampler is not None or (trainer.predicting and self.deals_out(loader)):
@@ -66,10 +69,10 @@ class Loaders:
 
     def deals_out(self, loader: Any) -> bool:
         """Whether `predict` gets the loader's own batches, rather than those of an injected DistributedSampler."""
-        return is_map_style(loader) and self._context.trainer._accelerator_connector.use_distributed_sampler
+        return is_map_style(loader) and self._trainer._accelerator_connector.use_distributed_sampler
 
     def _stream_stand_in(self, loader: Any, reason: str) -> _StandIn:
-        trainer = self._context.trainer
+        trainer = self._trainer
         if isinstance(loader, DataLoader) and not isinstance(loader.worker_init_fn, WorkerStart):
             if trainer.training:
                 _auto_add_worker_init_fn(loader, trainer.global_rank)
@@ -80,13 +83,13 @@ class Loaders:
             lengths = self._collectives.gather("a training stream's length", lambda: length).values()
             length = None if None in lengths else min(n for n in lengths if n is not None)
         elif length is not None and not trainer.predicting:
-            length = -(-length // self._context.size)
+            length = -(-length // self._trainer.world_size)
         # Unless a hook has set a seed, it is the run's, which a snapshot restores even to a script that sets none.
-        seed = self._context.seed if self.stream_seed == self._inherited_seed else self.stream_seed
+        seed = self._seeds.seed if self.stream_seed == self._inherited_seed else self.stream_seed
         return _StandIn(Stream(loader, derive(seed, "stream"), reason), length)
 
     def _check_same_everywhere(self, batches: int, samples: int | None) -> None:
-        stage = "training" if self._context.trainer.training else "evaluation"
+        stage = "training" if self._trainer.training else "evaluation"
         sizes = self._collectives.gather(f"the length of a {stage} loader", lambda: (batches, samples))
         if len(set(sizes.values())) > 1:
             raise ConfigurationError(

@@ -1,17 +1,16 @@
 """What a joiner has to know of the founders' set-up, and has to have in common with it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 
 from lightning_ft.codec import Codec
-from lightning_ft.coordinator import setup_transfer as shelf
+from lightning_ft.coordinator import setup_transfer
 from lightning_ft.coordinator.interface import CoordinatorUnavailable
-from lightning_ft.errors import InitMismatch, TurnedAway, UnrelatedFailure
+from lightning_ft.errors import TurnedAway, UnrelatedFailure
 from lightning_ft.ipc.config import ReplicaConfig
 from lightning_ft.plugin.collectives.live_members import Transcript
+from lightning_ft.plugin.failover.rank_zero import Pins
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -22,11 +21,13 @@ class Origins:
 
     seed: int
     shuffle_seed: str | None
-    logger_pins: dict[str, Any]
+    logger_pins: Pins
 
 
 @dataclass(frozen=True)
 class SetupRecord:
+    """How the founders' set-up went."""
+
     origins: Origins
     transcript: Transcript
     shapes: Shapes
@@ -41,7 +42,7 @@ def read_setup(config: ReplicaConfig, codec: Codec) -> SetupRecord | None:
     if isinstance(config.setup, bytes):
         return codec.loads(config.setup)
     try:
-        return codec.loads(shelf.fetch(config.setup, config.settings.heartbeat_timeout))
+        return codec.loads(setup_transfer.fetch(config.setup, config.settings.heartbeat_timeout))
     except CoordinatorUnavailable as error:
         raise UnrelatedFailure(f"the set-up record could not be fetched: {error}") from None
 
@@ -62,12 +63,3 @@ def check_model(theirs: Shapes, ours: Shapes) -> None:
 def check_data(theirs: str | None, ours: str | None) -> None:
     if theirs != ours:
         raise TurnedAway(f"This machine cannot join the run, which has other data: {theirs} there, and {ours} here.")
-
-
-def check_same_start(starts: Mapping[int, object]) -> None:
-    first = min(starts)
-    if others := [slot for slot, start in starts.items() if start != starts[first]]:
-        raise InitMismatch(
-            f"Replicas {others} have resumed from another checkpoint than replica {first}. Give every machine the same "
-            "file, or resume from a snapshot, of which the newest is taken."
-        )

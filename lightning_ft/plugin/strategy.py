@@ -1,7 +1,6 @@
 """The strategy that users pass to the Trainer. It checks its arguments, and forwards Lightning's calls."""
 
 import signal
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -17,12 +16,13 @@ from typing_extensions import override
 
 from lightning_ft.coordinator.url import CoordinatorUrl
 from lightning_ft.durations import Duration, to_seconds
-from lightning_ft.engine.step import Steps
 from lightning_ft.errors import SnapshotError
 from lightning_ft.plugin.launch.cluster import ranks_of
 from lightning_ft.plugin.launch.launcher import Launcher
 from lightning_ft.plugin.namespaces import describe_strategy
+from lightning_ft.plugin.patches import Patch
 from lightning_ft.plugin.replica import Replica
+from lightning_ft.plugin.training.trainable import LightningTrainable
 from lightning_ft.settings import BatchPolicy, InitSync, Reduction, Settings, StartMethod
 from lightning_ft.supervisor.calls import calls_with
 
@@ -91,6 +91,7 @@ class FaultTolerantStrategy(ParallelStrategy):
         precision_plugin: Precision | None = None,
     ) -> None:
         super().__init__(accelerator, parallel_devices, cluster_environment, checkpoint_io, precision_plugin)
+        Patch.LAUNCHER.check([self])  # The launcher checks the rest.
         if coordinator is not None:
             CoordinatorUrl.parse(coordinator)
         self._coordinator = coordinator
@@ -139,12 +140,12 @@ class FaultTolerantStrategy(ParallelStrategy):
     @property
     @override
     def global_rank(self) -> int:
-        return self._replica.context.slot if self._replica else self.node_rank * self._devices + self.local_rank
+        return self._replica.member.slot if self._replica else self.node_rank * self._devices + self.local_rank
 
     @property
     @override
     def node_rank(self) -> int:
-        return self._replica.context.slot // self._devices if self._replica else self._own_ranks()[0]
+        return self._replica.member.slot // self._devices if self._replica else self._own_ranks()[0]
 
     @property
     @override
@@ -155,7 +156,7 @@ class FaultTolerantStrategy(ParallelStrategy):
     @override
     def is_global_zero(self) -> bool:
         if self._replica:
-            return self._replica.context.member.leads
+            return self._replica.member.leads
         settled = calls_with(self._coordinator).is_global_zero if self._coordinator or self.world_size > 1 else None
         return self.global_rank == 0 if settled is None else settled
 
@@ -202,35 +203,35 @@ class FaultTolerantStrategy(ParallelStrategy):
     # A step
 
     @property
-    def _steps(self) -> Steps | None:
-        return self._replica.fitting.steps if self._replica and self._replica.fitting else None
+    def _trainable(self) -> LightningTrainable | None:
+        return self._replica.fitting.trainable if self._replica and self._replica.fitting else None
 
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         batch = super().batch_to_device(batch, device, dataloader_idx)
-        if self._steps:
-            self._steps.after_transfer(batch)
+        if self._trainable:
+            self._trainable.after_transfer(batch)
         return batch
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if self._steps:
-            self._steps.batch_hooks.compare(batch)
+        if self._trainable:
+            self._trainable.batch_hooks.compare(batch)
 
     @override
     def pre_backward(self, closure_loss: Tensor) -> None:
-        if self._steps:
-            self._steps.before_backward()
+        if self._trainable:
+            self._trainable.before_backward()
 
     @override
     def post_backward(self, closure_loss: Tensor) -> None:
-        if self._steps:
-            self._steps.after_backward()
+        if self._trainable:
+            self._trainable.after_backward()
 
     @override
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        with self._steps.without_reduction() if self._steps else super().block_backward_sync():
+        with self._trainable.without_reduction() if self._trainable else super().block_backward_sync():
             yield
 
     # Collectives
@@ -243,7 +244,7 @@ class FaultTolerantStrategy(ParallelStrategy):
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
         # Loggers are pinned before any replica starts, so `trainer.log_dir` is safe to read on one replica alone.
-        if self._replica is None or sys._getframe(1).f_code is vars(Trainer)["log_dir"].fget.__code__:
+        if self._replica is None or Patch.ASKS_LOG_DIR.caller()[1]:
             return obj
         return self._replica.collectives.broadcast(obj, src)
 
@@ -266,7 +267,7 @@ class FaultTolerantStrategy(ParallelStrategy):
 
     def _claim(self, key: str, step: int) -> bool:
         """For `FaultInjector`: true for the first replica of the run that asks with this key."""
-        return self._replica is not None and self._replica.context.member.claim(key, step)
+        return self._replica is not None and self._replica.member.claim(key, step)
 
     # Checkpoints
 

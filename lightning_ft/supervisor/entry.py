@@ -45,7 +45,7 @@ def serve(load: Callable[[], Job], config: ReplicaConfig, connection_fd: int, vi
             load()(config, link)
         except BaseException as error:
             flush_console()
-            link.send(_describe(error))
+            link.send(describe_exception(error))
     except BaseException:
         traceback.print_exc()
     finally:
@@ -53,7 +53,7 @@ def serve(load: Callable[[], Job], config: ReplicaConfig, connection_fd: int, vi
         os._exit(1)
 
 
-def _describe(error: BaseException) -> Failed:
+def describe_exception(error: BaseException) -> Failed:
     frames = traceback.extract_tb(error.__traceback__)
     text = str(error)
     worker_killed = isinstance(error, RuntimeError) and "DataLoader worker (pid" in text

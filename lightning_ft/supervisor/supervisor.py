@@ -10,7 +10,7 @@ from lightning_ft.membership.records import Ending, Machine, State
 from lightning_ft.membership.sealing import Sealer
 from lightning_ft.settings import Settings
 from lightning_ft.supervisor.assignment import Assignment, Finish
-from lightning_ft.supervisor.exits import exception_for, original_error
+from lightning_ft.supervisor.causes import exception_for, original_error
 from lightning_ft.supervisor.polling import PollingClient
 from lightning_ft.supervisor.reconciler import Reconciler
 from lightning_ft.supervisor.system import System

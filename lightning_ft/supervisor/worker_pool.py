@@ -7,7 +7,7 @@ from lightning_ft.ipc.config import ReplicaConfig
 from lightning_ft.membership.records import Failure, Location, Outcome, Start
 from lightning_ft.membership.views import ReplicaId, Report, View
 from lightning_ft.settings import Settings
-from lightning_ft.supervisor.exits import describe_exit, summarise
+from lightning_ft.supervisor.causes import describe_exit, summarise
 from lightning_ft.supervisor.processes import ReplicaProcess
 from lightning_ft.supervisor.reporter import Reporter
 from lightning_ft.supervisor.slots import Slot

@@ -21,7 +21,7 @@ class GradientBackend:
 
     def __init__(self, device: torch.device, make_backend: MakeBackend | None, timeout: float) -> None:
         self.has_own_backend = make_backend is not None
-        self._device = device
+        self.device = device
         self._make_backend = make_backend
         self._timeout = min(timeout, threading.TIMEOUT_MAX)
         self._group: DeviceGroup | None = None
@@ -39,18 +39,18 @@ class GradientBackend:
 
     def await_own_kernels(self) -> None:
         """Call it before meeting the peers. A slow or failed kernel is then this replica's, and not the transport's."""
-        if self._device.type == "cuda":
-            torch.cuda.current_stream(self._device).synchronize()
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
 
     def job(self, work: Callable[[Transport], None] = lambda transport: None) -> Callable[[Channel], None]:
         """Makes `work` fit for `Group.run`, where every rank has to run it. The default only sets the devices up."""
         self._check_set_ups()
-        stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
+        stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
 
         def run(channel: Channel) -> None:
             if stream is not None:
                 # Both are each thread's own. On the caller's stream, our kernels stay in order with its.
-                torch.cuda.set_device(self._device)
+                torch.cuda.set_device(self.device)
                 torch.cuda.set_stream(stream)
             if self._make_backend is None or channel.size == 1:
                 work(channel)
@@ -68,7 +68,7 @@ class GradientBackend:
             last = self._group
             if last is not None and last.channel is channel:
                 return last
-            group = self._group = DeviceGroup(channel, self._device, self._timeout)
+            group = self._group = DeviceGroup(channel, self.device, self._timeout)
         group.connect(make_backend, last)
         self._has_connected = True
         return group
@@ -82,7 +82,7 @@ class GradientBackend:
         self._failures.append(group.channel.reasons[0])
         if group.is_overdue or len(self._failures) >= _MOST_FAILED_SET_UPS:
             raise PreBarrierTimeout(
-                f"All {group.size} replicas met over gloo, but the one on {self._device} could not set NCCL up: "
+                f"All {group.size} replicas met over gloo, but the one on {self.device} could not set NCCL up: "
                 f"{'; '.join(dict.fromkeys(self._failures))}.\nRun with NCCL_DEBUG=INFO and check NCCL_SOCKET_IFNAME, "
                 "raise pre_barrier_timeout, or pass process_group_backend='gloo'."
             )

@@ -47,7 +47,7 @@ class Throttle(Callback):
         self._wait((self._folder / f"joiner at {step}").exists)
 
     def on_train_batch_start(self, trainer, *args):
-        step, vitals = trainer.global_step, trainer.strategy._replica.context.vitals
+        step, vitals = trainer.global_step, trainer.strategy._replica.member.vitals
 
         def may_go_on():
             if step < self._limit():

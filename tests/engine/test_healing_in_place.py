@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch import Callback
 
 from lightning_ft import Fault, FaultInjector
-from lightning_ft.plugin.state.restoring import Restorer
+from lightning_ft.plugin.state.checkpointer import Checkpointer
 from tests.harness import AwaitReplacements, Net, assert_bit_equal, fit
 
 
@@ -16,17 +16,18 @@ class ShrinksWeights(Callback):
 
 @pytest.mark.parametrize("callbacks", [[], [ShrinksWeights()]], ids=["in place", "a hook writes weights"])
 def test_healing_needs_no_second_copy_where_that_is_safe(tmp_path, monkeypatch, callbacks):
-    restore, report = Restorer.restore, tmp_path / "report"
+    load, report = Checkpointer.load, tmp_path / "report"
 
-    def watched(restorer, checkpoint):
-        ready = {destination.data_ptr() for destination in restorer._destinations.values()}
-        restore(restorer, checkpoint)
-        trainer = restorer._context.trainer
+    def watched(checkpointer, checkpoint, **options):
+        ready = {destination.data_ptr() for destination in checkpointer._destinations.values()}
+        goes_on = load(checkpointer, checkpoint, **options)
+        trainer = checkpointer._trainer
         weight = trainer.lightning_module.layers[0].weight
         in_place = checkpoint["state_dict"]["layers.0.weight"].data_ptr() == weight.data_ptr()
         torch.save((in_place, trainer.optimizers[0].state[weight]["exp_avg"].data_ptr() in ready), report)
+        return goes_on
 
-    monkeypatch.setattr(Restorer, "restore", watched)
+    monkeypatch.setattr(Checkpointer, "load", watched)
     options = {"devices": 2, "max_epochs": 1, "val": False}
     faults = [FaultInjector([Fault(1, 1)]), AwaitReplacements(2)]
     run = fit(tmp_path / "faults", Net, callbacks=[*callbacks, *faults], **options)

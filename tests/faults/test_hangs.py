@@ -71,7 +71,7 @@ def test_holding_the_gil_for_10_seconds_evicts_nobody(tmp_path, reference):
     class HoldsTheGil(Callback):
         def on_train_batch_start(self, trainer, *args):
             if trainer.global_rank == 1 and trainer.global_step == 5 and once():
-                vitals = trainer.strategy._replica.context.vitals
+                vitals = trainer.strategy._replica.member.vitals
                 beat = vitals.beat
                 ctypes.PyDLL(None).sleep(10)
                 assert vitals.beat - beat <= 2, "the heartbeat was not held up"

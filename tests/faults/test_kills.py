@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_ft import Fault, FaultInjector
 from lightning_ft.engine.member import Member
-from lightning_ft.plugin.state.restoring import Restorer
+from lightning_ft.plugin.state.checkpointer import Checkpointer
 from lightning_ft.transport.channel import Channel, GroupBroken
 from tests.harness import (
     SAMPLES,
@@ -223,8 +223,8 @@ def test_during_the_transfer_of_a_heal(tmp_path, reference, monkeypatch, role):
 
 
 def test_of_the_joiner_while_it_loads(tmp_path, reference, monkeypatch):
-    once, restore = Once(tmp_path), Restorer.restore
-    monkeypatch.setattr(Restorer, "restore", lambda *args: (once.kill(), restore(*args)))
+    once, load = Once(tmp_path), Checkpointer.load
+    monkeypatch.setattr(Checkpointer, "load", lambda *args, **options: (once.kill(), load(*args, **options))[1])
     run = fit(tmp_path, callbacks=[FaultInjector([Fault(2, 3)]), AwaitReplacements(4, 7)])
     assert_survived(run, reference, lost=[2, 2])
 

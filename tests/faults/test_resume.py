@@ -305,7 +305,7 @@ def test_pre_emption_snapshots_once_exits_with_75_and_resumes(tmp_path, folder, 
     class AwaitsTheSignal(Callback):
         def on_train_batch_start(self, trainer, *args):
             if trainer.global_step == 5 and whom != "replicas":
-                wait_until(lambda: trainer.strategy._replica.context.vitals.stop)
+                wait_until(lambda: trainer.strategy._replica.member.vitals.stop)
 
     train = DataLoader(Points(), batch_size=4, shuffle=True, num_workers=int(whom == "group"))
     with supervised(tmp_path, train=train, callbacks=[Snapshot(folder), gate, AwaitsTheSignal()]) as supervisor:

@@ -120,7 +120,7 @@ def test_kills_between_the_gathers_of_an_end_hook(tmp_path, oracle):
         module.trainer.strategy.barrier()
         if module.global_rank == 1:
             first.kill()
-        elif module.global_rank == 0 and len(module.trainer.strategy._replica.context.member.flags) == 2:
+        elif module.global_rank == 0 and len(module.trainer.strategy._replica.member.flags) == 2:
             second.kill()
 
     assert_scores(score(tmp_path, several_loaders(), strike), oracle)

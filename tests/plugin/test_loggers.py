@@ -153,7 +153,7 @@ def test_logs_survive_the_loss_of_all_replicas(tmp_path, unharmed):
         once = Once(tmp_path)
 
         def on_train_batch_end(self, trainer, *args):
-            if trainer.strategy._replica.context.member.view.generation and trainer.is_global_zero:
+            if trainer.strategy._replica.member.view.generation and trainer.is_global_zero:
                 self.once.kill()
 
     class AwaitsTheSnapshot(Callback):

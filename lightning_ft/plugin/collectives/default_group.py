@@ -1,15 +1,14 @@
 """There is no default process group. Code that asks for one gets its rank and the world size, a warning or an error."""
 
 import os
-import sys
 import warnings
 from types import FrameType
-from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from lightning_ft.errors import ConfigurationError
+from lightning_ft.plugin.patches import Patch
 
 # These ask all the time, and cope with the answer.
 _AWARE = ("torch", "lightning", "lightning_ft", "lightning_utilities", "torchmetrics", "torchdata")
@@ -32,30 +31,28 @@ def stand_in_for_default_group() -> None:
 
 def _answer_rank_and_size() -> None:
     stock = distributed_c10d._get_default_group
-    answered = (distributed_c10d.get_rank.__code__, distributed_c10d._get_group_size.__code__)
 
     def default_group() -> object:
         if dist.is_initialized():
             return stock()
-        if sys._getframe(1).f_code in answered:
+        if Patch.ASKS_RANK.caller()[1]:
             return _RankAndSize()
         raise ConfigurationError(
             "torch.distributed was asked to use the default process group, and FaultTolerantStrategy has none: such a "
             "group cannot outlive a member. Use self.all_gather, or trainer.strategy's reduce, broadcast and barrier."
         )
 
-    vars(distributed_c10d)["_get_default_group"] = default_group
+    Patch.DEFAULT_GROUP.replace(default_group)
 
 
 def _warn_of_fallbacks() -> None:
     """`get_rank() if is_initialized() else 0` takes every replica for rank 0 without any error."""
     # `is_initialized` reads this property, under whichever name it was imported, and torch.compile still knows it.
-    owner: Any = type(dist.GroupMember)
-    stock, warned = owner.WORLD, set[tuple[str, int]]()
+    stock, warned = Patch.WORLD.owner.WORLD, set[tuple[str, int]]()
 
     def world(cls: type) -> object:
-        caller = sys._getframe(1)
-        if caller.f_code is dist.is_initialized.__code__ and caller.f_back is not None:
+        caller, is_torch = Patch.ASKS_IF_INITIALIZED.caller()
+        if is_torch and caller.f_back is not None:
             caller = caller.f_back
         place = (caller.f_code.co_filename, caller.f_lineno)
         if place not in warned and _is_unaware(caller):
@@ -69,7 +66,7 @@ def _warn_of_fallbacks() -> None:
             )
         return stock.fget(cls)
 
-    owner.WORLD = property(world, stock.fset)
+    Patch.WORLD.replace(property(world, stock.fset))
 
 
 def _is_unaware(frame: FrameType) -> bool:

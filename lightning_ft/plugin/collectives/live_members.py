@@ -8,13 +8,15 @@ from typing import Any, TypeVar
 
 import torch
 from lightning.fabric.utilities.apply_func import convert_to_tensors
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from lightning_ft.engine.log import ReplicaLog
+from lightning_ft.engine.member import Member
 from lightning_ft.errors import ConfigurationError, ReplicaFailed
 from lightning_ft.plugin.collectives.gathering import join_collections, join_tensors
-from lightning_ft.plugin.context import Context
+from lightning_ft.plugin.patches import Patch
 
 T = TypeVar("T")
 
@@ -39,9 +41,9 @@ class ShardsLost(BaseException):
 
 
 class Collectives:
-    """A joiner runs set-up and earlier epochs' start hooks alone. It is told the outcomes that the founders got."""
+    """Makes each call one round. A joiner, which runs set-up and past hooks alone, is told the founders' outcomes."""
 
-    def __init__(self, context: Context, transcript: Transcript) -> None:
+    def __init__(self, trainer: Trainer, member: Member, log: ReplicaLog, transcript: Transcript) -> None:
         self.transcript = transcript
         self.guard: Callable[[str], None] | None = None
         """Set while a shard is computed, when members make different numbers of calls. It raises, or allows one."""
@@ -50,8 +52,9 @@ class Collectives:
         """The members without which an outcome would be partial, and how many shards each has evaluated."""
         self.expected: set[int] = set()
         """The same members, once it is too late to evaluate their shards again."""
-        self._context = context
-        self.member = context.member
+        self._trainer = trainer
+        self.member = member
+        self._log = log
         self._replaying = False
         self._stage: str | None = None
         self._counts: Counter[str] = Counter()
@@ -84,7 +87,7 @@ class Collectives:
                 self.after_guard.pop()()
 
     def gather(self, call: str, contribute: Callable[[], T]) -> dict[int, T]:
-        hook = self._context.module._current_fx_name
+        hook = self._trainer.lightning_module._current_fx_name
         purpose = f"{call} in {hook}" if hook else call
         if self.guard is not None:
             self.guard(purpose)
@@ -94,7 +97,7 @@ class Collectives:
         codec = self.member.codec
         if self.alone:
             recorded = self.transcript.get(key)
-            return codec.loads(codec.dumps(recorded)) if recorded else {self._context.slot: contribute()}
+            return codec.loads(codec.dumps(recorded)) if recorded else {self.member.slot: contribute()}
         outcome = self.member.gather(purpose, contribute)
         self.require_all_in(outcome)
         if self._stage:
@@ -120,7 +123,7 @@ class Collectives:
 
     def broadcast(self, value: T, source: int) -> T:
         """Source 0 stands for the leader. If that has only None, slot 0 speaks: the code may go by `global_rank`."""
-        led, slot = self.member.leads, self._context.slot
+        led, slot = self.member.leads, self.member.slot
 
         def contribute() -> tuple[bool, bool, T] | None:
             leads = source == 0 and self.member.leads
@@ -136,10 +139,7 @@ class Collectives:
             return value
         leads, has_led, result = max(offers, key=lambda offer: (offer[2] is not None, offer[0]))
         if leads and not has_led and result is None:
-            self._context.announce(
-                f"step {self._context.trainer.global_step}: the leader was lost during a broadcast, and its "
-                "successor had only None to send"
-            )
+            self._log.announce("the leader was lost during a broadcast, and its successor had only None to send")
         return result
 
     def reduce(self, tensor: Tensor, operation: ReduceOp | str | None) -> Tensor:
@@ -159,19 +159,19 @@ class Collectives:
         stock = LightningModule.all_gather
 
         def all_gather(module: LightningModule, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
-            if module is not self._context.module or (sync_grads and torch.is_grad_enabled()):
+            if module is not self._trainer.lightning_module or (sync_grads and torch.is_grad_enabled()):
                 return stock(module, data, group, sync_grads)
             data = convert_to_tensors(data, device=module.device)
             return join_collections(data, self._parts("all_gather", data))
 
-        LightningModule.all_gather = all_gather  # type: ignore[method-assign,assignment]
+        Patch.ALL_GATHER.replace(all_gather)
 
     def _parts(self, call: str, own: T) -> list[T]:
         outcome = self.gather(call, lambda: own)
         if missing := sorted(self.expected - outcome.keys()):
             self.expected = set()
-            self._context.announce(
-                f"step {self._context.trainer.global_step}: {call} in {self._context.module._current_fx_name} lacks "
+            self._log.announce(
+                f"{call} in {self._trainer.lightning_module._current_fx_name} lacks "
                 f"what the lost replicas {missing} had collected. Gather in the epoch's end hook, which is repeated "
                 "after a loss"
             )
@@ -183,7 +183,7 @@ class _AllGatherWithGradients(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, collectives: Collectives) -> Tensor:
         parts = collectives.gather("all_gather", tensor.detach)
         ctx.collectives, ctx.shape = collectives, tensor.shape
-        earlier = [part for slot, part in parts.items() if slot < collectives._context.slot]
+        earlier = [part for slot, part in parts.items() if slot < collectives.member.slot]
         ctx.offset = sum(part.numel() for part in earlier)
         return join_tensors(list(parts.values()))
 

@@ -7,16 +7,18 @@ from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 import torch
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_ft.data.seeds import derive
+from lightning_ft.data.fingerprints import fingerprint
+from lightning_ft.data.seeds import Seeds
 from lightning_ft.data.shards import Pass, ShardedLoader
-from lightning_ft.data.streams import END, fingerprint
+from lightning_ft.data.streams import END
+from lightning_ft.engine.evaluation import evaluate_shards
 from lightning_ft.errors import ConfigurationError
+from lightning_ft.plugin.accessors import callbacks_of, user_callbacks
 from lightning_ft.plugin.collectives.live_members import Collectives, ShardsLost
-from lightning_ft.plugin.context import Context
 from lightning_ft.plugin.evaluation.undo import Undo
 from lightning_ft.plugin.loaders import Source
 
@@ -24,12 +26,15 @@ T = TypeVar("T")
 
 
 class EvaluationPass(Generic[T]):
-    def __init__(self, context: Context, collectives: Collectives) -> None:
-        self.holders: dict[int, dict[int, int]] = {}
-        """By loader and shard, the slot that computed it, and so has whatever the user's steps collected."""
-        self._context = context
+    """What the evaluation loops have in common: reading shards, and an end hook that is repeated after a loss."""
+
+    def __init__(self, trainer: Trainer, seeds: Seeds, collectives: Collectives) -> None:
+        self._trainer = trainer
+        self._seeds = seeds
         self._collectives = collectives
-        self._results: dict[tuple[int, int], T] = {}
+        self._member = collectives.member
+        self._held: dict[int, dict[int, tuple[int, T]]] = {}
+        """By loader and shard, the slot that has whatever the user's steps collected, and its result."""
 
     def check_streams(self, sources: list[Source]) -> None:
         """A stream is dealt out batch by batch, which is only right if it is the same on every replica."""
@@ -44,7 +49,7 @@ class EvaluationPass(Generic[T]):
             with _keeping_generators(source.loader):
                 first = next(source.whole(self._pass(index).seed), END)
             own = None if first is END else fingerprint(first)
-            prints = self._context.member.gather(f"the first batch of loader {index}", lambda own=own: own)  # type: ignore[misc]
+            prints = self._member.gather(f"the first batch of loader {index}", lambda own=own: own)  # type: ignore[misc]
             if len(set(prints.values())) > 1:
                 raise ConfigurationError(
                     f"Evaluation loader {index} is a stream that differs between the replicas, so nobody could "
@@ -57,55 +62,41 @@ class EvaluationPass(Generic[T]):
             if isinstance(source, ShardedLoader):
                 yield from source.batches(shard, self._pass(index))
             else:
-                yield from itertools.islice(source.whole(self._pass(index).seed), shard, None, self._context.size)
+                yield from itertools.islice(source.whole(self._pass(index).seed), shard, None, self._member.size)
 
     def plan(self, source: ShardedLoader, index: int, shard: int) -> list[Any]:
         with _keeping_generators(source.loader):
             return source.plan(shard, self._pass(index))
 
     def enter_batch(self, index: int, position: int, shard: int) -> None:
-        self._context.vitals.working_on(evaluating=True, batch=position, shard=shard)
-        self._context.reseed("evaluation", self._context.trainer.global_step, index, position, shard)
+        self._member.vitals.working_on(evaluating=True, batch=position, shard=shard)
+        self._seeds.reseed("evaluation", self._trainer.global_step, index, position, shard)
 
     def share(self, index: int, compute: Callable[[int], T]) -> list[T]:
-        """The result of `compute` for each shard of loader `index`, whoever ran it.
-
-        A shard stays with its holder for as long as that lives, so the user's own lists hold each sample once.
-        """
-        member, size, holders = self._context.member, self._context.size, self.holders.setdefault(index, {})
-        while True:
-            for shard in [shard for shard, slot in holders.items() if slot not in member.flags]:
-                del holders[shard]
-            if len(holders) == size:
-                break
-            dealt = _deal(holders, sorted(member.flags), size)
-            with self._collectives.guarded(_refuse_collective):
-                own = {shard: compute(shard) for shard, slot in dealt.items() if slot == member.replica_id.slot}
-            outcome = member.gather(f"the end of evaluation loader {index}", lambda own=own: own)  # type: ignore[misc]
-            for slot, results in outcome.items():
-                holders |= dict.fromkeys(results, slot)
-                self._results |= {(index, shard): result for shard, result in results.items()}
-        self._collectives.required.update(holders.values())
-        return [self._results[index, shard] for shard in range(size)]
+        """The result of `compute` for each shard of loader `index`, whoever ran it."""
+        held, guarded = self._held.setdefault(index, {}), self._collectives.guarded(_refuse_collective)
+        results = evaluate_shards(self._member, f"the end of evaluation loader {index}", guarded(compute), held)
+        self._collectives.required.update(slot for slot, _ in held.values())
+        return results
 
     def own_shards(self, index: int) -> list[int]:
-        return sorted(shard for shard, slot in self.holders[index].items() if slot == self._context.slot)
+        return sorted(shard for shard, (slot, _) in self._held[index].items() if slot == self._member.slot)
 
     def run(
         self, loaders: Callable[[], None], end_hook: str, conclude: Callable[[], None], rewind: Callable[[], None]
     ) -> None:
         """The end hook may gather what each replica collected. If one is lost, so is that, and the hook is repeated."""
-        context, collectives, member = self._context, self._collectives, self._context.member
-        hook_before = context.module._current_fx_name
+        collectives, member = self._collectives, self._member
+        hook_before = self._trainer.lightning_module._current_fx_name
         while True:
             undo = Undo([])
             try:
                 loaders()
                 collectives.require_all_in(member.flags)
                 undo, led = Undo(self._changed_by(end_hook)), member.leads
-                context.reseed("evaluation end", context.trainer.global_step)
-                call._call_callback_hooks(context.trainer, end_hook)
-                call._call_lightning_module_hook(context.trainer, end_hook)
+                self._seeds.reseed("evaluation end", self._trainer.global_step)
+                call._call_callback_hooks(self._trainer, end_hook)
+                call._call_lightning_module_hook(self._trainer, end_hook)
                 conclude()
                 # What only the leader does in the hook, such as logging a score or writing a report, is not to be lost.
                 if any(member.gather(f"the end of {end_hook}", lambda led=led: led).values()):  # type: ignore[misc]
@@ -115,40 +106,30 @@ class EvaluationPass(Generic[T]):
             finally:
                 collectives.required = Counter()
             undo()
-            context.module._current_fx_name = hook_before
+            self._trainer.lightning_module._current_fx_name = hook_before
             rewind()
 
     @contextmanager
     def concluded(self) -> Iterator[None]:
         """For the hooks that come too late to be repeated."""
-        self._collectives.expected = {slot for holders in self.holders.values() for slot in holders.values()}
+        self._collectives.expected = {slot for held in self._held.values() for slot, _ in held.values()}
         try:
             yield
         finally:
             self._collectives.expected = set()
 
     def _changed_by(self, hook: str) -> list[object]:
-        context, trainer = self._context, self._context.trainer
-        callbacks = [callback for callback in context.callbacks if is_overridden(hook, callback, Callback)]
-        if not callbacks and not is_overridden(hook, context.module, LightningModule):
+        trainer = self._trainer
+        callbacks = [callback for callback in callbacks_of(self._trainer) if is_overridden(hook, callback, Callback)]
+        if not callbacks and not is_overridden(hook, self._trainer.lightning_module, LightningModule):
             return []
         groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        return [context.module, *context.user_callbacks, *callbacks, *groups, *schedulers]
+        return [self._trainer.lightning_module, *user_callbacks(self._trainer), *callbacks, *groups, *schedulers]
 
     def _pass(self, index: int) -> Pass:
-        trainer = self._context.trainer
-        return Pass(trainer.current_epoch, derive(self._context.seed, "evaluation data", trainer.global_step, index))
-
-
-def _deal(holders: dict[int, int], live: list[int], size: int) -> dict[int, int]:
-    """Who computes each shard that nobody holds: its own slot, or else whoever has the fewest."""
-    dealt = {shard: shard for shard in live if shard not in holders}
-    for shard in range(size):
-        if shard not in holders and shard not in dealt:
-            load = Counter([*holders.values(), *dealt.values()])
-            dealt[shard] = min(live, key=load.__getitem__)
-    return dealt
+        trainer = self._trainer
+        return Pass(trainer.current_epoch, self._seeds.derive("evaluation data", trainer.global_step, index))
 
 
 @contextmanager

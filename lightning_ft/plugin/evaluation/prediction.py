@@ -9,27 +9,28 @@ from lightning.pytorch.loops.utilities import _no_grad_context, _select_data_fet
 from lightning.pytorch.trainer.states import RunningStage
 from typing_extensions import override
 
+from lightning_ft.data.seeds import Seeds
 from lightning_ft.data.shards import ShardedLoader
 from lightning_ft.errors import ConfigurationError
+from lightning_ft.plugin.accessors import callbacks_of
 from lightning_ft.plugin.collectives.live_members import Collectives
-from lightning_ft.plugin.context import Context
 from lightning_ft.plugin.evaluation.passes import EvaluationPass
 from lightning_ft.plugin.loaders import Source, take_sources
+from lightning_ft.plugin.patches import Patch
 
 _Outputs = dict[int, Any]
 """By the batch's position in its loader."""
 
 
-def take_over(loop: _PredictionLoop, context: Context, collectives: Collectives) -> None:
-    loop.__class__ = _Prediction
-    vars(loop).update(context=context, collectives=collectives)
+def install(loop: _PredictionLoop, seeds: Seeds, collectives: Collectives) -> None:
+    Patch.PREDICTION_LOOP.change_class(loop, _Prediction, seeds=seeds, collectives=collectives)
     collectives.gather_collections_whole()
     # Or else Lightning injects a sampler that splits each batch, and wraps the batch sampler.
-    vars(context.trainer._data_connector)["_prepare_dataloader"] = lambda loader, **_: loader
+    Patch.SAMPLER.replace(lambda loader, **_: loader, on=loop.trainer._data_connector)
 
 
 class _Prediction(_PredictionLoop):
-    context: Context
+    seeds: Seeds
     collectives: Collectives
     sources: list[Source]
     current_pass: EvaluationPass[_Outputs]
@@ -47,7 +48,7 @@ class _Prediction(_PredictionLoop):
         self._data_fetcher = _select_data_fetcher(self.trainer, RunningStage.PREDICTING)
         self.epoch_batch_indices = [[] for _ in self.sources]
         self._predictions = [[] for _ in self.sources]
-        self.current_pass = EvaluationPass(self.context, self.collectives)
+        self.current_pass = EvaluationPass(self.trainer, self.seeds, self.collectives)
         self.current_pass.check_streams(self.sources)
         self.on_run_start()
         everything: list[list[Any]] = []
@@ -71,7 +72,7 @@ class _Prediction(_PredictionLoop):
         return [outputs[position] for position in sorted(outputs)]
 
     def _predict_shard(self, index: int, shard: int) -> _Outputs:
-        source, size, outputs = self.sources[index], self.context.size, {}
+        source, size, outputs = self.sources[index], self.trainer.world_size, {}
         plan = self.current_pass.plan(source, index, shard) if isinstance(source, ShardedLoader) else None
         # With the user's own DistributedSampler, the loader's length and its limit count one shard's batches.
         limit = self.max_batches[index] * (size if isinstance(source, ShardedLoader) and source.has_sampler else 1)
@@ -89,7 +90,7 @@ class _Prediction(_PredictionLoop):
 
     @override
     def _store_data_for_prediction_writer(self, batch_idx: int, dataloader_idx: int) -> bool:
-        writers = [callback for callback in self.context.callbacks if isinstance(callback, BasePredictionWriter)]
+        writers = [callback for callback in callbacks_of(self.trainer) if isinstance(callback, BasePredictionWriter)]
         at_the_end = any(writer.interval.on_epoch for writer in writers)
         if at_the_end and self.current_batch_indices != []:
             self.epoch_batch_indices[dataloader_idx].append(self.current_batch_indices)

@@ -12,8 +12,8 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils._pytree import tree_unflatten
 from typing_extensions import override
 
+from lightning_ft.data.seeds import Seeds
 from lightning_ft.plugin.collectives.live_members import Collectives
-from lightning_ft.plugin.context import Context
 from lightning_ft.plugin.evaluation.passes import EvaluationPass
 from lightning_ft.plugin.loaders import Source, take_sources
 from lightning_ft.plugin.metrics.logged_values import SharedResults, Tally
@@ -25,20 +25,22 @@ from lightning_ft.plugin.metrics.torchmetrics_sync import (
     hold_whole_states,
     restore_common_states,
 )
+from lightning_ft.plugin.patches import Patch
 
 _Scores = tuple[Tally, dict[str, State]]
 
 
-def take_over(loop: _EvaluationLoop, context: Context, collectives: Collectives) -> None:
-    loop.__class__ = _Evaluation
-    vars(loop).update(context=context, collectives=collectives, sources=[])
-    loop._results = SharedResults(False, context, collectives)
+def install(loop: _EvaluationLoop, seeds: Seeds, collectives: Collectives) -> None:
+    Patch.EVALUATION_LOOP.change_class(loop, _Evaluation, seeds=seeds, collectives=collectives, sources=[])
+    loop._results = SharedResults(False, loop.trainer, collectives)
     collectives.gather_collections_whole()
-    count_inherited_states_once(context)
+    count_inherited_states_once(loop.trainer)
 
 
 class _Evaluation(_EvaluationLoop):
-    context: Context
+    """Evaluates shard by shard at the end of the pass, where Lightning would have gone batch by batch."""
+
+    seeds: Seeds
     collectives: Collectives
     sources: list[Source]
     current_pass: EvaluationPass[_Scores]
@@ -65,30 +67,32 @@ class _Evaluation(_EvaluationLoop):
         if self.skip:
             return []
         self.reset()
-        self.current_pass = EvaluationPass(self.context, self.collectives)
+        self.current_pass = EvaluationPass(self.trainer, self.seeds, self.collectives)
         self.current_pass.check_streams(self.sources)
-        self.context.reseed("evaluation start", self.trainer.global_step)
+        self.seeds.reseed("evaluation start", self.trainer.global_step)
         self.on_run_start()
-        self.metrics = ShardMetrics(self.context)
+        self.metrics = ShardMetrics(self.trainer)
         outputs = self.on_run_end()
-        self.context.reseed("after evaluation", self.trainer.global_step)
+        self.seeds.reseed("after evaluation", self.trainer.global_step)
         return outputs
 
     @override
     def teardown(self) -> None:
         super().teardown()
-        hold_whole_states(self.context)
+        hold_whole_states(self.trainer)
 
     @override
     def on_save_checkpoint(self) -> dict[str, Any]:
         # A checkpoint that is saved in a hook may come just before the metrics are reset.
-        between_steps = self.trainer.state.fn == TrainerFn.FITTING and self.context.module._current_fx_name is None
-        return {"metrics": export_common_states(self.context)} if between_steps and self.trainer.training else {}
+        between_steps = (
+            self.trainer.state.fn == TrainerFn.FITTING and self.trainer.lightning_module._current_fx_name is None
+        )
+        return {"metrics": export_common_states(self.trainer)} if between_steps and self.trainer.training else {}
 
     @override
     def on_load_checkpoint(self, state_dict: dict[str, Any]) -> None:
         if "metrics" in state_dict:
-            restore_common_states(self.context, state_dict["metrics"])
+            restore_common_states(self.trainer, state_dict["metrics"])
 
     @override
     def _on_evaluation_epoch_end(self) -> None:
@@ -112,7 +116,7 @@ class _Evaluation(_EvaluationLoop):
     def _catch_up_on_loaders(self) -> None:
         """Setting loaders up takes rounds, which a joiner that has missed it cannot ask of the others."""
         own = None if self._combined_loader is None else self._last_val_dl_reload_epoch
-        outcome = self.context.member.gather("the start of evaluation", lambda: own)
+        outcome = self.collectives.member.gather("the start of evaluation", lambda: own)
         if own is None and (epochs := [epoch for epoch in outcome.values() if epoch is not None]):
             with self.collectives.replaying():
                 self.setup_data()

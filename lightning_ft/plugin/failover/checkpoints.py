@@ -17,7 +17,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from typing_extensions import override
 
 from lightning_ft.plugin.collectives.live_members import Collectives
-from lightning_ft.plugin.failover.intercept import intercept
+from lightning_ft.plugin.patches import Patch
 from lightning_ft.snapshots.drafts import open_draft, remove_if_abandoned, stem_of
 
 _DRAFT_STEM = "checkpoint"
@@ -40,18 +40,20 @@ class WholeFileIO(TorchCheckpointIO):
 
 
 class CheckpointFailover:
-    def __init__(self, callback: ModelCheckpoint, collectives: Callable[[], Collectives], launched_at: float) -> None:
+    """Turns one ModelCheckpoint's looks, links and removals into rounds."""
+
+    def __init__(self, callback: ModelCheckpoint, collectives: Collectives, launched_at: float) -> None:
         self._callback = callback
         self._collectives = collectives
         self._launched_at, self._started_at = launched_at, time.time()
 
     def install(self) -> None:
         callback = self._callback
-        for name, replacement in (("file_exists", self._file_exists), ("_link_checkpoint", self._link)):
-            if getattr(type(callback), name) is getattr(ModelCheckpoint, name):
-                intercept(callback, name, replacement)
+        for patch, replacement in ((Patch.FILE_EXISTS, self._file_exists), (Patch.LINK, self._link)):
+            if getattr(type(callback), patch.names[0]) is getattr(ModelCheckpoint, patch.names[0]):
+                patch.replace(replacement, on=callback)
         should_remove = functools.partial(self._should_remove, callback._should_remove_checkpoint)
-        intercept(callback, "_should_remove_checkpoint", should_remove)
+        Patch.SHOULD_REMOVE.replace(should_remove, on=callback)
 
     def _file_exists(self, filepath: Any, trainer: Trainer) -> bool:
         """Lightning looks before the round, so the loss of the leader would read as "no", and a file be overwritten."""
@@ -61,11 +63,11 @@ class CheckpointFailover:
                 trainer.is_global_zero and self._callback._fs.exists(filepath) and not self._redoes(filepath, trainer)
             )
 
-        return any(self._collectives().gather("looking for a checkpoint", look).values())
+        return any(self._collectives.gather("looking for a checkpoint", look).values())
 
     def _redoes(self, filepath: Any, trainer: Trainer) -> bool:
         """Whether replicas that were all lost wrote the file, at a step that is being trained again."""
-        if not self._collectives().member.view.generation or filepath in self._callback.best_k_models:
+        if not self._collectives.member.view.generation or filepath in self._callback.best_k_models:
             return False
         with suppress(Exception):  # A remote file, or another format: it keeps its name.
             if self._launched_at <= os.path.getmtime(filepath) < self._started_at:
@@ -76,12 +78,10 @@ class CheckpointFailover:
 
     def _should_remove(self, stock: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
         """Lightning spares the file that the run was resumed from, which a joiner does not know."""
-        return all(
-            self._collectives().gather("choosing a checkpoint to remove", lambda: stock(*args, **kwargs)).values()
-        )
+        return all(self._collectives.gather("choosing a checkpoint to remove", lambda: stock(*args, **kwargs)).values())
 
     def _link(self, trainer: Trainer, filepath: str, linkpath: str) -> None:
-        self._collectives().leader_does("linking a checkpoint", lambda: _replace_link(filepath, linkpath))
+        self._collectives.leader_does("linking a checkpoint", lambda: _replace_link(filepath, linkpath))
 
 
 def _replace_link(filepath: str, linkpath: str) -> None:

@@ -3,8 +3,8 @@
 import csv
 import io
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from lightning.fabric.loggers.csv_logs import _ExperimentWriter
@@ -12,37 +12,38 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.core.saving import load_hparams_from_yaml, save_hparams_to_yaml
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.loggers.csv_logs import ExperimentWriter
+from lightning.pytorch.utilities import rank_zero_only
 from typing_extensions import override
 
 from lightning_ft.plugin.failover.overlap import Overlap, Row, Verdict, tells_rows_apart
+from lightning_ft.plugin.patches import Patch
 
 _END_OF_ROW = b"\r\n"
 
 
 def pin(logger: CSVLogger, *, creates: bool) -> None:
-    """Gives the logger a writer that replicas inherit, and that the calling process can go on using after them."""
+    """Gives the logger a writer that replicas inherit."""
     if logger._experiment is None and not creates:
         if type(logger).experiment is CSVLogger.experiment:  # Or else its own writer is made when it first leads.
             logger._experiment = SharedWriter(logger.log_dir)
         return
     opened = logger._experiment is not None
-    with _keeping_files():
+    # Lightning's writer deletes metrics.csv when it is made, and a subclass of the logger may make its own.
+    with Patch.CSV_DELETION.replaced(lambda writer: None):
         writer = logger._experiment or logger.experiment
+    kind = SharedWriter if type(writer) is ExperimentWriter else type(writer)
+    Patch.CSV_WRITER.change_class(writer, kind, follows_another_run=not opened)
     writer.save()  # Or else every leader would write the rows that the caller has logged so far.
-    if type(writer) is ExperimentWriter:
-        writer.__class__ = SharedWriter
-    vars(writer)["follows_another_run"] = not opened
 
 
-@contextmanager
-def _keeping_files() -> Iterator[None]:
-    """Lightning's writer deletes metrics.csv when it is made, and a subclass of the logger may make its own."""
-    stock = vars(_ExperimentWriter)["_check_log_dir_exists"]
-    _ExperimentWriter._check_log_dir_exists = lambda self: None  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        _ExperimentWriter._check_log_dir_exists = stock  # type: ignore[method-assign]
+def unpin(logger: CSVLogger) -> None:
+    """Gives the caller Lightning's own writer back, which trusts its memory, and so is told what the files hold."""
+    if (writer := logger._experiment) is not None:
+        vars(writer).pop("follows_another_run", None)
+    if isinstance(writer, SharedWriter):
+        with suppress(OSError):  # It must not hide how the run has ended.
+            writer.recall()
+        Patch.CSV_WRITER.change_class(writer, ExperimentWriter)
 
 
 class SharedWriter(ExperimentWriter):
@@ -74,9 +75,7 @@ class SharedWriter(ExperimentWriter):
     @override
     def log_hparams(self, params: dict[str, Any]) -> None:
         path = os.path.join(self.log_dir, self.NAME_HPARAMS_FILE)
-        if self._fs.isfile(path):
-            with suppress(Exception):  # It may name classes, which the YAML loader refuses to build.
-                self.hparams = {**self.hparams, **load_hparams_from_yaml(path, use_omegaconf=False)}
+        self._recall_hparams()
         self.hparams.update(params)
         self._fs.makedirs(self.log_dir, exist_ok=True)
         save_hparams_to_yaml(_draft_of(path), self.hparams)
@@ -102,6 +101,17 @@ class SharedWriter(ExperimentWriter):
             self._fs.mv(_draft_of(self.metrics_file_path), self.metrics_file_path)
             self.rows_saved = len(rows) + len(self.metrics)
         self.metrics, self._superseded = [], frozenset()
+
+    def recall(self) -> None:
+        rank_zero_only(self._fs.makedirs)(self.log_dir, exist_ok=True)
+        self._recall_hparams()
+        self.metrics_keys, _ = self._inspect()
+
+    def _recall_hparams(self) -> None:
+        path = os.path.join(self.log_dir, self.NAME_HPARAMS_FILE)
+        if self._fs.isfile(path):
+            with suppress(Exception):  # It may name classes, which the YAML loader refuses to build.
+                self.hparams = {**self.hparams, **load_hparams_from_yaml(path, use_omegaconf=False)}
 
     def _inspect(self) -> tuple[list[str], bool]:
         """The file's columns, and whether its last row is whole."""

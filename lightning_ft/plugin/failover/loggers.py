@@ -16,12 +16,12 @@ from torch import Tensor
 
 from lightning_ft.plugin.failover import csv_log, tensorboard_log, trackers
 from lightning_ft.plugin.failover.continuation import Continuation, ReadableLog
-from lightning_ft.plugin.failover.intercept import intercept
-
-_CALLS = ("log_metrics", "log_hyperparams", "log_graph", "save", "finalize")
+from lightning_ft.plugin.patches import Patch
 
 
 class LoggerFailover:
+    """Stands between Lightning and one logger, on every replica."""
+
     def __init__(self, logger: Logger, is_catching_up: Callable[[], bool]) -> None:
         """`is_catching_up`: whether this replica is running hooks that the run as a whole is past."""
         self._logger = logger
@@ -33,8 +33,8 @@ class LoggerFailover:
         if isinstance(logger, MLFlowLogger) and getattr(logger, "_log_batch_kwargs", None):
             # Its queue would end with the replica, which runs no exit handlers.
             logger._log_batch_kwargs = {"synchronous": True}
-        for name in _CALLS:
-            intercept(logger, name, functools.partial(self._call, name, getattr(logger, name)))
+        for name in Patch.LOGGER.names:
+            Patch.LOGGER.replace(functools.partial(self._call, name, getattr(logger, name)), on=logger, name=name)
 
     def take_over(
         self, marks: Path, rounds: int, checkpoints: list[ModelCheckpoint], *, fresh: bool, first: bool

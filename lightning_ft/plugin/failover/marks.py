@@ -10,6 +10,8 @@ _SIZE = 256
 
 
 class Marks:
+    """A small file beside the event log, which the next leader reads."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._marks: dict[int, float] = {}

@@ -40,6 +40,13 @@ def point_at(loggers: list[Logger], pins: list[Pin]) -> None:
             _point_at(logger, pin)
 
 
+def release(loggers: list[Logger]) -> None:
+    """Runs in the supervisor however the call ends."""
+    for logger in loggers:
+        if isinstance(logger, CSVLogger):
+            csv_log.unpin(logger)
+
+
 def take_back(loggers: list[Logger], pins: list[Pin]) -> None:
     """Readies a supervisor's loggers for whatever its program logs after the run."""
     point_at(loggers, pins)

@@ -12,6 +12,8 @@ _EVALUATIONS = {
 
 
 class ProgressBarFailover:
+    """Runs the hooks that the bar has missed, once this replica leads."""
+
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         bar = trainer.progress_bar_callback

@@ -6,7 +6,6 @@ Left alone, it writes nothing if the leader dies in set-up, and takes its own fi
 import functools
 import os
 import sys
-from collections.abc import Callable
 from itertools import chain, count
 from typing import TYPE_CHECKING, Any
 
@@ -14,31 +13,30 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_ft.errors import ConfigurationError
+from lightning_ft.plugin.accessors import callbacks_of
 from lightning_ft.plugin.collectives.live_members import Collectives
-from lightning_ft.plugin.context import callbacks_of
-from lightning_ft.plugin.failover.intercept import intercept
+from lightning_ft.plugin.patches import Patch
 
 if TYPE_CHECKING:
     from lightning.pytorch.cli import SaveConfigCallback
 
 
-def guard_saved_config(trainer: Trainer, collectives: Callable[[], Collectives], *, resumes: bool) -> None:
+def guard_saved_config(trainer: Trainer, collectives: Collectives, *, resumes: bool) -> None:
     cli = sys.modules.get("lightning.pytorch.cli")  # Importing it would load jsonargparse for every program.
     for callback in callbacks_of(trainer):
         # A subclass with a `setup` of its own may save anything anywhere.
         if cli and type(callback).setup is cli.SaveConfigCallback.setup:
-            intercept(callback, "setup", functools.partial(_setup, callback, collectives, resumes))
+            Patch.SAVE_CONFIG.replace(functools.partial(_setup, callback, collectives, resumes), on=callback)
 
 
 def _setup(
     callback: Any,
-    get_collectives: Callable[[], Collectives],
+    collectives: Collectives,
     resumes: bool,
     trainer: Trainer,
     pl_module: LightningModule,
     stage: str,
 ) -> None:
-    collectives = get_collectives()
     already_saved, callback.already_saved = callback.already_saved, True
     if already_saved or collectives.alone:
         return

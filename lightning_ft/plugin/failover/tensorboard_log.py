@@ -12,6 +12,7 @@ from lightning.fabric.loggers.tensorboard import _TENSORBOARD_AVAILABLE
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_ft.plugin.failover.overlap import Overlap, Row, Verdict, tells_rows_apart
+from lightning_ft.plugin.patches import Patch
 
 _RECORD_HEADER = struct.Struct("<QI")  # The length of the event, and that length's checksum.
 _RECORD_FOOTER_SIZE = 4
@@ -43,7 +44,7 @@ class TensorBoardLog:
                     return
             add_scalar(tag, scalar_value, global_step, *args, **kwargs)
 
-        vars(writer)["add_scalar"] = add_unless_written
+        Patch.ADD_SCALAR.replace(add_unless_written, on=writer)
         # A leader that was killed while writing it left it empty, and Lightning writes it only if it is absent.
         hparams = os.path.join(logger.log_dir, logger.NAME_HPARAMS_FILE)
         if logger._fs.isfile(hparams) and not logger._fs.size(hparams):

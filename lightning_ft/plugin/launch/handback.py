@@ -18,8 +18,9 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 
 from lightning_ft.errors import ConfigurationError
-from lightning_ft.plugin.context import callbacks_of
-from lightning_ft.plugin.failover.rank_zero import logger_pins, take_back_loggers
+from lightning_ft.plugin.accessors import callbacks_of
+from lightning_ft.plugin.failover import pins
+from lightning_ft.plugin.failover.rank_zero import Pins
 from lightning_ft.plugin.state.checkpoint import checkpoint_callback_fields, set_checkpoint_callback_fields
 from lightning_ft.plugin.state.progress import clear_restart_flags
 
@@ -35,7 +36,7 @@ def landmarks(trainer: Trainer) -> list[Any]:
 
 
 class Handback:
-    """Make it in a replica before anything runs there."""
+    """Packs a replica's outcome for `unpack`. Make it before anything runs there."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -52,7 +53,7 @@ class Handback:
                 "Make it in the module's __init__."
             ) from error
 
-    def pack(self, result: object) -> bytes:
+    def pack(self, result: object, logger_pins: Pins) -> bytes:
         trainer = self._trainer
         datamodule = getattr(trainer, "datamodule", None)
         owners = [*callbacks_of(trainer), datamodule, *(k for k in self._known if isinstance(k, nn.Module))]
@@ -67,7 +68,7 @@ class Handback:
             "metrics": (connector._callback_metrics, connector._logged_metrics, connector._progress_bar_metrics),
             "fit_loop": (trainer.fit_loop.state_dict(), trainer.fit_loop.max_batches),
             "checkpoint_callbacks": checkpoint_callback_fields(trainer),
-            "logger_pins": logger_pins(trainer),
+            "logger_pins": logger_pins.loggers,
             "precision": trainer.precision_plugin.state_dict(),
         }
         stateful = [owner for owner in (*callbacks_of(trainer), datamodule) if owner is not None]
@@ -140,7 +141,7 @@ def unpack(trainer: Trainer, known: list[Any], payload: bytes) -> Any:
         except Exception as error:  # It may need its `setup`, which ran in the replicas only.
             warnings.warn(f"{type(owner).__name__} did not take back its state after the run: {error!r}", stacklevel=1)
     set_checkpoint_callback_fields(trainer, outcome["checkpoint_callbacks"])
-    take_back_loggers(trainer, outcome["logger_pins"])
+    pins.take_back(trainer.loggers, outcome["logger_pins"])
     return outcome["result"]
 
 

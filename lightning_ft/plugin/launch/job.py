@@ -13,6 +13,7 @@ from lightning_ft.data.seeds import RandomState
 from lightning_ft.ipc.config import ReplicaConfig
 from lightning_ft.ipc.link import Link
 from lightning_ft.plugin.replica import Replica
+from lightning_ft.plugin.setup_record import Origins
 from lightning_ft.supervisor.placement import Placement
 
 
@@ -47,11 +48,13 @@ class TorchSettings:
 
 @dataclass(frozen=True)
 class Job:
+    """The trainer's call, and what a replica needs to make it as the caller would have."""
+
     trainer: Trainer
     function: Callable[[], Any]
     placement: Placement
     torch_settings: TorchSettings
-    seed: int
+    origins: Origins
     continues_logs: bool
 
     def __call__(self, config: ReplicaConfig, link: Link) -> None:
@@ -60,7 +63,7 @@ class Job:
         sizes = {"WORLD_SIZE": trainer.world_size, "LOCAL_WORLD_SIZE": trainer.num_devices}
         os.environ.update({name: str(n) for name, n in {"RANK": slot, "LOCAL_RANK": local_rank, **sizes}.items()})
         self.torch_settings.apply()
-        vars(trainer.strategy)["_local_rank"] = local_rank
-        replica = Replica(trainer, config, link, self.seed, continues_logs=self.continues_logs)
-        vars(trainer.strategy)["_replica"] = replica
+        strategy: Any = trainer.strategy
+        strategy._local_rank = local_rank
+        strategy._replica = replica = Replica(trainer, config, link, self.origins, continues_logs=self.continues_logs)
         replica.run(self.function)

@@ -18,15 +18,19 @@ from typing_extensions import override
 
 from lightning_ft.errors import ConfigurationError, TurnedAway
 from lightning_ft.events import EventLog, say
+from lightning_ft.ipc.config import Restart
 from lightning_ft.membership.client import CallIsOver
 from lightning_ft.membership.sealing import Sealer
-from lightning_ft.plugin.context import callbacks_of, set_logging_rank
-from lightning_ft.plugin.failover.rank_zero import pin_loggers
+from lightning_ft.plugin.accessors import callbacks_of, set_logging_rank, snapshot_callback
+from lightning_ft.plugin.failover.rank_zero import pinned_loggers
 from lightning_ft.plugin.launch import handback, refusals
 from lightning_ft.plugin.launch.cluster import placement_of
 from lightning_ft.plugin.launch.job import Job, TorchSettings
-from lightning_ft.plugin.launch.run_spec import assignment_for, find_restart
+from lightning_ft.plugin.launch.run_spec import assignment_for
 from lightning_ft.plugin.namespaces import refuse_old_objects
+from lightning_ft.plugin.patches import check_patches
+from lightning_ft.plugin.setup_record import Origins
+from lightning_ft.plugin.state.checkpointer import SHUFFLE_SEED
 from lightning_ft.settings import Settings
 from lightning_ft.supervisor.assignment import Assignment, Finish
 from lightning_ft.supervisor.calls import Calls, calls_with, read_token
@@ -38,6 +42,8 @@ from lightning_ft.supervisor.system import System
 
 
 class Launcher(_Launcher):
+    """What Lightning calls to start a strategy's processes. It returns when they have ended."""
+
     def __init__(self, settings: Settings, coordinator: str | None, interface: str | None) -> None:
         self._settings = settings
         self._coordinator = coordinator
@@ -63,6 +69,7 @@ class Launcher(_Launcher):
         arguments = inspect.signature(function).bind(*args, **kwargs).arguments
         refuse_old_objects([*callbacks_of(trainer), *trainer.loggers, *arguments.values()])
         _prepare(trainer, arguments)
+        check_patches(_parts_of(trainer))
         refusals.check_trainer(trainer, self._settings)
         placement = self._place(trainer)
         calls = Calls() if placement.url is None else calls_with(self._coordinator)
@@ -71,7 +78,6 @@ class Launcher(_Launcher):
         events = EventLog.create(trainer.default_root_dir)
         # Here, it runs once, ends before any replica's `setup`, and is under no replica's deadline.
         trainer._data_connector.prepare_data()
-        pin_loggers(trainer, creates=assignment.node == 0)
         if assignment.spec.fitting:
             # The first optimizer imports this, which would cost every replacement a second or two.
             importlib.import_module("torch._dynamo")
@@ -81,21 +87,12 @@ class Launcher(_Launcher):
 
         continues_logs, self._has_launched = self._has_launched or bool(arguments.get("ckpt_path")), True
         work = functools.partial(function, *args, **kwargs)
-        job = Job(trainer, work, placement, TorchSettings(trainer.num_devices), torch.initial_seed(), continues_logs)
-        known = handback.landmarks(trainer)
-        supervise = functools.partial(self._supervise, trainer, Starter(job, fork=self._forks(trainer)), events, sealer)
-        try:
-            finish = supervise(placement, assignment)
-            calls.block, calls.machines, calls.is_global_zero = finish.block, finish.machines, finish.is_global_zero
-        except CallIsOver as over:
-            if assignment.spec.fitting:
-                _end_untrained(over, assignment)
-            say("the other machines have made this evaluation already, so this one repeats it alone")
-            finish = supervise(*_alone(placement, assignment))
-            calls.is_global_zero = False
-        calls.count += 1
-        set_logging_rank(0 if calls.is_global_zero else 1)
-        return handback.unpack(trainer, known, finish.result)
+        with pinned_loggers(trainer, creates=assignment.node == 0) as pins:
+            origins = Origins(torch.initial_seed(), os.environ.get(SHUFFLE_SEED), pins)
+            job = Job(trainer, work, placement, TorchSettings(trainer.num_devices), origins, continues_logs)
+            known, starter = handback.landmarks(trainer), Starter(job, fork=self._forks(trainer))
+            supervise = functools.partial(self._supervise, trainer, starter, events, sealer)
+            return handback.unpack(trainer, known, _see_through(supervise, placement, assignment, calls))
 
     def _place(self, trainer: Trainer) -> Placement:
         return placement_of(
@@ -116,7 +113,9 @@ class Launcher(_Launcher):
         placement: Placement,
         assignment: Assignment,
     ) -> Finish:
-        with closing(System(placement, self._settings, starter, functools.partial(find_restart, trainer))) as system:
+        snapshot = snapshot_callback(trainer)
+        find_restart = functools.partial(Restart.find, snapshot.folder if snapshot else None)
+        with closing(System(placement, self._settings, starter, find_restart)) as system:
             spec, function = assignment.spec, TrainerFn(trainer.state.fn).value
             slots = list(spec.slots_of(assignment.node)) if assignment.node in spec.blocks else []
             details = {"function": function, "size": spec.size, "host": system.host.name, "pid": os.getpid()}
@@ -141,6 +140,29 @@ def _prepare(trainer: Trainer, arguments: dict[str, Any]) -> None:
     trainer._data_connector.attach_datamodule(module, datamodule)
     module.trainer = trainer
     trainer._callback_connector._attach_model_callbacks()
+
+
+def _see_through(
+    supervise: Callable[[Placement, Assignment], Finish], placement: Placement, assignment: Assignment, calls: Calls
+) -> bytes:
+    try:
+        finish = supervise(placement, assignment)
+        calls.block, calls.machines, calls.is_global_zero = finish.block, finish.machines, finish.is_global_zero
+    except CallIsOver as over:
+        if assignment.spec.fitting:
+            _end_untrained(over, assignment)
+        say("the other machines have made this evaluation already, so this one repeats it alone")
+        finish = supervise(*_alone(placement, assignment))
+        calls.is_global_zero = False
+    calls.count += 1
+    set_logging_rank(0 if calls.is_global_zero else 1)
+    return finish.result
+
+
+def _parts_of(trainer: Trainer) -> list[object]:
+    loops = [*vars(trainer.fit_loop).values(), *vars(trainer.fit_loop.epoch_loop).values()]
+    users = [*callbacks_of(trainer), *trainer.loggers, *trainer.lightning_module.modules()]
+    return [trainer, trainer.strategy, *vars(trainer).values(), *loops, *users]
 
 
 def _alone(placement: Placement, assignment: Assignment) -> tuple[Placement, Assignment]:

@@ -8,7 +8,7 @@ from torch import distributed, nn
 from torch.optim import LBFGS
 
 from lightning_ft.errors import ConfigurationError
-from lightning_ft.plugin.context import callbacks_of
+from lightning_ft.plugin.accessors import callbacks_of
 from lightning_ft.settings import Settings
 from lightning_ft.transport.backend import uses_nccl
 

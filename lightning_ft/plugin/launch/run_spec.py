@@ -8,9 +8,9 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning_ft.engine.policy import uses_ordered_reduction
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.ipc.config import Restart
-from lightning_ft.membership.records import RunSpec, Start
+from lightning_ft.membership.records import RunSpec
 from lightning_ft.membership.sealing import MAX_REPLICAS
-from lightning_ft.plugin.replica import snapshot_callback
+from lightning_ft.plugin.accessors import snapshot_callback
 from lightning_ft.settings import Settings
 from lightning_ft.snapshots.format import Entry
 from lightning_ft.supervisor.assignment import Assignment
@@ -38,7 +38,7 @@ def assignment_for(
         "the trainer's function": trainer.state.fn and trainer.state.fn.value,
         **{name: getattr(trainer, name) for name in _SHARED_TRAINER_ARGUMENTS},
         **{name: getattr(settings, name) for name in _SHARED_SETTINGS},
-        "reduction": "ordered" if uses_ordered_reduction(trainer, settings) else "native",
+        "reduction": "ordered" if uses_ordered_reduction(settings, size, device) else "native",
         "accelerator": device.type,
         "process_group_backend": "nccl" if uses_nccl(device, settings.process_group_backend) else "gloo",
     }
@@ -55,21 +55,9 @@ def assignment_for(
     )
 
 
-def find_restart(trainer: Trainer, start: Start) -> Restart:
-    snapshot, entry = snapshot_callback(trainer), None
-    if snapshot is not None and start.snapshot_run is not None:
-        # Only this fit's: an earlier one on the same trainer had other optimizers.
-        entry = snapshot.folder.latest(start.snapshot_run, start.snapshot_generation)
-    return _restart_from(entry) if entry else Restart(None, start.step)
-
-
 def _recency_of(ckpt_path: object) -> tuple[int, ...]:
     """Only a snapshot's name tells its step. Other checkpoints have to be the same on all machines."""
     if not ckpt_path:
         return -1, 0
     entry = Entry.parse(os.path.basename(str(ckpt_path)), str(ckpt_path))
-    return _restart_from(entry).recency if entry else (0, 0)
-
-
-def _restart_from(entry: Entry) -> Restart:
-    return Restart(str(entry.path), entry.step, entry.generation, (entry.label.revision, int(entry.checksum[:15], 16)))
+    return Restart.at(entry).recency if entry else (0, 0)

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from typing import Any, TypedDict
 
 import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection, _ResultMetric
 from torch import Tensor
 
 from lightning_ft.plugin.collectives.live_members import Collectives
-from lightning_ft.plugin.context import Context
 
 _FOLDS: dict[str, Callable[[Sequence[float]], float]] = {
     "mean": sum,
@@ -51,9 +51,11 @@ class _Agreement(str):
 
 
 class SharedResults(_ResultCollection):
-    def __init__(self, training: bool, context: Context, collectives: Collectives) -> None:
+    """Takes the place of Lightning's collection of logged values, whose reductions need every rank."""
+
+    def __init__(self, training: bool, trainer: Trainer, collectives: Collectives) -> None:
         super().__init__(training)
-        self._context = context
+        self._trainer = trainer
         self._collectives = collectives
         self._tally: Tally | None = None
         self._calls: dict[str, tuple[dict[str, Any], bool]] = {}
@@ -160,7 +162,7 @@ class SharedResults(_ResultCollection):
 
     def _agree(self, purpose: str, own: Tally, *, finished: bool) -> bool:
         """One round. Returns whether all have finished; until then they answer those who log further keys."""
-        member = self._context.member
+        member = self._collectives.member
         outcome = member.gather(_Agreement(purpose), lambda: (member.leads, finished, own))
         leader_first = [tally for _, _, tally in sorted(outcome.values(), key=lambda offer: not offer[0])]
         for key in dict.fromkeys(key for tally in leader_first for key in tally):
@@ -222,14 +224,14 @@ class SharedResults(_ResultCollection):
         if key not in self:
             options = dict(logged["call"])
             fx, name, attribute = options.pop("fx"), options.pop("name"), options["metric_attribute"]
-            value = self._context.module.get_submodule(attribute) if attribute else torch.zeros(())
+            value = self._trainer.lightning_module.get_submodule(attribute) if attribute else torch.zeros(())
             own_index, self.dataloader_idx = self.dataloader_idx, options.pop("dataloader_idx")
             super().log(fx, name, value, batch_size=1, **options)
             self.dataloader_idx = own_index
             self._calls[key] = (logged["call"], logged["synced"])
         result: _ResultMetric = self[key]
         if not result.is_tensor and "value" not in vars(result):
-            result.value = self._context.module.get_submodule(logged["call"]["metric_attribute"])
+            result.value = self._trainer.lightning_module.get_submodule(logged["call"]["metric_attribute"])
         result._update_count += 1
         result._computed = None
         result.has_reset = False

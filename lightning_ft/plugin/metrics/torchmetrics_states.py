@@ -67,7 +67,7 @@ def is_extremum(metric: Metric) -> bool:
 
 
 def keep_shard_states(metric: Metric, shards: Mapping[int, State] | None) -> None:
-    """Notes every shard's state beside this member's own, for as long as that stays as it is now."""
+    """Keeps every shard's state beside this member's own, for as long as that stays as it is now."""
     vars(metric).pop(_RECORD, None)
     if shards is not None:
         vars(metric)[_RECORD] = _Record(dict(sorted(shards.items())), fingerprint(metric))

@@ -1,6 +1,6 @@
 """torchmetrics without a default process group: states are combined over the live members, or over the shards.
 
-As under DDP, a metric holds what its own member has computed. After an evaluation it also has a note of every shard's
+As under DDP, a metric holds what its own member has computed. After an evaluation it also keeps every shard's
 state, so that its score depends neither on who computed which shard nor on who is still alive.
 """
 
@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning.fabric.utilities import move_data_to_device
+from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torchmetrics import Metric
@@ -16,8 +17,8 @@ from torchmetrics.metric import jit_distributed_available
 from torchmetrics.utilities.data import dim_zero_cat
 from torchmetrics.wrappers import Running
 
+from lightning_ft.plugin.accessors import user_callbacks
 from lightning_ft.plugin.collectives.live_members import Collectives
-from lightning_ft.plugin.context import Context
 from lightning_ft.plugin.metrics.torchmetrics_states import (
     State,
     empty_state,
@@ -30,6 +31,7 @@ from lightning_ft.plugin.metrics.torchmetrics_states import (
     stacks,
     state_of,
 )
+from lightning_ft.plugin.patches import Patch
 
 
 def sync_over_live_members(collectives: Collectives) -> None:
@@ -63,8 +65,8 @@ def sync_over_live_members(collectives: Collectives) -> None:
         keep_shard_states(metric, None)
         stock_reset(metric)
 
-    Metric.sync = sync  # type: ignore[method-assign,assignment]
-    Metric.reset = reset  # type: ignore[method-assign,assignment]
+    Patch.METRIC_SYNC.replace(sync)
+    Patch.METRIC_RESET.replace(reset)
 
 
 def _combined(metric: Metric, own: State, collectives: Collectives) -> State:
@@ -80,9 +82,9 @@ def _combined(metric: Metric, own: State, collectives: Collectives) -> State:
 class ShardMetrics:
     """Keeps each evaluation shard's updates apart."""
 
-    def __init__(self, context: Context) -> None:
-        self._slot = context.slot
-        self._metrics = {name: metric for name, metric in _find_metrics(context) if _is_shared(metric)}
+    def __init__(self, trainer: Trainer) -> None:
+        self._slot = trainer.global_rank
+        self._metrics = {name: metric for name, metric in _find_metrics(trainer) if _is_shared(metric)}
         self._at_start = self._current()
 
     @contextmanager
@@ -117,17 +119,17 @@ class ShardMetrics:
             keep_shard_states(self._metrics[name], shards)
 
 
-def hold_whole_states(context: Context) -> None:
+def hold_whole_states(trainer: Trainer) -> None:
     """At the end of a run, since the caller gets one member's objects and may `compute` them."""
-    for _, metric in _find_metrics(context):
+    for _, metric in _find_metrics(trainer):
         if (shards := shard_states(metric)) is not None:
             install(metric, merge(metric, shards.values()))
             keep_shard_states(metric, shards)
 
 
-def count_inherited_states_once(context: Context) -> None:
+def count_inherited_states_once(trainer: Trainer) -> None:
     """At the start of a run, when every replica has a copy of what the caller's metrics hold."""
-    for _, metric in _find_metrics(context):
+    for _, metric in _find_metrics(trainer):
         count, states = state_of(metric)
         if _is_shared(metric) and not stacks(metric):
             install(metric, (0, states))
@@ -138,10 +140,10 @@ def count_inherited_states_once(context: Context) -> None:
             keep_shard_states(metric, None if is_empty else {0: (count or 1, states)})
 
 
-def export_common_states(context: Context) -> dict[str, Any]:
+def export_common_states(trainer: Trainer) -> dict[str, Any]:
     """What all members hold alike, for a joiner or a snapshot. Plain types only."""
     common = {}
-    for name, metric in _find_metrics(context):
+    for name, metric in _find_metrics(trainer):
         shards = shard_states(metric)
         # Members with a cached value skip the round in `compute`, so a joiner has to skip it too.
         cached = metric._computed if all(isinstance(leaf, Tensor) for leaf in tree_leaves(metric._computed)) else None
@@ -151,22 +153,22 @@ def export_common_states(context: Context) -> dict[str, Any]:
     return common
 
 
-def restore_common_states(context: Context, common: Mapping[str, Any]) -> None:
-    for name, metric in _find_metrics(context):
+def restore_common_states(trainer: Trainer, common: Mapping[str, Any]) -> None:
+    for name, metric in _find_metrics(trainer):
         metric._computed = None
         if entry := move_data_to_device(common.get(name), metric.device):  # a snapshot's tensors are on the CPU
             if (shards := entry["shards"]) is not None:
-                install(metric, shards.get(context.slot, empty_state(metric)))
+                install(metric, shards.get(trainer.global_rank, empty_state(metric)))
                 keep_shard_states(metric, shards)
             elif entry["state"] is not None:
                 install(metric, entry["state"])
             metric._computed = entry["cached"]
 
 
-def _find_metrics(context: Context) -> Iterator[tuple[str, Metric]]:
+def _find_metrics(trainer: Trainer) -> Iterator[tuple[str, Metric]]:
     """Under names that are the same on every member."""
-    owners = {"module": context.module} | {f"callback {i}": c for i, c in enumerate(context.user_callbacks)}
-    roots: dict[str, nn.Module] = {"module": context.module}
+    owners = {"module": trainer.lightning_module} | {f"callback {i}": c for i, c in enumerate(user_callbacks(trainer))}
+    roots: dict[str, nn.Module] = {"module": trainer.lightning_module}
     for owner_name, owner in owners.items():
         for attribute, value in vars(owner).items():
             if attribute != "_modules":

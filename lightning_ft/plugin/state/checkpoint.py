@@ -1,4 +1,4 @@
-"""A replica's whole state between two steps: a Lightning checkpoint, and what such a checkpoint leaves out.
+"""A trainer's state between two steps: a Lightning checkpoint, and what such a checkpoint leaves out.
 
 Snapshots store it, so its layout is a format: add keys with defaults, and change none without raising the version.
 """
@@ -10,14 +10,12 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, Timer
 from lightning.pytorch.trainer.states import RunningStage
 
+from lightning_ft.engine.interfaces import SECTION, Checkpoint
 from lightning_ft.errors import SnapshotError
-from lightning_ft.plugin.context import callbacks_of
+from lightning_ft.plugin.accessors import callbacks_of
 from lightning_ft.plugin.training.buffers import set_buffers
 
-SECTION = "lightning_ft"
 FORMAT_VERSION = 1
-
-Checkpoint = dict[str, Any]
 
 # They decide whether a checkpoint is saved, and so whether a member takes part in a round.
 _CHECKPOINT_CALLBACK_FIELDS = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")

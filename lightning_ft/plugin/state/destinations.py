@@ -1,4 +1,4 @@
-"""The large tensors of a replica's state by name, so that a joiner can have memory ready for each."""
+"""The large tensors of a replica's state by name, so that a joiner can have a destination ready for each."""
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, Optimizer
 
 from lightning_ft.codec import is_plain_tensor
-from lightning_ft.plugin.context import callbacks_of
+from lightning_ft.plugin.accessors import callbacks_of
 from lightning_ft.transport.memory import is_dense
 
 _HOOKS = ("on_train_epoch_start", "on_save_checkpoint", "on_load_checkpoint")
@@ -15,14 +15,12 @@ _LEAVE_WEIGHTS_ALONE = (ProgressBar, LearningRateMonitor, GradientAccumulationSc
 
 
 def donors_tensors(trainer: Trainer) -> dict[str, Tensor]:
-    destinations: dict[str, Tensor] = {}
+    tensors: dict[str, Tensor] = {}
     for name, parameter in trainer.lightning_module.named_parameters():
-        destinations[name] = parameter
+        tensors[name] = parameter
         for number, optimizer in enumerate(trainer.optimizers):
-            destinations |= {
-                f"{name} {number} {key}": value for key, value in optimizer.state.get(parameter, {}).items()
-            }
-    return {name: destination for name, destination in destinations.items() if is_plain_tensor(destination)}
+            tensors |= {f"{name} {number} {key}": value for key, value in optimizer.state.get(parameter, {}).items()}
+    return {name: tensor for name, tensor in tensors.items() if is_plain_tensor(tensor)}
 
 
 def joiners_destinations(trainer: Trainer) -> dict[str, Tensor]:

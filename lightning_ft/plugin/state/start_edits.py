@@ -8,16 +8,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lightning_ft.plugin.context import Context
+from lightning.pytorch import Trainer
+
+from lightning_ft.engine.log import ReplicaLog
 
 Edits = list[list[Any]]
 """Each is the optimizer's index, the group's index, a key and its new value."""
 
 
 class StartEdits:
-    def __init__(self, context: Context) -> None:
+    """Notes the edits, and makes the new ones again once the checkpoint is loaded."""
+
+    def __init__(self, trainer: Trainer, log: ReplicaLog) -> None:
         self.edits: Edits = []
-        self._context = context
+        self._trainer = trainer
+        self._log = log
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -27,15 +32,14 @@ class StartEdits:
 
     def make_again(self, earlier: Edits) -> None:
         """Those that are not among the `earlier` ones, which the checkpoint has been through."""
-        context = self._context
         for optimizer, group, key, value in (edit for edit in self.edits if edit not in earlier):
-            context.trainer.optimizers[optimizer].param_groups[group][key] = value
-            context.announce(f"step {context.trainer.global_step}: on_train_start has set {key} to {value}")
+            self._trainer.optimizers[optimizer].param_groups[group][key] = value
+            self._log.announce(f"on_train_start has set {key} to {value}")
 
     def _settings(self) -> dict[tuple[int, int, str], object]:
         return {
             (optimizer_index, group_index, key): value
-            for optimizer_index, optimizer in enumerate(self._context.trainer.optimizers)
+            for optimizer_index, optimizer in enumerate(self._trainer.optimizers)
             for group_index, group in enumerate(optimizer.param_groups)
             for key, value in group.items()
             if all(type(item) in (bool, int, float) for item in (value if type(value) is tuple else (value,)))

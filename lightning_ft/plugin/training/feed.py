@@ -1,33 +1,46 @@
 """Training batches by shard and position, from one loader or a combination of several."""
 
+from collections.abc import Collection
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils._pytree import tree_unflatten
 
 from lightning_ft.data.fingerprints import fingerprint
-from lightning_ft.data.seeds import derive
+from lightning_ft.data.seeds import Seeds
 from lightning_ft.data.shards import Pass, ShardedLoader
 from lightning_ft.data.streams import END, Bookmark, Stream
+from lightning_ft.engine.log import ReplicaLog
+from lightning_ft.engine.member import Member
 from lightning_ft.errors import ConfigurationError
-from lightning_ft.events import say
-from lightning_ft.plugin.context import Context
 from lightning_ft.plugin.loaders import Source
 
 
 class TrainingFeed:
-    def __init__(self, context: Context, combined: CombinedLoader, sources: list[Source]) -> None:
-        self._context = context
+    """Takes the place of Lightning's data fetcher, and also loads other replicas' batches."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        member: Member,
+        seeds: Seeds,
+        log: ReplicaLog,
+        combined: CombinedLoader,
+        sources: list[Source],
+    ) -> None:
+        self._trainer = trainer
+        self._member = member
+        self._seeds = seeds
+        self._log = log
         self._combined = combined
         self._sources = sources
         self._lengths = [sized_len(source.loader) for source in sources]
         self._streams = [source for source in sources if isinstance(source, Stream)]
         self._compared = False
-        self._length = context.trainer.num_training_batches
+        self._length = trainer.num_training_batches
         self.done = False
-        self.owing: set[int] = set()
-        """Shards with batches to make up, which stay open whoever owns them."""
         if self._streams and len(sources) > 1 and combined._mode != "min_size":
             raise ConfigurationError(
                 f"Several training loaders in mode {combined._mode!r} must all be map-style DataLoaders with a "
@@ -37,7 +50,7 @@ class TrainingFeed:
     @property
     def length(self) -> float:
         # StochasticWeightAveraging raises the trainer's count above the loader's.
-        return min(self._length, self._context.trainer.num_training_batches)
+        return min(self._length, self._trainer.num_training_batches)
 
     @property
     def obstacle(self) -> str | None:
@@ -64,14 +77,14 @@ class TrainingFeed:
         for stream, bookmark in zip(self._streams, bookmarks, strict=False):
             stream.bookmark = bookmark
 
-    def keep_shards(self, shards: list[int]) -> None:
+    def keep_shards(self, shards: Collection[int]) -> None:
         for source in self._sources:
             if isinstance(source, ShardedLoader):
-                source.keep_shards([*shards, *self.owing])
+                source.keep_shards(shards)
 
     def batch(self, shard: int, position: int) -> Any:
-        context, epoch = self._context, self._context.trainer.current_epoch
-        context.vitals.working_on(evaluating=False, batch=position, shard=shard)
+        epoch = self._trainer.current_epoch
+        self._member.vitals.working_on(evaluating=False, batch=position, shard=shard)
         parts = [self._part(index, shard, epoch, position) for index in range(len(self._sources))]
         if any(part is END for part in parts):
             return END
@@ -81,16 +94,16 @@ class TrainingFeed:
                 f"Batch {position} of shard {shard} is None. Lightning would skip the step on this replica alone; "
                 "have the loader yield a batch."
             )
-        context.reseed("transfer", epoch, position, shard)
+        self._seeds.reseed("transfer", epoch, position, shard)
         return batch
 
     def __next__(self) -> tuple[Any, int, int]:
         """This replica's own batch, as Lightning's data fetcher would give it."""
-        trainer = self._context.trainer
+        trainer = self._trainer
         progress = trainer.fit_loop.epoch_loop.batch_progress
         position = progress.current.ready
         self.done = position + 1 >= self.length
-        batch = self.batch(self._context.slot, position) if position < self.length else END
+        batch = self.batch(self._member.slot, position) if position < self.length else END
         if self._streams:
             batch = self._agree_on_end(batch, position)
         if batch is END:
@@ -103,12 +116,12 @@ class TrainingFeed:
         if isinstance(source, Stream):
             if distance := source.distance_to(epoch, position):
                 way_round = "" if source.bookmark else "; torchdata's StatefulDataLoader can save most of that"
-                say(
-                    f"step {self._context.trainer.global_step}: replica {shard} reads and discards {distance} batches "
+                self._log.say(
+                    f"replica {shard} reads and discards {distance} batches "
                     f"of its stream before training goes on{way_round}"
                 )
             return source.batch(epoch, position, last=position + 1 >= self.length)
-        current = Pass(epoch, derive(self._context.seed, "training data", epoch, index))
+        current = Pass(epoch, self._seeds.derive("training data", epoch, index))
         if self._combined._mode == "max_size" and position >= len(source.plan(shard, current)):
             return None
         if len(self._sources) == 1 and position >= len(source.plan(shard, current)):
@@ -120,12 +133,11 @@ class TrainingFeed:
 
     def _agree_on_end(self, batch: Any, position: int) -> Any:
         """The epoch ends with the shortest stream, and all have to know that before its last batch."""
-        context = self._context
         compare = not self._compared and batch is not END
         # Nothing is read ahead of the epoch's last batch, so there a stream's length has to tell.
         has_more = all(s.has_more or (self.done and (sized_len(s.loader) or 0) > position + 1) for s in self._streams)
         own = (batch is not END, has_more, fingerprint(batch) if compare else None)
-        votes = context.member.gather(f"batch {position} of its stream", lambda: own)
+        votes = self._member.gather(f"batch {position} of its stream", lambda: own)
         self._compared = True
         prints = [vote[2] for vote in votes.values() if vote[2] is not None]
         if len(prints) == len(votes) > 1 and len(set(prints)) == 1:
@@ -137,17 +149,14 @@ class TrainingFeed:
             )
         everyone_has_a_batch = all(vote[0] for vote in votes.values())
         empty = [slot for slot, vote in votes.items() if not vote[0]]
-        if 0 < len(empty) < len(votes) and context.trainer.global_step == 0:
+        if 0 < len(empty) < len(votes) and self._trainer.global_step == 0:
             raise ConfigurationError(
                 f"The training streams of replicas {empty} are empty, and an epoch ends with the shortest stream, so "
                 "nothing would be trained. Give every replica at least one batch, or use fewer devices."
             )
         longer = [slot for slot, vote in votes.items() if vote[1 if everyone_has_a_batch else 0]]
         self.done |= len(longer) < len(votes)
-        if 0 < len(longer) < len(votes) and context.member.leads:
-            context.event("dropped", reason="a shorter stream ended the epoch", shards=longer, batches=None)
-            context.announce(
-                f"step {context.trainer.global_step}: the epoch ends with the shortest stream; replicas {longer} "
-                "had batches left"
-            )
+        if 0 < len(longer) < len(votes) and self._member.leads:
+            self._log.event("dropped", reason="a shorter stream ended the epoch", shards=longer, batches=None)
+            self._log.announce(f"the epoch ends with the shortest stream; replicas {longer} had batches left")
         return batch if everyone_has_a_batch else END

@@ -1,73 +1,76 @@
-"""One replica's course through `fit`: how it starts or joins, and how it ends."""
+"""One replica's course through `fit`: how Lightning's trainer starts, resumes or joins the engine's training."""
 
-from collections.abc import Callable
-
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
-from lightning_ft.engine.boundary import Boundary
+from lightning_ft.data.seeds import Seeds
+from lightning_ft.engine.interfaces import Checkpoint
+from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.policy import Policy
-from lightning_ft.engine.snapshotting import Snapshots
-from lightning_ft.engine.step import Steps
-from lightning_ft.plugin import setup_record
-from lightning_ft.plugin.callbacks.snapshot import Snapshot
+from lightning_ft.engine.training import Training
+from lightning_ft.ipc.config import ReplicaConfig
+from lightning_ft.plugin.accessors import snapshot_callback
 from lightning_ft.plugin.collectives.live_members import Collectives
-from lightning_ft.plugin.context import Context
-from lightning_ft.plugin.failover.rank_zero import RankZeroFailover
 from lightning_ft.plugin.loaders import Source
-from lightning_ft.plugin.metrics.logged_values import SharedResults
-from lightning_ft.plugin.state.checkpoint import Checkpoint, section_of
+from lightning_ft.plugin.metrics.health_figures import add_to_logged_rows
+from lightning_ft.plugin.setup_record import SetupRecord, check_data
+from lightning_ft.plugin.state.checkpoint import section_of
+from lightning_ft.plugin.state.checkpointer import Checkpointer
 from lightning_ft.plugin.state.progress import clear_restart_flags, settle_progress
-from lightning_ft.plugin.state.restoring import Restorer
-from lightning_ft.plugin.training import abandoning
 from lightning_ft.plugin.training.feed import TrainingFeed
-from lightning_ft.transport.digests import digest
+from lightning_ft.plugin.training.trainable import LightningTrainable
+from lightning_ft.transport.backend import GradientBackend
 
 
 class Fitting:
+    """Builds the engine around a trainer, and gets both to the first step."""
+
     def __init__(
         self,
-        context: Context,
+        trainer: Trainer,
+        config: ReplicaConfig,
         collectives: Collectives,
-        failover: RankZeroFailover,
-        snapshot: Snapshot | None,
-        *,
-        setup: setup_record.SetupRecord | None,
-        restarted: bool,
-        on_started: Callable[[], None],
+        seeds: Seeds,
+        log: ReplicaLog,
+        backend: GradientBackend,
     ) -> None:
-        self.context = context
-        self.collectives = collectives
-        self.results = SharedResults(True, context, collectives)
-        self.policy = Policy(context)
-        self.steps = Steps(context, collectives, self.results, self.policy)
-        self.restorer = Restorer(context, collectives, self.results, self.policy, self.steps)
+        settings, member = config.settings, collectives.member
+        self._policy = Policy(settings, member.size, backend.device, log)
+        self.trainable = LightningTrainable(trainer, collectives, seeds, log, self._policy, backend)
+        self.checkpointer = Checkpointer(trainer, collectives, seeds, log, self.trainable)
+        self.engine = Training(
+            self.trainable.step,
+            self.checkpointer,
+            member,
+            log,
+            snapshot_callback(trainer),
+            min_replicas=settings.min_replicas,
+        )
         self.resumed: Checkpoint | None = None
-        """The checkpoint that a founder starts from, until it is restored."""
-        self._snapshots = Snapshots(context, snapshot) if snapshot else None
-        self._boundary = Boundary(context, self.restorer, self.steps, self._snapshots)
-        self.start_edits = self._boundary.start_edits
-        self._failover = failover
-        self._setup = setup
-        self._at_boundary = False
-        self._restarted = restarted
-        self._on_started = on_started
-        self._started = False
+        """The checkpoint that a founder starts from, until it is loaded."""
+        self._trainer = trainer
+        self._collectives = collectives
+        self._seeds = seeds
+        self._log = log
+        self._restarted = bool(config.restart and config.restart.checkpoint)
+        add_to_logged_rows(trainer, self.engine.health)
 
     def use_loaders(self, combined: CombinedLoader, sources: list[Source]) -> None:
-        self.steps.feed = TrainingFeed(self.context, combined, sources)
-        if obstacle := self.steps.feed.obstacle:
-            self.policy.rule_out_takeover(obstacle, announce=self._started)
+        feed = TrainingFeed(self._trainer, self._collectives.member, self._seeds, self._log, combined, sources)
+        self.trainable.feed = feed
+        if feed.obstacle:
+            self._policy.rule_out_takeover(feed.obstacle, announce=self.engine.has_started)
 
     def describe_data(self) -> str | None:
-        trainer = self.context.trainer
-        if trainer.reload_dataloaders_every_n_epochs or not hasattr(self.steps, "feed") or self.steps.feed.has_streams:  # type: ignore[attr-defined]
+        feed = getattr(self.trainable, "feed", None)
+        if self._trainer.reload_dataloaders_every_n_epochs or feed is None or feed.has_streams:  # type: ignore[attr-defined]
             return None
-        return f"datasets of {self.steps.feed.dataset_lengths} samples in batches of {self.steps.feed.batch_size}"
+        return f"datasets of {feed.dataset_lengths} samples in batches of {feed.batch_size}"
 
     def before_loops(self) -> None:
-        trainer = self.context.trainer
-        if not self.context.module.automatic_optimization:
-            self.policy.rule_out_takeover("manual optimisation")
+        trainer = self._trainer
+        if self.trainable.is_manual:
+            self._policy.rule_out_takeover("manual optimisation")
         clear_restart_flags(trainer.fit_loop)
         if self.resumed is not None:
             settle_progress(trainer)
@@ -75,73 +78,26 @@ class Fitting:
             # As in Lightning, a user who resumes a run that had stopped early wants it to go on.
             trainer.should_stop |= section.get("should_stop", False) and (self._restarted or not section["final"])
 
-    def start(self) -> None:
-        """After `on_train_start`. A joiner is healed here, so that nobody waits while it sets up."""
-        context = self.context
-        self.collectives.enter_stage(None)
-        if self._setup is not None:
-            setup_record.check_data(self._setup.data, self.describe_data())
-            self._started = self._at_boundary = True
-            self._boundary.join()
-            self._on_started()
-            return
-        resumes = self.resumed is not None
-        self._resume()
-        if self._snapshots:
-            self._snapshots.begin()
-        if context.member.codec.runs_no_code:
-            # Now, rather than when the first replica is lost.
-            with self.collectives.replaying():
-                context.member.codec.check(self.restorer.for_peer(), name="checkpoint")
-        # Each has loaded its own machine's file, over whatever the initial sync had sent.
-        weights = digest(context.module.parameters()) if resumes else None
-        own = (context.trainer.global_step, context.trainer.current_epoch, weights)
-        setup_record.check_same_start(context.member.gather("the start of training", lambda: own))
-        context.announce(f"fault tolerance: {context.size} replicas; {self.policy.describe()}")
-        if not self._snapshots:
-            context.announce("there is no Snapshot callback, so the run cannot survive the loss of all its replicas")
-        context.vitals.step = context.trainer.global_step
-        self._started = True
-        self._on_started()
-
-    def between_steps(self) -> None:
-        self._at_boundary = True
-        self._boundary.cross()
-        self._at_boundary = False
-        self._failover.between_steps()
-
-    def abandon(self) -> bool:
-        """Returns whether the last committed step is saved."""
-        if not (self._snapshots and self._started):
-            return False
-        parts = (self.context, self.collectives, self.steps, self.restorer, self._snapshots)
-        return abandoning.save_last_commit(*parts, start_edits=self.start_edits.edits, at_boundary=self._at_boundary)
-
-    def heal_at_the_end(self) -> None:
-        with self.collectives.replaying():
-            self._boundary.heal_at_the_end()
-
-    def finish(self) -> None:
-        self._at_boundary = True
-        self._boundary.finish()
-        if self.steps.dropped:
-            self.context.announce(f"{self.steps.dropped} batches of lost replicas were dropped; see the event log")
+    def start(self, setup: SetupRecord | None) -> None:
+        """After `on_train_start`. A joiner, which has a `setup`, is healed here, so nobody waits while it sets up."""
+        self._collectives.enter_stage(None)
+        if setup is None:
+            self._resume()
+            self.engine.found()
+        else:
+            check_data(setup.data, self.describe_data())
+            self.engine.join()
 
     def after_loops(self) -> None:
         """If there was nothing left to train, the caller still gets all that the checkpoint holds."""
-        if not self._started and self.context.trainer.train_dataloader is not None:
+        if self._trainer.train_dataloader is not None:
             self._resume()
 
     def _resume(self) -> None:
         checkpoint, self.resumed = self.resumed, None
         if checkpoint is not None:
-            self.restorer.restore(checkpoint)
-            if self._restarted and (health := section_of(checkpoint).get("health")):
-                self._boundary.health.load_state_dict(health, lost=self.context.size)
-            earlier = section_of(checkpoint).get("start_edits", [])
+            self.engine.resume(checkpoint, after_losing_all=self._restarted)
+            earlier, start_edits = section_of(checkpoint).get("start_edits", []), self.checkpointer.start_edits
             if self._restarted:
-                self.start_edits.edits = earlier
-            self.start_edits.make_again(earlier)
-            cut_short = section_of(checkpoint).get(abandoning.CUT_SHORT) and abandoning.CUT_SHORT_NOTICE
-            for notice in filter(None, (self.restorer.lapsed_promises(checkpoint), cut_short)):
-                self.context.announce(f"step {self.context.trainer.global_step}: {notice}")
+                start_edits.edits = earlier
+            start_edits.make_again(earlier)

@@ -1,8 +1,8 @@
 """Lightning's training loops, with a boundary before each step and a commit inside it."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from lightning.fabric.utilities.data import _set_sampler_epoch
@@ -13,28 +13,39 @@ from lightning.pytorch.trainer import call
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_ft.data.seeds import Seeds
 from lightning_ft.errors import ConfigurationError
+from lightning_ft.plugin.collectives.live_members import Collectives
 from lightning_ft.plugin.loaders import take_sources
+from lightning_ft.plugin.metrics.health_figures import show_in_progress_bar
+from lightning_ft.plugin.patches import Patch
 from lightning_ft.plugin.training.fitting import Fitting
+from lightning_ft.plugin.training.trainable import LightningTrainable
 
 
-def take_over(fit_loop: _FitLoop, fitting: Fitting) -> None:
-    """Changes the loops' classes in place, which keeps their limits and progress."""
-    epoch_loop = fit_loop.epoch_loop
-    for loop, kind in (
-        (fit_loop, _Fit),
-        (epoch_loop, _Epoch),
-        (epoch_loop.automatic_optimization, _Automatic),
-        (epoch_loop.manual_optimization, _Manual),
-    ):
-        loop.__class__ = kind
-        vars(loop)["fitting"] = fitting
-    epoch_loop._results = fitting.results
-    vars(epoch_loop.val_loop)["run"] = fitting.steps.with_agreed_buffers()(epoch_loop.val_loop.run)
+def install(
+    fit_loop: _FitLoop,
+    fitting: Fitting,
+    seeds: Seeds,
+    collectives: Collectives,
+    *,
+    start: Callable[[], None],
+    after_boundary: Callable[[], None],
+) -> None:
+    """`start` runs after `on_train_start`."""
+    loop, trainable = fit_loop.epoch_loop, fitting.trainable
+    Patch.FIT_LOOP.change_class(fit_loop, _Fit, fitting=fitting, seeds=seeds, start=start)
+    Patch.EPOCH_LOOP.change_class(loop, _Epoch, fitting=fitting, collectives=collectives, after_boundary=after_boundary)
+    Patch.AUTOMATIC.change_class(loop.automatic_optimization, _Automatic, trainable=trainable)
+    Patch.MANUAL.change_class(loop.manual_optimization, _Manual, trainable=trainable)
+    Patch.EVALUATION_LOOP.replace(trainable.with_agreed_buffers()(loop.val_loop.run), on=loop.val_loop, name="run")
+    loop._results = trainable.results
 
 
 class _Fit(_FitLoop):
     fitting: Fitting
+    seeds: Seeds
+    start: Callable[[], None]
 
     @override
     def setup_data(self) -> None:
@@ -52,38 +63,38 @@ class _Fit(_FitLoop):
     @override
     def reset(self) -> None:
         super().reset()
-        self.fitting.context.reseed("train start")
+        self.seeds.reseed("train start")
 
     @override
     def on_run_start(self) -> None:
-        with self.fitting.start_edits.watching():
+        with self.fitting.checkpointer.start_edits.watching():
             super().on_run_start()
-        self.fitting.start()
+        self.start()
 
     @override
     def on_advance_start(self) -> None:
-        restorer = self.fitting.restorer
-        if restorer.in_epoch:
+        checkpointer = self.fitting.checkpointer
+        if checkpointer.in_epoch:
             for loader in self._combined_loader.flattened if self._combined_loader is not None else ():
                 _set_sampler_epoch(loader, self.trainer.current_epoch)
             return
-        restorer.epoch_starts.append((self.trainer.current_epoch, self.trainer.global_step))
-        restorer.begin_epoch(super().on_advance_start)
+        checkpointer.epoch_starts.append((self.trainer.current_epoch, self.trainer.global_step))
+        checkpointer.begin_epoch(super().on_advance_start)
 
     @override
     def on_advance_end(self) -> None:
-        fitting, when = self.fitting, f"the end of epoch {self.trainer.current_epoch}"
-        fitting.steps.end_epoch()
-        fitting.results.agree_on_hook_values(when)
-        fitting.context.reseed("epoch end", self.trainer.current_epoch)
-        with _after_module_hook("on_train_epoch_end", lambda: fitting.results.agree_on_hook_values(when)):
+        trainable, when = self.fitting.trainable, f"the end of epoch {self.trainer.current_epoch}"
+        trainable.end_epoch()
+        trainable.results.agree_on_hook_values(when)
+        self.seeds.reseed("epoch end", self.trainer.current_epoch)
+        with _after_module_hook("on_train_epoch_end", lambda: trainable.results.agree_on_hook_values(when)):
             super().on_advance_end()
 
     @override
     def on_run_end(self) -> None:
-        self.fitting.context.reseed("train end")
+        self.seeds.reseed("train end")
         super().on_run_end()
-        self.fitting.finish()
+        self.fitting.engine.finish()
 
     @override
     def on_save_checkpoint(self) -> dict[str, Any]:
@@ -93,13 +104,15 @@ class _Fit(_FitLoop):
 
 class _Epoch(_TrainingEpochLoop):
     fitting: Fitting
+    collectives: Collectives
+    after_boundary: Callable[[], None]
 
     @override
     def reset(self) -> None:
-        restorer = self.fitting.restorer
-        if not restorer.in_epoch:
+        checkpointer = self.fitting.checkpointer
+        if not checkpointer.in_epoch:
             super().reset()
-        restorer.in_epoch = False
+        checkpointer.in_epoch = False
 
     @override
     def on_run_start(self, data_fetcher: Any) -> None:
@@ -107,25 +120,28 @@ class _Epoch(_TrainingEpochLoop):
 
     @override
     def advance(self, data_fetcher: Any) -> None:
-        if not self.fitting.steps.window:
-            self.fitting.between_steps()
-        self.fitting.steps.expects_own_batch = True
-        super().advance(self.fitting.steps.feed)  # type: ignore[arg-type]
+        trainable, engine = self.fitting.trainable, self.fitting.engine
+        if not trainable.step.window:
+            engine.between_steps()
+            show_in_progress_bar(self.trainer, engine.health)
+            self.after_boundary()
+        trainable.expects_own_batch = True
+        super().advance(trainable.feed)  # type: ignore[arg-type]
 
     @override
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         due = super()._should_check_val_fx(data_fetcher)
         by_the_clock = getattr(self.trainer, "_val_check_time_interval", None) is not None
-        return self.fitting.collectives.broadcast(due, 0) if by_the_clock else due
+        return self.collectives.broadcast(due, 0) if by_the_clock else due
 
 
 class _Automatic(_AutomaticOptimization):
-    fitting: Fitting
+    trainable: LightningTrainable
 
     @override
     def _make_closure(self, kwargs: OrderedDict[str, Any], optimizer: Optimizer, batch_idx: int) -> Closure:
         """The commit is part of the closure, so no `optimizer_step` of the user's can go round it."""
-        closure, steps = super()._make_closure(kwargs, optimizer, batch_idx), self.fitting.steps
+        closure = super()._make_closure(kwargs, optimizer, batch_idx)
         forward_and_backward, called = closure.closure, False
 
         def fault_tolerant(*args: Any, **kwargs: Any) -> ClosureResult:
@@ -136,10 +152,10 @@ class _Automatic(_AutomaticOptimization):
                     "its own loss. Use manual optimisation, or an optimizer that calls it once."
                 )
             called = True
-            with steps.own_batch(batch_idx):
+            with self.trainable.own_batch(batch_idx):
                 result = forward_and_backward(*args, **kwargs)
             if not self.trainer.fit_loop._should_accumulate():
-                steps.commit()
+                self.trainable.end_step()
             return result
 
         # A new object, since a wrapper stored on the one that it wraps would keep the batch alive in a cycle.
@@ -149,22 +165,21 @@ class _Automatic(_AutomaticOptimization):
 
 
 class _Manual(_ManualOptimization):
-    fitting: Fitting
+    trainable: LightningTrainable
 
     @override
     def advance(self, kwargs: OrderedDict[str, Any]) -> None:
-        with self.fitting.steps.own_batch(self.trainer.fit_loop.batch_idx):
+        with self.trainable.own_batch(self.trainer.fit_loop.batch_idx):
             super().advance(kwargs)
-        self.fitting.steps.commit()
+        self.trainable.end_step()
 
     @override
     def _on_after_step(self) -> None:
         super()._on_after_step()
-        self.fitting.steps.after_manual_update()
+        self.trainable.after_manual_update()
 
 
-@contextmanager
-def _after_module_hook(name: str, action: Callable[[], None]) -> Iterator[None]:
+def _after_module_hook(name: str, action: Callable[[], None]) -> AbstractContextManager[None]:
     """Lightning offers no hook between the module's `on_train_epoch_end` and the callbacks that monitor its values."""
     stock = call._call_lightning_module_hook
 
@@ -174,8 +189,4 @@ def _after_module_hook(name: str, action: Callable[[], None]) -> Iterator[None]:
             action()
         return output
 
-    call._call_lightning_module_hook = call_hook
-    try:
-        yield
-    finally:
-        call._call_lightning_module_hook = stock
+    return Patch.MODULE_HOOK.replaced(call_hook)

@@ -17,8 +17,8 @@ from lightning.pytorch.strategies import FSDPStrategy, SingleDeviceStrategy
 from torch.utils.data import DataLoader
 
 from lightning_ft.errors import ConfigurationError, SnapshotError
-from lightning_ft.plugin.callbacks import snapshot as snapshot_module
 from lightning_ft.plugin.callbacks.snapshot import Snapshot, latest_snapshot
+from lightning_ft.snapshots import schedule
 from tests.snapshots.processes import Child, gloo_ranks, in_child
 
 BATCHES = 8
@@ -78,7 +78,7 @@ def contents(path):
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(snapshot_module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(schedule, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 
 

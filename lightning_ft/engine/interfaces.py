@@ -1,0 +1,76 @@
+"""What the engine needs of a model and its loop. `plugin/` has them for Lightning, and the simulator for a toy."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from lightning_ft.engine.backlog import Window
+
+Checkpoint = dict[str, Any]
+SECTION = "lightning_ft"
+"""The key of our part of a checkpoint."""
+
+
+class Trainable(Protocol):
+    """The model within a step. Its *effects* are what batches change besides gradients, such as buffers and logs."""
+
+    @property
+    def global_step(self) -> int: ...
+
+    @property
+    def epoch(self) -> int: ...
+
+    @property
+    def is_manual(self) -> bool:
+        """Whether it updates its weights within a batch, after `Step.reduce`, rather than after the commit."""
+
+    def steps_left(self, position: int) -> int:
+        """In this epoch, counting the step that begins with the batch at `position`."""
+
+    def parameters(self) -> Mapping[str, Tensor]:
+        """Those whose `grad` is reduced."""
+
+    def take_over(self, shard: int, positions: Sequence[int]) -> None:
+        """Leaves the gradients and effects that these batches would have left on their own replica."""
+
+    def make_up(self, windows: Sequence[Window]) -> None:
+        """Adds batches that earlier steps went without to this replica's own gradients and effects."""
+
+    def take_effects(self, shard: int) -> Any:
+        """Those of the shard that has just been computed."""
+
+    def apply_effects(self, effects: Mapping[int, Any]) -> None:
+        """Puts the committed step's, by shard in ascending order, in place of this replica's own."""
+
+    def keep_shards(self, shards: Collection[int]) -> None:
+        """The data of all others may be closed."""
+
+
+class Checkpointable(Protocol):
+    """The model between two steps. Unless they are `alone`, all members save together, so saving may use rounds."""
+
+    def save(self, *, final: bool = False, for_peer: bool = False) -> Checkpoint:
+        """It may alias live tensors, and has a `SECTION`, to which the engine adds."""
+
+    def load(self, checkpoint: Checkpoint, *, from_peer: bool) -> bool:
+        """Returns whether every shard goes on in mid-epoch, at the very batch where it was saved."""
+
+    def named_tensors(self) -> Mapping[str, Tensor]:
+        """The large tensors that `save` aliases."""
+
+    def destinations(self) -> Mapping[str, Tensor]:
+        """A joiner's memory for a donor's `named_tensors`. The first call gets it ready."""
+
+    def fingerprint(self) -> str:
+        """Equal on replicas that have not drifted apart."""
+
+    def bookmarks(self) -> list[Any]:
+        """Where this replica's streams are, which no other can know."""
+
+    def alone(self) -> AbstractContextManager[None]:
+        """Within it, nothing starts a round."""
+
+    def at_last_commit(self) -> AbstractContextManager[bool]:
+        """Takes an unfinished step back, to be saved. Says whether doing it again would give the same result."""

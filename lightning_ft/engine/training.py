@@ -1,0 +1,108 @@
+"""The engine as a training loop sees it: how a replica starts or joins, passes from step to step, and ends."""
+
+import time
+from collections.abc import Callable
+
+from lightning_ft.deadlines import BackgroundCall
+from lightning_ft.engine.audit import Auditor
+from lightning_ft.engine.boundary import Boundary
+from lightning_ft.engine.healing import Healer
+from lightning_ft.engine.health import Health
+from lightning_ft.engine.interfaces import SECTION, Checkpoint, Checkpointable
+from lightning_ft.engine.log import ReplicaLog
+from lightning_ft.engine.member import Member
+from lightning_ft.engine.snapshot_writer import CUT_SHORT, InBackground, SnapshotWriter
+from lightning_ft.engine.state import ReplicaState
+from lightning_ft.engine.step import Step
+from lightning_ft.errors import InitMismatch
+from lightning_ft.events import say
+from lightning_ft.snapshots.schedule import SnapshotSchedule
+
+
+class Training:
+    """A loop calls `found` or `join`; then `between_steps` before each `Step`; and `finish` after the last."""
+
+    def __init__(
+        self,
+        step: Step,
+        model: Checkpointable,
+        member: Member,
+        log: ReplicaLog,
+        schedule: SnapshotSchedule | None,
+        *,
+        min_replicas: int,
+        now: Callable[[], float] = time.monotonic,
+        in_background: InBackground = BackgroundCall,
+    ) -> None:
+        self.has_started = False
+        self.health = health = Health(member, log, now)
+        self._step = step
+        self._member = member
+        self._log = log
+        self._state = state = ReplicaState(model, step, health)
+        self.healer = Healer(member, state, log, now)
+        self._snapshots = SnapshotWriter(schedule, member, state, log, in_background) if schedule else None
+        auditor = Auditor(member, state, health, log)
+        self._boundary = Boundary(member, auditor, self.healer, self._snapshots, health, min_replicas)
+        self._resumes = self._at_boundary = False
+
+    def resume(self, checkpoint: Checkpoint, *, after_losing_all: bool) -> None:
+        """Before `found`."""
+        self._resumes, section = True, checkpoint.get(SECTION, {})
+        self._state.load(checkpoint, from_peer=False)
+        self._member.vitals.step = self._state.global_step
+        if after_losing_all and "health" in section:
+            self.health.load_state_dict(section["health"], lost=self._member.size)
+        if section.get(CUT_SHORT):
+            self._log.announce(
+                "the snapshot was written while replicas waited for a lost one. A waiting step's batch hooks run "
+                "again, and a waiting validation or epoch's hook does not, so what depends on those may differ from "
+                "an uninterrupted run's"
+            )
+
+    def found(self) -> None:
+        """Starts training, with the other members of the first view."""
+        member, state = self._member, self._state
+        if self._snapshots:
+            self._snapshots.begin()
+        if member.codec.runs_no_code:
+            with state.model.alone():  # Now, rather than when the first replica is lost.
+                member.codec.check(state.save(for_peer=True), name="checkpoint")
+        # Each has loaded its own machine's file, over whatever the initial sync had sent.
+        own = (state.global_step, self._step.model.epoch, state.model.fingerprint() if self._resumes else None)
+        starts = member.gather("the start of training", lambda: own)
+        if others := [slot for slot, start in starts.items() if start != starts[min(starts)]]:
+            raise InitMismatch(
+                f"Replicas {others} have resumed from another checkpoint than replica {min(starts)}. Give every "
+                "machine the same file, or resume from a snapshot, of which the newest is taken."
+            )
+        if member.leads:
+            say(f"fault tolerance: {member.size} replicas; {self._step.policy.describe()}")
+            if not self._snapshots:
+                say("there is no Snapshot callback, so the run cannot survive the loss of all its replicas")
+        member.vitals.step = state.global_step
+        self.has_started = True
+
+    def join(self) -> None:
+        """Waits to be admitted to a run that is under way, and returns healed."""
+        self.has_started = self._at_boundary = True
+        self._boundary.enter()
+
+    def between_steps(self) -> None:
+        self._at_boundary = True
+        self.health.step_has_ended()
+        self._boundary.cross()
+        self._step.close_unused_shards()
+        self.health.step_begins()
+        self._at_boundary = False
+
+    def finish(self) -> None:
+        self._at_boundary = True
+        self.health.step_has_ended()
+        self._boundary.audit_and_snapshot(wait=True, final=True)
+        if self._step.dropped and self._member.leads:
+            say(f"{self._step.dropped} batches of lost replicas were dropped; see the event log")
+
+    def abandon(self) -> bool:
+        """No view is coming. Returns whether the last committed step is saved."""
+        return bool(self._snapshots and self.has_started and self._snapshots.take_alone(at_boundary=self._at_boundary))

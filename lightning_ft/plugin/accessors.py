@@ -1,0 +1,31 @@
+"""What several parts need to find in a trainer."""
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_only
+
+from lightning_ft.plugin.callbacks.snapshot import Snapshot
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def user_callbacks(trainer: Trainer) -> list[Callback]:
+    return [
+        c for c in callbacks_of(trainer) if type(c).__module__.partition(".")[0] not in ("lightning", "lightning_ft")
+    ]
+
+
+def snapshot_callback(trainer: Trainer) -> Snapshot | None:
+    # The real run must not resume from a `fast_dev_run`.
+    if trainer.state.fn != TrainerFn.FITTING or trainer.fast_dev_run:  # type: ignore[attr-defined]
+        return None
+    return next((callback for callback in callbacks_of(trainer) if isinstance(callback, Snapshot)), None)
+
+
+def set_logging_rank(rank: int) -> int:
+    """Sets the rank that `rank_zero_only`, and so every logger, goes by. Returns the one before."""
+    before: int = vars(rank_zero_only)["rank"]
+    vars(rank_zero_only).update(rank=rank)
+    return before

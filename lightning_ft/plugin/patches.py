@@ -1,0 +1,207 @@
+"""Every patch of Lightning, torch and torchmetrics, with its reason. Nothing is patched except through this list.
+
+A patch whose target was renamed would not fail: it would be ignored, and the run would be wrong. So the targets are
+checked at the start. Patches are made in replicas, which end with the call. The caller's process gets `CSV_WRITER` and
+`CSV_DELETION` alone, and only during the call.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from enum import Enum
+from types import FrameType
+from typing import Any
+
+import lightning
+
+from lightning_ft.errors import ConfigurationError
+
+_PL, _LOOPS = "lightning.pytorch", "lightning.pytorch.loops"
+_CONNECTORS, _C10D = "lightning.pytorch.trainer.connectors", "torch.distributed.distributed_c10d"
+_SINCE_2_6 = {"_loaded_from_state_dict", "_resuming_from_checkpoint", "reset_restart_stage"}
+_SINCE_2_6 |= {"_defer_save_until_validation", "_val_check_time_interval"}
+"""Older releases of Lightning may lack these, and then have no use for them."""
+
+
+class Patch(Enum):
+    """An owner, the names on it that are replaced or relied on, and why. A name after a dot is on its instances."""
+
+    # Loops, whose classes are changed in place, which keeps their limits and progress.
+    FIT_LOOP = (
+        f"{_LOOPS}:_FitLoop",
+        "setup_data run reset on_run_start on_advance_start on_advance_end on_run_end on_save_checkpoint "
+        "reset_restart_stage ._restarting ._loaded_from_state_dict ._resuming_from_checkpoint ._combined_loader "
+        "._combined_loader_states_to_load",
+        "start, join or resume training without its restart logic, and seed each hook",
+    )
+    EPOCH_LOOP = (
+        f"{_LOOPS}:_TrainingEpochLoop",
+        "reset on_run_start advance _should_check_val_fx ._results ._batches_that_stepped",
+        "put a boundary before each step, and read batches by shard and position",
+    )
+    AUTOMATIC = f"{_LOOPS}.optimization:_AutomaticOptimization", "_make_closure", "commit inside the closure"
+    MANUAL = f"{_LOOPS}.optimization:_ManualOptimization", "advance _on_after_step", "commit after each batch"
+    EVALUATION_LOOP = (
+        f"{_LOOPS}:_EvaluationLoop",
+        "setup_data reset run teardown on_save_checkpoint on_load_checkpoint _on_evaluation_epoch_end "
+        "_on_evaluation_end ._results ._has_run ._logged_outputs ._data_fetcher ._last_val_dl_reload_epoch",
+        "evaluate each shard once, whoever is alive",
+    )
+    PREDICTION_LOOP = (
+        f"{_LOOPS}:_PredictionLoop",
+        "run _store_data_for_prediction_writer ._data_fetcher ._predictions .current_batch_indices",
+        "predict each batch once, whoever is alive",
+    )
+
+    # A step
+    AFTER_BACKWARD = f"{_PL}.plugins:Precision", "post_backward", "show on_after_backward the reduced gradient"
+    BEFORE_UPDATE = f"{_PL}.plugins:Precision", "_after_closure", "give a manual update the same random numbers on all"
+    MODULE_HOOK = (
+        f"{_PL}.trainer.call:",
+        "_call_lightning_module_hook",
+        "agree on epoch values before monitors read them",
+    )
+    LOGGED_VALUES = (
+        f"{_CONNECTORS}.logger_connector.result:_ResultCollection",
+        "log reset update_metrics",
+        "log by shard",
+    )
+    STEP_ROW = f"{_CONNECTORS}.logger_connector:_LoggerConnector", "update_train_step_metrics", "find a step's log row"
+    LOG_ROW = f"{_CONNECTORS}.logger_connector:_LoggerConnector", "log_metrics", "add the ft/ figures to a step's row"
+
+    # Collectives, without a default process group
+    ALL_GATHER = f"{_PL}:LightningModule", "all_gather", "gather lists of unequal length"
+    METRIC_SYNC = "torchmetrics:Metric", "sync ._is_synced ._cache ._computed", "combine all states in one round"
+    METRIC_RESET = "torchmetrics:Metric", "reset", "forget the shards' states too"
+    DEFAULT_GROUP = f"{_C10D}:", "_get_default_group", "refuse collectives with advice"
+    WORLD = f"{_C10D}:_WorldMeta", "WORLD", "warn code that would take every replica for rank 0"
+
+    # Callers that are recognised by their frames
+    ASKS_RANK = f"{_C10D}:", "get_rank _get_group_size", "answer these two alone, for DistributedSampler(dataset)"
+    ASKS_IF_INITIALIZED = f"{_C10D}:", "is_initialized", "name the line that has asked"
+    ASKS_LOG_DIR = f"{_PL}:Trainer", "log_dir", "skip its broadcast, which one replica alone could not make"
+
+    # Set-up
+    LAUNCHER = f"{_PL}.strategies:Strategy", "_configure_launcher ._launcher", "start replicas under a supervisor"
+    DDP_WRAPPER = f"{_PL}.strategies:DDPStrategy", "_setup_model setup_distributed", "guard DDP's start"
+    PREPARE_DATA = f"{_CONNECTORS}.data_connector:_DataConnector", "prepare_data", "leave it to the supervisor"
+    SAMPLER = f"{_CONNECTORS}.data_connector:_DataConnector", "_prepare_dataloader", "predict whole batches"
+    CALLBACKS = f"{_CONNECTORS}.callback_connector:_CallbackConnector", "_attach_model_callbacks", "attach them once"
+    SIGNALS = f"{_CONNECTORS}.signal_connector:_SignalConnector", "register_signal_handlers", "end no step midway"
+    CKPT_PATH = (
+        f"{_CONNECTORS}.checkpoint_connector:_CheckpointConnector",
+        "_select_ckpt_path ._loaded_checkpoint ._ckpt_path",
+        "load the newest snapshot after the loss of all replicas, and no file in a joiner",
+    )
+
+    # Rank-zero failover
+    FILE_EXISTS = f"{_PL}.callbacks:ModelCheckpoint", "file_exists", "ask the next leader if this one is lost"
+    LINK = f"{_PL}.callbacks:ModelCheckpoint", "_link_checkpoint", "replace the link atomically, on whoever leads"
+    SHOULD_REMOVE = f"{_PL}.callbacks:ModelCheckpoint", "_should_remove_checkpoint", "have joiners decide alike"
+    LOGGER = (
+        f"{_PL}.loggers:Logger",
+        "log_metrics log_hyperparams log_graph save finalize",
+        "redo a lost leader's calls",
+    )
+    CSV_WRITER = f"{_PL}.loggers.csv_logs:ExperimentWriter", "log_metrics log_hparams save", "share one file"
+    CSV_DELETION = "lightning.fabric.loggers.csv_logs:_ExperimentWriter", "_check_log_dir_exists", "keep earlier rows"
+    ADD_SCALAR = "torch.utils.tensorboard:SummaryWriter", "add_scalar", "skip what a lost leader has written"
+    SAVE_CONFIG = f"{_PL}.cli:SaveConfigCallback", "setup", "save it on whoever leads, and again after a restart"
+
+    # Private state that is only assigned, or read with a default
+    FX_NAME = f"{_PL}:LightningModule", "._current_fx_name", "run a hook under its own name"
+    TRAINER = f"{_PL}:Trainer", "._val_check_time_interval", "have the leader's clock time validation"
+    SYNC_BATCH_NORM = f"{_PL}.strategies:ParallelStrategy", "._layer_sync", "refuse sync_batchnorm"
+    METRICS = (
+        f"{_CONNECTORS}.logger_connector:_LoggerConnector",
+        "._callback_metrics ._logged_metrics ._progress_bar_metrics ._first_loop_iter",
+        "carry logged values to a joiner and to the caller",
+    )
+    LAST_SAVE = (
+        f"{_PL}.callbacks:ModelCheckpoint",
+        "._last_global_step_saved ._last_checkpoint_saved ._defer_save_until_validation",
+        "have a joiner save when the others do",
+    )
+    CSV_FOLDER = f"{_PL}.loggers:CSVLogger", "._name ._version ._experiment", "log where the first leader did"
+    BOARD_FOLDER = f"{_PL}.loggers:TensorBoardLogger", "._name ._version ._experiment", "log where the first leader did"
+    WANDB_RUN = f"{_PL}.loggers:WandbLogger", "._id ._experiment", "continue the first leader's run"
+    MLFLOW_RUN = f"{_PL}.loggers:MLFlowLogger", "._initialized ._log_batch_kwargs", "continue the first leader's run"
+
+    def __init__(self, owner: str, names: str, reason: str) -> None:
+        self.module_name, _, self.owner_name = owner.partition(":")
+        self.names = names.split()
+        self.reason = reason
+
+    @property
+    def owner(self) -> Any:
+        module = sys.modules[self.module_name]
+        return getattr(module, self.owner_name, None) if self.owner_name else module
+
+    def check(self, objects: Iterable[object] = ()) -> None:
+        """`objects` are searched for instances. An optional module that the program has not loaded is not patched."""
+        if self.module_name not in sys.modules:
+            return
+        owner, is_old = self.owner, lightning.__version__.startswith(("2.4.", "2.5."))
+        instances = [each for each in objects if isinstance(owner, type) and isinstance(each, owner)]
+        for name in self.names:
+            holders, attribute = instances if name.startswith(".") else [owner], name.lstrip(".")
+            lacking = any(inspect.getattr_static(holder, attribute, self) is self for holder in holders)
+            if lacking and not (is_old and attribute in _SINCE_2_6):
+                raise ConfigurationError(
+                    f"{self.owner_name or self.module_name} has no {attribute}, which lightning-ft needs to "
+                    f"{self.reason}. Upgrade lightning-ft, or install a release of "
+                    f"{self.module_name.partition('.')[0]} that it supports."
+                )
+
+    def replace(self, replacement: Any, *, on: object = None, name: str | None = None) -> None:
+        """On one object, or else on the owner, for the whole process. `name` is needed if there are several."""
+        name = name or self.names[0]
+        if on is None:
+            setattr(self.owner, name, replacement)
+        else:
+            vars(on)[name] = _Replacement(on, name, replacement)
+
+    @contextmanager
+    def replaced(self, replacement: Any, *, on: object = None) -> Iterator[None]:
+        name, holder = self.names[0], self.owner if on is None else on
+        before = vars(holder).get(name)
+        self.replace(replacement, on=on)
+        try:
+            yield
+        finally:
+            delattr(holder, name) if before is None else setattr(holder, name, before)
+
+    def change_class(self, instance: object, kind: type, **attributes: object) -> None:
+        instance.__class__ = kind
+        vars(instance).update(attributes)
+
+    def caller(self) -> tuple[FrameType, bool]:
+        """The frame that has called the function that asks, and whether it runs one of the names."""
+        frame = sys._getframe(2)
+        functions = (getattr(self.owner, name) for name in self.names)
+        return frame, any(frame.f_code is getattr(function, "fget", function).__code__ for function in functions)
+
+
+def check_patches(objects: Iterable[object] = ()) -> None:
+    objects = list(objects)
+    for patch in Patch:
+        patch.check(objects)
+
+
+class _Replacement:
+    """A method of one object. A copy of that gets its own method back, and not this replica's sockets and threads."""
+
+    def __init__(self, owner: object, name: str, replacement: Any) -> None:
+        self._owner, self._name, self._replacement = owner, name, replacement
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._replacement(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (_call_stock, self._owner, self._name)
+
+
+def _call_stock(owner: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return inspect.getattr_static(type(owner), name).__get__(owner, type(owner))(*args, **kwargs)

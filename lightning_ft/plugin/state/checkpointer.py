@@ -1,0 +1,221 @@
+"""Saves a trainer between two steps, and brings one back there: the same from a peer as from a file."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer import call
+from torch import Tensor
+
+from lightning_ft.data.seeds import Seeds
+from lightning_ft.data.streams import Bookmark
+from lightning_ft.engine.healing import RUN_IS_OVER
+from lightning_ft.engine.interfaces import SECTION, Checkpoint
+from lightning_ft.engine.log import ReplicaLog
+from lightning_ft.errors import SnapshotError
+from lightning_ft.plugin.accessors import set_logging_rank
+from lightning_ft.plugin.collectives.live_members import Collectives
+from lightning_ft.plugin.state.checkpoint import copy_containers, dump, load, section_of
+from lightning_ft.plugin.state.destinations import donors_tensors, joiners_destinations
+from lightning_ft.plugin.state.progress import move_within_epoch, set_epoch, settle_progress
+from lightning_ft.plugin.state.start_edits import StartEdits
+from lightning_ft.plugin.training.batch_hooks import hooks_of
+from lightning_ft.plugin.training.trainable import LightningTrainable
+from lightning_ft.transport.digests import digest
+
+SHUFFLE_SEED = "PL_GLOBAL_SEED"
+_HYPERPARAMETER_KEYS = ("hyper_parameters", "hparams_name", "hparams_type")
+
+
+class Checkpointer:
+    """The engine's `Checkpointable`."""
+
+    def __init__(
+        self, trainer: Trainer, collectives: Collectives, seeds: Seeds, log: ReplicaLog, trainable: LightningTrainable
+    ) -> None:
+        self.in_epoch = False
+        """Whether the loops are about to enter an epoch that has begun already."""
+        self.epoch_starts: list[tuple[int, int]] = []
+        """The epochs whose start hooks have run, each with the step at which they did."""
+        self.start_edits = StartEdits(trainer, log)
+        self._trainer = trainer
+        self._collectives = collectives
+        self._seeds = seeds
+        self._log = log
+        self._trainable = trainable
+        self._destinations: dict[str, Tensor] = {}
+
+    def save(self, *, final: bool = False, for_peer: bool = False) -> Checkpoint:
+        trainer, fit_loop, trainable = self._trainer, self._trainer.fit_loop, self._trainable
+        reloads = (fit_loop._last_train_dl_reload_epoch, fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch)
+        checkpoint = dump(
+            trainer,
+            final=final,
+            seed=self._seeds.seed,
+            shuffle_seed=os.environ.get(SHUFFLE_SEED),
+            world_size=trainer.world_size,
+            batch_size=trainable.feed.batch_size,
+            dataset_lengths=trainable.feed.dataset_lengths,
+            loaders_made_in_epochs=[None if math.isinf(epoch) else int(epoch) for epoch in reloads],
+            epoch_starts=list(self.epoch_starts),
+            logged=trainable.results.export(),
+            start_edits=self.start_edits.edits,
+        )
+        if for_peer:
+            checkpoint[SECTION].update(
+                parameters={name: p.detach() for name, p in trainer.lightning_module.named_parameters()},
+                hooks_edit_batches=trainable.batch_hooks.edited_anywhere,
+                transcript=self._collectives.transcript,
+            )
+        if for_peer and self._collectives.member.codec.runs_no_code:
+            # A joiner has its own, and they often hold objects that only a pickle could carry.
+            for key in _HYPERPARAMETER_KEYS:
+                checkpoint.pop(key, None)
+                checkpoint.pop(f"datamodule_{key}", None)
+        return checkpoint
+
+    def load(self, checkpoint: Checkpoint, *, from_peer: bool) -> bool:
+        """Runs the start hooks of the epochs so far, which may add parameter groups or set attributes, then loads."""
+        trainer, section = self._trainer, section_of(checkpoint)
+        self._destinations = {}
+        self._collectives.transcript.update(section.get("transcript", {}))
+        with self.alone():
+            trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
+            in_epoch = settle_progress(trainer)
+            self.epoch_starts = section.get("epoch_starts") or self._estimate_epoch_starts(in_epoch)
+            self._replay_epoch_starts(checkpoint)
+            load(trainer, checkpoint)
+        self.in_epoch = settle_progress(trainer)
+        trainer.fit_loop._combined_loader_states_to_load = []
+        if not section:
+            self._resume_foreign_checkpoint()
+            return False
+        if from_peer:
+            trainer.should_stop, self.start_edits.edits = section["should_stop"], section["start_edits"]
+            self._trainable.batch_hooks.edited_anywhere = section["hooks_edit_batches"]
+        goes_on_exactly = self._find_position(section)
+        if section.get(RUN_IS_OVER):
+            # Settling has reopened an epoch that `max_steps` had cut short, as a resume needs.
+            trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
+        return goes_on_exactly
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        return donors_tensors(self._trainer)
+
+    def destinations(self) -> dict[str, Tensor]:
+        self._destinations = self._destinations or joiners_destinations(self._trainer)
+        return self._destinations
+
+    def fingerprint(self) -> str:
+        rates = [repr(group.get("lr")) for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+        return f"{digest(self._trainer.lightning_module.parameters())}{rates}"
+
+    def bookmarks(self) -> list[Bookmark | None]:
+        return self._trainable.feed.bookmarks
+
+    def alone(self) -> AbstractContextManager[None]:
+        return self._collectives.replaying()
+
+    @contextmanager
+    def at_last_commit(self) -> Iterator[bool]:
+        trainer, window = self._trainer, self._trainable.step.window
+        if trainer.validating:
+            trainer.fit_loop.epoch_loop.val_loop._on_evaluation_model_train()
+            trainer.training = True
+        if window:
+            settle_progress(trainer)
+            move_within_epoch(trainer, window[0])
+        with self._trainable.with_agreed_buffers():
+            yield bool(window) and not any(hooks_of(trainer, f"on_train_batch_{end}") for end in ("start", "end"))
+
+    def begin_epoch(self, start_hooks: Callable[[], None]) -> None:
+        epoch = self._trainer.current_epoch
+        self._collectives.enter_stage(f"epoch {epoch}")
+        self._seeds.reseed("epoch start", epoch)
+        start_hooks()
+        self._collectives.enter_stage(None)
+
+    def _estimate_epoch_starts(self, in_epoch: bool) -> list[tuple[int, int]]:
+        trainer = self._trainer
+        batches = trainer.num_training_batches
+        steps = 0 if math.isinf(batches) else math.ceil(batches / trainer.accumulate_grad_batches)
+        return [(e, min(e * steps, trainer.global_step)) for e in range(trainer.current_epoch + in_epoch)]
+
+    def _replay_epoch_starts(self, checkpoint: Checkpoint) -> None:
+        trainer = self._trainer
+        fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        train_reload, val_reload = section_of(checkpoint).get("loaders_made_in_epochs", (None, None))
+        reloads = bool(trainer.reload_dataloaders_every_n_epochs)  # type: ignore[attr-defined]
+
+        def start_hooks() -> None:
+            if reloads and trainer.current_epoch == train_reload:
+                self._reload_loaders(checkpoint, fit_loop)
+            call._call_callback_hooks(trainer, "on_train_epoch_start")
+            call._call_lightning_module_hook(trainer, "on_train_epoch_start")
+
+        # Loggers have had these epochs' rows.
+        rank = set_logging_rank(1)
+        for epoch, step in self.epoch_starts:
+            set_epoch(trainer, epoch, begun=True)
+            loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+            loop.manual_optimization.optim_step_progress.total.completed = step
+            self.begin_epoch(start_hooks)
+            if reloads and epoch == val_reload:
+                trainer.validating = True
+                self._reload_loaders(checkpoint, loop.val_loop)
+                trainer.training = True
+        set_logging_rank(rank)
+        trainer._logger_connector.reset_results()
+
+    def _reload_loaders(self, checkpoint: Checkpoint, loop: Any) -> None:
+        connector = self._trainer._checkpoint_connector
+        connector._loaded_checkpoint = copy_containers(checkpoint)
+        connector.restore_datamodule()
+        loop._combined_loader = None
+        loop.setup_data()
+
+    def _find_position(self, section: dict[str, Any]) -> bool:
+        trainer, feed, size = self._trainer, self._trainable.feed, self._trainer.world_size
+        is_alike = (section["world_size"], section["batch_size"]) == (size, feed.batch_size)
+        if self.in_epoch and section["dataset_lengths"] != feed.dataset_lengths:
+            raise SnapshotError(
+                f"The snapshot was taken in the middle of an epoch over datasets of {section['dataset_lengths']} "
+                f"samples, but these have {feed.dataset_lengths}. Resume with the same data, or load only the weights "
+                "with load_from_checkpoint and start a new run."
+            )
+        if not is_alike:
+            self._log.announce(
+                f"the snapshot is from {section['world_size']} replicas with batch size {section['batch_size']}, and "
+                f"this run has {size} with {feed.batch_size}: the result will not be bit-equal to an uninterrupted "
+                "run's, and in this epoch up to one step's samples are seen twice, and batches that were to be made "
+                "up are not"
+            )
+        if not self.in_epoch:
+            return False
+        self._trainable.results.apply([section["logged"]])
+        position = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        # Or else Lightning takes the next batch for the epoch's first, and resets what has been logged.
+        trainer._logger_connector._first_loop_iter = False if position else None
+        if is_alike:
+            feed.restore_bookmarks(section["bookmarks"].get(trainer.global_rank, []))
+        elif not feed.has_streams:
+            # The sampler deals the shuffled samples out in turn, so those seen so far are the first of that order.
+            position = (
+                position * section["world_size"] * (section["batch_size"] or 1) // (size * (feed.batch_size or 1))
+            )
+            move_within_epoch(trainer, min(position, int(trainer.num_training_batches) - 1))
+        return is_alike
+
+    def _resume_foreign_checkpoint(self) -> None:
+        trainer = self._trainer
+        if self.in_epoch and not self._trainable.is_manual:
+            # Taken in the middle of an accumulation window, whose gradients it does not hold.
+            position = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+            move_within_epoch(trainer, position - position % trainer.accumulate_grad_batches)
+        self._log.announce(
+            "the checkpoint is not a snapshot of this strategy, so it is taken to be from as many devices and the "
+            "same batch size; buffers that are not persistent, and the epoch's logged sums, start afresh"
+        )

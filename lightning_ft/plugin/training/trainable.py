@@ -1,0 +1,258 @@
+"""A LightningModule within a step: its own batches, those of lost replicas, and what they change besides gradients."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer import call
+from torch import Tensor
+
+from lightning_ft.data.seeds import Seeds
+from lightning_ft.engine.backlog import Window
+from lightning_ft.engine.log import ReplicaLog
+from lightning_ft.engine.policy import Policy
+from lightning_ft.engine.step import Step
+from lightning_ft.errors import ConfigurationError
+from lightning_ft.plugin.collectives.live_members import Collectives
+from lightning_ft.plugin.metrics.logged_values import SharedResults, Tally
+from lightning_ft.plugin.state.progress import back_at_batch
+from lightning_ft.plugin.training.backward import AfterBackwardHooks, before_each_update
+from lightning_ft.plugin.training.batch_hooks import BatchStartHooks
+from lightning_ft.plugin.training.buffers import Changes, StepBuffers
+from lightning_ft.plugin.training.feed import TrainingFeed
+from lightning_ft.transport.backend import GradientBackend
+
+
+@dataclass(frozen=True)
+class _Effects:
+    tally: Tally
+    buffers: Changes | None
+    hooks_edit_batches: bool
+
+
+class LightningTrainable:
+    """The engine's `Trainable`. Lightning's loops call its first half, and the engine's `Step` the second."""
+
+    feed: TrainingFeed
+    _buffers: StepBuffers
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        collectives: Collectives,
+        seeds: Seeds,
+        log: ReplicaLog,
+        policy: Policy,
+        backend: GradientBackend,
+    ) -> None:
+        self.step = Step(self, collectives.member, policy, backend, log)
+        self.results = SharedResults(True, trainer, collectives)
+        self.batch_hooks = BatchStartHooks(trainer)
+        self.expects_own_batch = False
+        self._trainer = trainer
+        self._member = collectives.member
+        self._collectives = collectives
+        self._seeds = seeds
+        self._log = log
+        self._tally: Tally = {}
+        self._reduces_in_backward = True
+        self._stale_gradients = self._standing_in = False
+        self._reseeds = 0
+        self._after_backward = AfterBackwardHooks(trainer, lambda: bool(self.step.window) and self._reduces_in_backward)
+        before_each_update(trainer, self._share_random_numbers)
+
+    @contextmanager
+    def own_batch(self, position: int) -> Iterator[None]:
+        if self.step.window:
+            self._buffers.resume(position)
+        else:
+            self._tally, self._buffers = {}, StepBuffers(self._trainer.lightning_module)
+            self._stale_gradients, self._reseeds = not self.is_manual, 0
+        self.step.add_batch(position)
+        with self._computing(self._member.slot, position):
+            yield
+        self._seeds.reseed("after the batch", self.epoch, position)
+        if not self._reduces_in_backward:
+            self._buffers.pause()
+
+    @contextmanager
+    def with_agreed_buffers(self) -> Iterator[None]:
+        """For validation between two accumulated batches, when each replica's buffers hold its own shard's changes."""
+        if not self.step.window:
+            yield
+            return
+        self._buffers.resume(self.step.window[-1] + 1)
+        own = self._buffers.changes()
+        self._buffers.undo_batches()
+        yield
+        self._buffers.rewind(own)
+        self._buffers.pause()
+
+    def after_transfer(self, batch: object) -> None:
+        """Lightning has moved a batch to the device. If it is this replica's next, the start hooks come now."""
+        if self.expects_own_batch:
+            self.expects_own_batch = False
+            position = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
+            self._seeds.reseed("before the batch", self.epoch, position)
+            self.batch_hooks.watch(batch)
+
+    @contextmanager
+    def without_reduction(self) -> Iterator[None]:
+        before, self._reduces_in_backward = self._reduces_in_backward, False
+        try:
+            yield
+        finally:
+            self._reduces_in_backward = before
+
+    def before_backward(self) -> None:
+        # However the user zeroes gradients, each shard starts without any, as an adopted one does.
+        if self._stale_gradients:
+            self._stale_gradients = False
+            for parameter in self._trainer.lightning_module.parameters():
+                parameter.grad = None
+
+    def after_backward(self) -> None:
+        """Under manual optimisation the user clips and steps next, so each backward pass ends with a reduction."""
+        if not (self.step.window and self.is_manual):
+            return
+        if self._reduces_in_backward:
+            self.step.reduce()
+            self._share_random_numbers()
+            self._after_backward.release()
+        else:
+            self.step.skip_reduction()
+
+    def after_manual_update(self) -> None:
+        """What follows, such as the next optimizer's forward pass, draws this shard's own random numbers again."""
+        self._reseed_within_batch(self._member.slot)
+
+    def end_step(self) -> None:
+        position = self.step.window[-1]
+        self.before_backward()  # In case there was none.
+        self.step.commit()
+        # Anything random from here on, such as gradient noise, has to be the same everywhere.
+        self._seeds.reseed("after the step", self.epoch, position)
+        self._after_backward.release()
+
+    def end_epoch(self) -> None:
+        if self.step.window:
+            # The epoch was cut short between accumulated batches, which therefore leave no trace.
+            self._buffers.resume(self.step.window[-1] + 1)
+            self._buffers.undo_batches()
+        self.expects_own_batch = False
+        self.step.end_epoch()
+
+    # Trainable
+
+    @property
+    def global_step(self) -> int:
+        return self._trainer.global_step
+
+    @property
+    def epoch(self) -> int:
+        return self._trainer.current_epoch
+
+    @property
+    def is_manual(self) -> bool:
+        return not self._trainer.lightning_module.automatic_optimization
+
+    def steps_left(self, position: int) -> int:
+        trainer = self._trainer
+        steps = -(-(int(self.feed.length) - position) // trainer.accumulate_grad_batches)
+        return steps if trainer.max_steps == -1 else min(steps, trainer.max_steps - trainer.global_step)
+
+    def parameters(self) -> dict[str, Tensor]:
+        # One that was frozen since its backward pass is still updated. Under manual optimisation, it is toggled.
+        named = self._trainer.lightning_module.named_parameters()
+        return {name: p for name, p in named if p.requires_grad or (p.grad is not None and not self.is_manual)}
+
+    def take_over(self, shard: int, positions: Sequence[int]) -> None:
+        self._stale_gradients = True
+        self._compute_for(shard, positions)
+        self.before_backward()  # In case there was none.
+
+    def make_up(self, windows: Sequence[Window]) -> None:
+        own = self._buffers.changes()
+        for window in windows:
+            self._compute_for(*window)
+        self._buffers.rewind(own)
+
+    def take_effects(self, shard: int) -> _Effects:
+        tally, self._tally = self._tally, {}
+        # Buffers follow the first shard. Under the elastic policy, any may turn out to be the first that is left.
+        buffers = self._buffers.changes() if shard == 0 or not self.step.policy.fixed else None
+        return _Effects(tally, buffers, self.batch_hooks.edited)
+
+    def apply_effects(self, effects: Mapping[int, _Effects]) -> None:
+        self.results.apply([each.tally for each in effects.values()])
+        self._buffers.rewind(next(each.buffers for each in effects.values() if each.buffers is not None))
+        if not self.batch_hooks.edited_anywhere and any(each.hooks_edit_batches for each in effects.values()):
+            self.batch_hooks.edited_anywhere = True
+            self._log.announce(
+                "on_train_batch_start edits the batch, so from now on it also runs for the batches of lost replicas, "
+                "and must change nothing else"
+            )
+
+    def keep_shards(self, shards: Collection[int]) -> None:
+        self.feed.keep_shards(shards)
+
+    @contextmanager
+    def _computing(self, shard: int, position: int) -> Iterator[None]:
+        self._seeds.reseed("training", self.epoch, position, shard)
+        with self.results.tallying(self._tally), self._collectives.guarded(self._allow_collective):
+            yield
+
+    def _share_random_numbers(self) -> None:
+        """A manual update happens inside the batch, and noise that is added to it has to be the same everywhere."""
+        self._reseed_within_batch("all")
+
+    def _reseed_within_batch(self, whose: int | str) -> None:
+        if self.step.window and self.is_manual:
+            self._reseeds += 1
+            self._seeds.reseed("manual", self.epoch, self.step.window[-1], self._reseeds, whose)
+
+    def _allow_collective(self, purpose: str) -> None:
+        if self._standing_in:
+            raise ConfigurationError(
+                f"{purpose} was called for a lost replica's batch, where the other replicas cannot answer it. Call it "
+                "for every batch, or in a hook such as on_train_batch_end."
+            )
+        self.step.policy.rule_out_takeover(purpose, announce=True)
+
+    def _compute_for(self, shard: int, positions: Sequence[int]) -> None:
+        """Runs forward and backward for another replica's batches, as Lightning would have there."""
+        own_batch = self.results.batch, self.results.batch_size
+        self._standing_in = True
+        self._buffers.rewind({})
+        for position in positions:
+            self._buffers.replay_hooks(position)
+            accumulating = nullcontext() if position == positions[-1] else self.without_reduction()
+            with back_at_batch(self._trainer, position), accumulating:
+                self._forward_and_backward(shard, position)
+        self._standing_in = False
+        self.results.batch, self.results.batch_size = own_batch
+        self._member.vitals.working_on(evaluating=False, batch=self.step.window[-1], shard=self._member.slot)
+
+    def _forward_and_backward(self, shard: int, position: int) -> None:
+        trainer = self._trainer
+        loop, batch = trainer.fit_loop.epoch_loop, self._prepare_batch(shard, position)
+        with torch.enable_grad(), self._computing(shard, position):
+            output = loop.automatic_optimization._training_step(loop._build_kwargs(OrderedDict(), batch, position))
+            if output.closure_loss is not None and not trainer.fit_loop._skip_backward:
+                call._call_strategy_hook(trainer, "backward", output.closure_loss, trainer.optimizers[0])
+
+    def _prepare_batch(self, shard: int, position: int) -> object:
+        trainer = self._trainer
+        # What these hooks log has been counted with this replica's own batch.
+        with self._collectives.guarded(self._allow_collective), self.results.tallying({}):
+            batch = trainer.precision_plugin.convert_input(self.feed.batch(shard, position))
+            batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
+            batch = call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=0)
+            self.results.batch, self.results.batch_size = batch, None
+            if self.batch_hooks.edited_anywhere or self.batch_hooks.edited:
+                self._seeds.reseed("before the batch", self.epoch, position)
+                self.batch_hooks.run(batch, position)
+        return batch

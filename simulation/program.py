@@ -1,0 +1,197 @@
+"""What a simulated replica runs: a bare loop around the production engine, as Lightning's is in a real one."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from lightning_ft.codec import Codec
+from lightning_ft.engine.evaluation import evaluate_shards
+from lightning_ft.engine.exits import Abandoned, Stopped
+from lightning_ft.engine.initial_sync import sync_initial_state
+from lightning_ft.engine.lifecycle import take_part
+from lightning_ft.engine.log import ReplicaLog
+from lightning_ft.engine.member import Member
+from lightning_ft.engine.policy import Policy
+from lightning_ft.engine.step import Step
+from lightning_ft.engine.training import Training
+from lightning_ft.errors import QuorumTimeout, SnapshotError, UnrelatedFailure
+from lightning_ft.ipc.config import ReplicaConfig
+from lightning_ft.ipc.messages import Started
+from lightning_ft.membership.records import Start
+from lightning_ft.snapshots.schedule import SnapshotSchedule
+from lightning_ft.supervisor.entry import describe_exception
+from lightning_ft.transport.backend import GradientBackend
+from simulation.model import Toy
+from simulation.oracle import Oracle
+from simulation.replicas import Replica
+from simulation.scenario import Point
+
+_CPU = torch.device("cpu")
+_SETUP = b"the set-up record"
+
+
+class _CheapCodec(Codec):
+    """Encodes only states. Other messages are passed on as they are, since nobody changes them."""
+
+    def dumps(self, value: Any, set_aside: Any = None, *, name: str = "value") -> Any:
+        return super().dumps(value, set_aside) if set_aside else value
+
+    def loads(self, message: Any, tensors: Any = ()) -> Any:
+        return super().loads(message, tensors) if tensors else message
+
+
+class _Schedule(SnapshotSchedule):
+    def __init__(self, replica: Replica) -> None:
+        site, scenario = replica.site, replica.site.cluster.scenario
+        every, interval_s = scenario.snapshot_every, scenario.snapshot_interval_s
+        super().__init__("/unused", every_n_steps=every, train_time_interval=interval_s, keep=2)
+        self.folder, self._site = site.disk, site
+
+    def _now(self) -> float:
+        return self._site.now()
+
+    def _new_run(self) -> str:
+        return "simulated"
+
+
+class Program:
+    """`fit` or `test`, with the oracle told of all that matters."""
+
+    def __init__(self, replica: Replica, config: ReplicaConfig, oracle: Oracle) -> None:
+        site, cluster = replica.site, replica.site.cluster
+        self._replica, self._config, self._oracle = replica, config, oracle
+        self._site, self._cluster, self._kernel, self._scenario = site, cluster, cluster.kernel, cluster.scenario
+        size, settings = self._scenario.size, config.settings
+        link: Any = replica.link
+        connect: Any = replica.connect
+        events: Any = self
+        member = Member(config.replica_id, size, link, connect, _CheapCodec(b"key"), healed=config.setup is None)
+        self._member, self._schedule = member, _Schedule(replica) if self._scenario.snapshot_every else None
+        self._model = Toy(self._scenario, self._schedule, self._work_on, self._is_time_to_stop)
+        log = ReplicaLog(events, member, lambda: self._model.global_step)
+        self._step = Step(self._model, member, Policy(settings, size, _CPU, log), GradientBackend(_CPU, None, 1), log)
+        self._training = Training(
+            self._step,
+            self._model,
+            member,
+            log,
+            self._schedule,
+            min_replicas=settings.min_replicas,
+            now=site.now,
+            in_background=self._in_background,
+        )
+
+    def main(self) -> None:
+        work, training = (self._evaluate, None) if self._site.call else (self._fit, self._training)
+        try:
+            take_part(self._member, work, lambda: self._model.version.to_bytes(), training)
+        except (QuorumTimeout, UnrelatedFailure, SnapshotError, FileNotFoundError, Abandoned) as error:
+            self._replica.link.send(describe_exception(error))
+            self._replica.end(1)
+        else:
+            self._replica.end(1, by_accident=False)
+
+    def write(self, event: str, **details: Any) -> None:
+        """The event log."""
+        self._oracle.seen[f"{event} events"] += 1
+        if event == "healed":
+            self._oracle.holds(self._replica, self._model.version)
+            self._cluster.passes(Point.HEALED)
+        elif details.get("out_of_quorum"):
+            self._oracle.abandons(self._replica)
+
+    def _fit(self) -> None:
+        model, step, training = self._model, self._step, self._training
+        if self._scenario.obstacle:
+            step.policy.rule_out_takeover(self._scenario.obstacle)
+        try:
+            self._start()
+            while not model.counters.is_final:
+                if not model.next_window():
+                    step.end_epoch()
+                    model.begin_epoch()
+                training.between_steps()
+                self._train_one_step()
+            step.end_epoch()
+            training.finish()
+        except Stopped:
+            self._oracle.stops(self._replica, model.version)
+            raise
+        self._oracle.ends_training(self._replica)
+
+    def _start(self) -> None:
+        member, restart, newest = self._member, self._config.restart, self._site.newest_at_launch
+        if member.healed:
+            member.ask_leader("the pre-barrier", lambda: None)
+            sync_initial_state(member, self._model.parameters(), self._config.settings.init_sync)
+            if path := (restart and restart.checkpoint) or (newest and newest.name):
+                self._training.resume(self._site.disk.read(path), after_losing_all=bool(restart and restart.checkpoint))
+            self._training.found()
+            self._oracle.founds(self._replica, self._model.version)
+        else:
+            self._replica.fetch_setup(self._config.setup)
+            self._training.join()
+        snapshots = (self._schedule.run, self._schedule.generation) if self._schedule else ()
+        member.tell_supervisor(Started(Start(self._model.global_step, *snapshots), _SETUP))
+
+    def _train_one_step(self) -> None:
+        model, step, replica = self._model, self._step, self._replica
+        if replica.will_drift and replica.drifted_at is None:
+            replica.drifted_at = model.global_step
+            model.drift()
+        before = model.version
+        for position in model.next_window():
+            step.add_batch(position)
+            model.backward(self._member.slot, position)
+        if model.is_manual:
+            step.reduce()
+            update = model.update()
+            step.commit()
+        else:
+            step.commit()
+            update = model.update()
+        owed = sum(len(positions) for _, positions in step.backlog.windows)
+        self._oracle.commits(replica, before, model.version, update, owed=owed, dropped=step.dropped)
+        self._cluster.passes(Point.COMMITTED)
+
+    def _evaluate(self) -> None:
+        def score(shard: int) -> int:
+            self._work_on(shard, 0, evaluating=True)
+            return shard
+
+        self._member.ask_leader("the pre-barrier", lambda: None)
+        self._member.tell_supervisor(Started(Start(0), _SETUP))
+        self._oracle.evaluates(self._replica, evaluate_shards(self._member, "the evaluation", score, {}))
+
+    def _work_on(self, shard: int, position: int, *, evaluating: bool = False) -> None:
+        replica, kernel, scenario = self._replica, self._kernel, self._scenario
+        replica.vitals.working_on(evaluating=evaluating, batch=position, shard=shard)
+        self._oracle.seen["batches of other replicas"] += shard != self._member.slot
+        self._cluster.passes(Point.COMPUTING)
+        replica.is_stalled, stall_s, replica.stall_s = replica.stall_s > 0, replica.stall_s, 0.0
+        batch_s = scenario.step_s / scenario.accumulates * (1 if shard == self._member.slot else 0.2)
+        kernel.sleep(stall_s + batch_s * (0.7 + 0.3 * kernel.rng.random()))
+        replica.is_stalled = False
+
+    def _is_time_to_stop(self) -> bool:
+        return self._kernel.now >= self._scenario.train_until
+
+    def _in_background(self, write: Callable[[], None]) -> Future[None]:
+        kernel, replica = self._kernel, self._replica
+
+        class Writing(Future[None]):
+            def result(self, timeout: float | None = None) -> None:
+                while not self.done():
+                    kernel.wait(1.0)
+
+        def run() -> None:
+            write()
+            writing.set_result(None)
+            kernel.wake(replica.threads[0])
+
+        writing = Writing()
+        self._oracle.starts_snapshot(replica)
+        kernel.spawn(replica, run)
+        return writing
