@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import torch
 import xxhash
 
 FORMAT_VERSION = 1
@@ -111,6 +110,8 @@ def checksum_of_chunks(chunks: Iterable[bytes]) -> str:
 
 def save(checkpoint: dict[str, Any], file: BinaryIO) -> str:
     """Streams the checkpoint into the file, and returns the checksum of the bytes written."""
+    import torch  # here, so that listing and verifying snapshots do not wait for it to load
+
     sink = _HashingSink(file)
     torch.save(checkpoint, sink)  # type: ignore[arg-type]  # it uses only `write` and `flush`
     if sink.error is not None:

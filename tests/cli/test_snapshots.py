@@ -1,7 +1,10 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
+import lightning_ft
 from lightning_ft import latest_snapshot
 from lightning_ft.cli.main import main
 from lightning_ft.snapshots import SnapshotFolder
@@ -60,3 +63,16 @@ def test_what_cannot_be_read_is_one_line_and_status_1(tmp_path, monkeypatch, cap
     assert main(["snapshots", folder]) == 1
     output = capsys.readouterr()
     assert words in output.err and output.err.count("\n") == 1 and not output.out
+
+
+def test_listing_and_verifying_load_no_torch(tmp_path, paths):
+    # The bare parent package keeps this to the command's own imports.
+    program = f"""
+import argparse, sys, types
+sys.modules["lightning_ft"] = package = types.ModuleType("lightning_ft")
+package.__path__ = {list(lightning_ft.__path__)!r}
+from lightning_ft.cli import snapshots
+assert snapshots.run(argparse.Namespace(folder={str(tmp_path)!r}, verify=True, json=False)) == 0
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
