@@ -20,7 +20,7 @@ def add_parser(subparsers: Any) -> None:
         epilog=f"Exit status: 0 if all are whole, {_SOME_DAMAGED} if some are damaged, {_NONE_WHOLE} if there is none "
         "to resume from, 1 if the folder cannot be read.",
     )
-    parser.add_argument("folder", metavar="DIR", help="the Snapshot callback's dirpath: a folder or an s3:// URL")
+    parser.add_argument("folder", metavar="DIR", help="the Snapshot callback's dirpath: a folder or a bucket's URL")
     parser.add_argument("--no-verify", dest="verify", action="store_false", help="list them without reading them")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 

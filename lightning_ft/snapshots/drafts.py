@@ -22,6 +22,8 @@ _ABANDONED_AFTER_S = 3600.0  # for file systems without locks
 
 @dataclass(frozen=True)
 class Draft:
+    """An open, locked file that no reader sees until it is published."""
+
     path: Path
     file: BinaryIO
 

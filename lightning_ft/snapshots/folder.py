@@ -14,8 +14,7 @@ from typing import Any, TypeVar
 
 from lightning_ft.errors import SnapshotError
 from lightning_ft.snapshots.format import FORMAT_VERSION, MAX_DIGITS, MAX_RUN_LENGTH, Entry, Label, is_newer_format
-from lightning_ft.snapshots.locations import store_at
-from lightning_ft.snapshots.stores import Files, Location
+from lightning_ft.snapshots.stores import Location, Store, store_at
 
 T = TypeVar("T")
 
@@ -24,6 +23,8 @@ _MAX_LISTINGS = 100
 
 @dataclass(frozen=True)
 class Finding:
+    """What a survey learnt of one snapshot."""
+
     entry: Entry
     size: int
     damage: str | None
@@ -48,11 +49,11 @@ class SnapshotFolder:
     def survey(self, *, verify: bool) -> list[Finding]:
         """Every snapshot, newest first."""
 
-        def examine(files: Files, entries: list[Entry]) -> list[Finding]:
+        def examine(entries: list[Entry]) -> list[Finding]:
             for entry in entries:
                 if entry not in seen:
-                    damage = _damage_to(files, entry) if verify else None
-                    seen[entry] = Finding(entry, files.size_of(entry.name), damage)
+                    damage = _damage_to(self._store, entry) if verify else None
+                    seen[entry] = Finding(entry, self._store.size_of(entry.name), damage)
             return [seen[entry] for entry in entries]
 
         seen: dict[Entry, Finding] = {}
@@ -60,15 +61,14 @@ class SnapshotFolder:
 
     def highest_generation(self) -> int:
         """Damaged and unfinished files count too, as their writers may still be alive. 0 for an empty folder."""
-        with self._reading() as files:
-            return max((label.generation for label in self._labels_in_use(files)), default=0)
+        with self._reading():
+            return max((label.generation for label in self._labels_in_use()), default=0)
 
     def probe(self) -> None:
         """Creates the folder and really writes to it."""
         try:
-            with self._store.open() as files:
-                files.remove_leftovers(lambda label: False)
-                files.probe()
+            self._store.remove_leftovers(lambda label: False)
+            self._store.probe()
         except OSError as error:
             raise SnapshotError(
                 f"Cannot write to the snapshot folder {self.path}: {error}. Make it writable, or choose another folder."
@@ -82,51 +82,49 @@ class SnapshotFolder:
         At one step and generation, a higher `revision` supersedes a lower one whenever either is written. Among equal
         revisions, the write that began last wins. With `keep=None` nothing is deleted, not even an abandoned draft.
         """
-        with self._store.open() as files:
-            try:
-                label = self._unused_label(files, Label(step, generation, revision, 0, run))
-                if keep is not None:
-                    files.remove_leftovers(label.supersedes)  # first, since they may hold the space that we need
-                name = files.publish(checkpoint, label)
-            except SnapshotError:
-                raise
-            except Exception as error:
-                raise SnapshotError(
-                    f"Cannot write the snapshot of step {step} to {self.path}: {type(error).__name__}: {error}. "
-                    "The earlier snapshots are untouched; remove the cause, and resume from the newest."
-                ) from error
-            self._known_whole.add(name)
+        try:
+            label = self._unused_label(Label(step, generation, revision, 0, run))
             if keep is not None:
-                self._prune(files, label, keep)
+                self._store.remove_leftovers(label.supersedes)  # first, since they may hold the space that we need
+            name = self._store.publish(checkpoint, label)
+        except SnapshotError:
+            raise
+        except Exception as error:
+            raise SnapshotError(
+                f"Cannot write the snapshot of step {step} to {self.path}: {type(error).__name__}: {error}. "
+                "The earlier snapshots are untouched; remove the cause, and resume from the newest."
+            ) from error
+        self._known_whole.add(name)
+        if keep is not None:
+            self._prune(label, keep)
         return self._store.path_of(name)
 
     @contextmanager
-    def _reading(self) -> Iterator[Files]:
+    def _reading(self) -> Iterator[None]:
         try:
-            with self._store.open() as files:
-                yield files
+            yield
         except OSError as error:
             raise SnapshotError(
                 f"Cannot read the snapshot folder {self.path}: {error}. Make it readable, or choose another folder."
             ) from error
 
     def _newest(self, wanted: Callable[[Entry], bool]) -> Entry | None:
-        return self._read(lambda files, entries: next((e for e in entries if wanted(e) and _is_whole(files, e)), None))
+        return self._read(lambda entries: next((e for e in entries if wanted(e) and _is_whole(self._store, e)), None))
 
-    def _read(self, look: Callable[[Files, list[Entry]], T]) -> T:
-        with self._reading() as files:
+    def _read(self, look: Callable[[list[Entry]], T]) -> T:
+        with self._reading():
             for _ in range(_MAX_LISTINGS):
-                names = files.names()
+                names = self._store.names()
                 self._refuse_newer_formats(names)
                 try:
-                    return look(files, self._newest_first(names))
+                    return look(self._newest_first(names))
                 except FileNotFoundError:
                     continue  # pruned since we listed it, so there is a newer one that we have not seen
         raise SnapshotError(f"The snapshots in {self.path} keep vanishing as they are read. Stop whatever writes them.")
 
-    def _unused_label(self, files: Files, first: Label) -> Label:
+    def _unused_label(self, first: Label) -> Label:
         same = (first.step, first.generation, first.revision)
-        used = [old.attempt for old in self._labels_in_use(files) if (old.step, old.generation, old.revision) == same]
+        used = [old.attempt for old in self._labels_in_use() if (old.step, old.generation, old.revision) == same]
         label = Label(*same, max(used, default=-1) + 1, first.run)
         if Label.parse(label.stem) != label:  # such a file would never be found again
             raise SnapshotError(
@@ -135,32 +133,32 @@ class SnapshotFolder:
             )
         return label
 
-    def _prune(self, files: Files, written: Label, keep: int) -> None:
+    def _prune(self, written: Label, keep: int) -> None:
         kept_steps = {written.step}
         try:
-            for entry in self._newest_first(files.names()):
+            for entry in self._newest_first(self._store.names()):
                 if not written.supersedes(entry.label):
                     continue
                 if entry.step in kept_steps or len(kept_steps) >= keep:
-                    files.remove(entry.name)
+                    self._store.remove(entry.name)
                     self._known_whole.discard(entry.name)
-                elif self._is_worth_keeping(files, entry):
+                elif self._is_worth_keeping(entry):
                     kept_steps.add(entry.step)
         except (OSError, SnapshotError) as error:  # the new snapshot is safe, so training need not stop
             warnings.warn(f"Cannot prune the old snapshots in {self.path}: {error}", stacklevel=1)
 
-    def _is_worth_keeping(self, files: Files, entry: Entry) -> bool:
+    def _is_worth_keeping(self, entry: Entry) -> bool:
         try:
-            if entry.name not in self._known_whole and not _is_whole(files, entry):
+            if entry.name not in self._known_whole and not _is_whole(self._store, entry):
                 return False
         except FileNotFoundError:
             return False
         self._known_whole.add(entry.name)
         return True
 
-    def _labels_in_use(self, files: Files) -> list[Label]:
-        unfinished = files.unfinished()  # first, or one that is finished in between would be in neither list
-        return unfinished + [entry.label for entry in self._newest_first(files.names())]
+    def _labels_in_use(self) -> list[Label]:
+        unfinished = self._store.unfinished()  # first, or one that is finished in between would be in neither list
+        return unfinished + [entry.label for entry in self._newest_first(self._store.names())]
 
     def _newest_first(self, names: list[str]) -> list[Entry]:
         return sorted(filter(None, (Entry.parse(name, self._store.path_of(name)) for name in names)), reverse=True)
@@ -173,17 +171,17 @@ class SnapshotFolder:
             )
 
 
-def _is_whole(files: Files, entry: Entry) -> bool:
+def _is_whole(store: Store, entry: Entry) -> bool:
     """Warns if it is not."""
-    if damage := _damage_to(files, entry):
+    if damage := _damage_to(store, entry):
         warnings.warn(f"Passing over the torn or corrupt snapshot {entry.path}: {damage}.", stacklevel=1)
     return damage is None
 
 
-def _damage_to(files: Files, entry: Entry) -> str | None:
+def _damage_to(store: Store, entry: Entry) -> str | None:
     """Raises `FileNotFoundError` if the file is gone."""
     try:
-        return None if files.checksum_of(entry.name) == entry.checksum else "its checksum does not match"
+        return None if store.checksum_of(entry.name) == entry.checksum else "its checksum does not match"
     except FileNotFoundError:
         raise
     except OSError as error:

@@ -3,7 +3,6 @@
 import errno
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,15 +15,12 @@ _MAX_DRAFTS = 3
 
 @dataclass(frozen=True)
 class LocalStore:
-    """Both a `Store` and its `Files`."""
+    """A `Store` on a POSIX file system, where a synced draft becomes a snapshot in one rename."""
 
     path: Path
 
     def path_of(self, name: str) -> Path:
         return self.path / name
-
-    def open(self) -> AbstractContextManager["LocalStore"]:
-        return nullcontext(self)
 
     def names(self) -> list[str]:
         try:

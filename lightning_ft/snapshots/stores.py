@@ -1,18 +1,35 @@
-"""What a folder of snapshots needs of the place that holds it."""
+"""What a folder of snapshots needs of the place that holds it, and which place a `dirpath` names."""
 
+import os
+import pkgutil
+import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
 
+from lightning_ft.errors import ConfigurationError
 from lightning_ft.snapshots.format import Label
+from lightning_ft.snapshots.local import LocalStore
+from lightning_ft.snapshots.remote import RemoteStore
+
+# By scheme, which is also the extra's name. gcsfs's default class uses gRPC, which does not survive a fork.
+BACKENDS = {"s3": "s3fs:S3FileSystem", "gs": "gcsfs.core:GCSFileSystem", "abfs": "adlfs:AzureBlobFileSystem"}
+_ALIASES = {"s3a": "s3", "gcs": "gs", "az": "abfs", "abfss": "abfs"}
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.:-]+):/+(.*)", re.DOTALL)  # one slash will do: `Path` collapses the two
+_BUCKET = re.compile(r"\w+://[A-Za-z0-9][A-Za-z0-9._-]{1,254}|abfs://[a-z0-9-]+@\w+\.(dfs|blob)\.core\.windows\.net")
+_MAX_PREFIX_BYTES = 800  # a key has at most 1024, and the rest is for the snapshot's name
 
 Location = Path | str
 """A local path, or a URL."""
 
 
-class Files(Protocol):
-    """The files of one folder, by name, for one thread. Failures are `OSError`s."""
+class Store(Protocol):
+    """The files of one folder, by name. It may be pickled, forked and shared by threads. Failures are `OSError`s."""
+
+    @property
+    def path(self) -> Location: ...
+
+    def path_of(self, name: str) -> Location: ...
 
     def names(self) -> list[str]:
         """Empty if the folder is missing."""
@@ -37,12 +54,31 @@ class Files(Protocol):
         """Really writes something: permissions say nothing of root, quotas or mounts."""
 
 
-class Store(Protocol):
-    """Holds no thread, socket or lock between uses, so it may be pickled, forked and shared by threads."""
-
-    @property
-    def path(self) -> Location: ...
-
-    def path_of(self, name: str) -> Location: ...
-
-    def open(self) -> AbstractContextManager[Files]: ...
+def store_at(dirpath: str | os.PathLike[str]) -> Store:
+    """Touches neither the disk nor the network."""
+    text = os.fspath(dirpath) if isinstance(dirpath, str | os.PathLike) else None
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise ConfigurationError(f"dirpath={dirpath!r}: expected the path of a folder, or the URL of a bucket.")
+    if (url := _URL.fullmatch(text)) is None:
+        return LocalStore(Path(os.path.realpath(os.path.expanduser(text))))
+    scheme = _ALIASES.get(url[1].lower(), url[1].lower())
+    bucket, _, rest = url[2].partition("/")
+    if scheme not in BACKENDS or not _BUCKET.fullmatch(f"{scheme}://{bucket}"):
+        raise ConfigurationError(  # without the text, which may hold a secret
+            f"dirpath='{url[1]}://...': expected a URL such as s3://bucket/folder, gs://bucket/folder or "
+            "abfs://container/folder. An endpoint and credentials go in the environment, such as AWS_ENDPOINT_URL."
+        )
+    folders = [part for part in rest.split("/") if part]
+    # fsspec, through which Lightning loads the snapshot, gives these meanings of their own.
+    marks = ["?", "::"] if scheme == "s3" else ["?", "::", "#"]
+    if {".", ".."} & set(folders) or any(mark in rest for mark in marks) or not rest.isprintable():
+        raise ConfigurationError(
+            f"dirpath={text!r:.200}: the folder cannot have '.' or '..' as a part, or hold a control character or "
+            f"any of {marks}."
+        )
+    if len("/".join(folders).encode()) >= _MAX_PREFIX_BYTES:
+        raise ConfigurationError(f"dirpath={text!r:.200}: the folder's name is over {_MAX_PREFIX_BYTES} bytes long.")
+    try:
+        return RemoteStore(pkgutil.resolve_name(BACKENDS[scheme]), f"{scheme}://{bucket}", folders)
+    except ImportError as error:
+        raise ConfigurationError(f"dirpath={text!r} needs pip install 'lightning-ft[{scheme}]' ({error}).") from error

@@ -55,7 +55,7 @@ def test_an_empty_folder_has_nothing_to_resume_from(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("folder", "words"),
-    [("missing", "no folder"), ("step-1.ft2.ckpt", "Not a directory"), (".", "Upgrade"), ("gs://bucket", "s3://")],
+    [("missing", "no folder"), ("step-1.ft2.ckpt", "Not a directory"), (".", "Upgrade"), ("ftp://host", "s3://")],
 )
 def test_what_cannot_be_read_is_one_line_and_status_1(tmp_path, monkeypatch, capsys, folder, words):
     (tmp_path / "step-1.ft2.ckpt").touch()

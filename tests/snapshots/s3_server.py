@@ -27,6 +27,7 @@ def aim_at(port, monkeypatch):
         if name.upper().startswith(("AWS_", "FSSPEC_")) or name.upper().endswith("_PROXY"):
             monkeypatch.delenv(name)
     monkeypatch.setattr("fsspec.config.conf", {})
+    monkeypatch.setattr("lightning_ft.snapshots.remote._FILE_SYSTEMS", {})  # each keeps the endpoint that it began with
     for name, value in {
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
         "AWS_ACCESS_KEY_ID": KEY,
@@ -36,7 +37,7 @@ def aim_at(port, monkeypatch):
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "BOTO_CONFIG": os.devnull,
-        "AWS_MAX_ATTEMPTS": "1",  # so that the retries under test are ours
+        "AWS_MAX_ATTEMPTS": "1",  # so that the retries under test are those that we ask for
     }.items():
         monkeypatch.setenv(name, value)
 

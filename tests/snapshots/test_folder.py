@@ -222,18 +222,21 @@ def test_a_file_in_place_of_the_folder_is_an_error(folder):
     assert folder.path.read_text() == "mine"
 
 
-@pytest.mark.parametrize("path", ["https://host/run", Path("gs://bucket/run"), "simplecache::s3://bucket"])
-def test_other_urls_than_s3_are_refused(path):
+@pytest.mark.parametrize("path", ["https://host/run", Path("ftp://host/run"), "simplecache::s3://bucket"])
+def test_other_urls_than_a_buckets_are_refused(path):
     with pytest.raises(ConfigurationError, match="URL"):
         SnapshotFolder(path)
 
 
-def test_an_s3_url_without_s3fs_names_the_extra(monkeypatch):
-    for module in ("lightning_ft.snapshots.s3", "lightning_ft.snapshots.s3_client"):
-        monkeypatch.delitem(sys.modules, module, raising=False)
-    monkeypatch.setitem(sys.modules, "s3fs", None)
-    with pytest.raises(ConfigurationError, match=r"lightning-ft\[s3\]"):
-        SnapshotFolder("s3://bucket/run")
+@pytest.mark.parametrize(
+    ("scheme", "extra"),
+    [("s3", "s3"), ("s3a", "s3"), ("gs", "gs"), ("gcs", "gs"), ("abfs", "abfs"), ("abfss", "abfs"), ("az", "abfs")],
+)
+def test_a_url_without_its_backend_names_the_extra(monkeypatch, scheme, extra):
+    for module in ("s3fs", "gcsfs", "gcsfs.core", "adlfs"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ConfigurationError, match=rf"lightning-ft\[{extra}\]"):
+        SnapshotFolder(f"{scheme}://bucket/run")
 
 
 @pytest.mark.parametrize("path", ["", None, 3, b"bytes", "a\0b"])

@@ -1,8 +1,11 @@
 import asyncio
+import functools
+import gc
 import json
 import os
 import secrets
 import threading
+import weakref
 from pathlib import Path
 
 import psutil
@@ -11,19 +14,18 @@ import torch
 
 from lightning_ft import Fault, FaultInjector, Snapshot, SnapshotError, latest_snapshot
 from lightning_ft.cli.main import main
-from lightning_ft.snapshots import SnapshotFolder
+from lightning_ft.snapshots import SnapshotFolder, remote
 from lightning_ft.snapshots.format import Label
 from tests.cluster.servers import freeze
-from tests.harness import Net, assert_bit_equal, fit
+from tests.harness import Net, assert_bit_equal, fit, wait_until
 from tests.snapshots.processes import Child, in_child
 from tests.snapshots.s3_server import Gateway, Storage, aim_at, needs_server, relay
 
-s3 = pytest.importorskip("lightning_ft.snapshots.s3", reason="the s3 extra is not installed", exc_type=ImportError)
-s3_client = pytest.importorskip("lightning_ft.snapshots.s3_client")
+s3fs = pytest.importorskip("s3fs", reason="the s3 extra is not installed")
 
 pytestmark = needs_server
 BUCKET = "snapshots"
-SMALL, LARGE = 200_000, s3.PART_BYTES * 2 + 200_000
+SMALL, LARGE = 200_000, remote.PART_BYTES * 2 + 200_000
 sizes = pytest.mark.parametrize("size", [SMALL, LARGE], ids=["one request", "in parts"])
 
 
@@ -47,8 +49,32 @@ def folder(gateway):
 
 
 def call(method, **arguments):
-    with s3_client.connect(BUCKET) as client:
-        return client.call(method, **arguments)
+    return client().call_s3(method, Bucket=BUCKET, **arguments)
+
+
+def client():
+    return client_of(os.getpid(), os.environ["AWS_ENDPOINT_URL"])
+
+
+@functools.cache  # not fsspec's cache, for the reason given at `remote._FILE_SYSTEMS`
+def client_of(pid, endpoint):
+    return s3fs.S3FileSystem(endpoint_url=endpoint, skip_instance_cache=True, use_listings_cache=False)
+
+
+def before_each_request(monkeypatch, hook):
+    """`hook(method, arguments)` may change the arguments, wait or raise."""
+    stock = s3fs.S3FileSystem._call_s3
+
+    async def hooked(fs, method, *defaults, **arguments):
+        hook(method, arguments)
+        return await stock(fs, method, *defaults, **arguments)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", hooked)
+    monkeypatch.setattr(s3fs.S3FileSystem, "call_s3", s3fs.core.sync_wrapper(hooked))
+
+
+def refusal(code):
+    return s3fs.errors.translate_boto_error(s3fs.core.ClientError({"Error": {"Code": code}}, "Request"))
 
 
 def key_of(url):
@@ -89,13 +115,16 @@ def test_snapshots_are_found_verified_and_pruned(folder, capsys):
 
 def test_a_listing_of_several_pages_is_read_to_its_end(folder, monkeypatch):
     written = [write(folder, step) for step in range(3)]
-    stock = s3_client.Client.call
+    pages = []
 
-    def one_to_a_page(client, method, **arguments):
-        return stock(client, method, **arguments, **({"MaxKeys": 1} if method == "list_objects_v2" else {}))
+    def one_to_a_page(method, arguments):
+        if method == "list_objects_v2":
+            pages.append(arguments)
+            arguments["MaxKeys"] = 1
 
-    monkeypatch.setattr(s3_client.Client, "call", one_to_a_page)
+    before_each_request(monkeypatch, one_to_a_page)
     assert latest_snapshot(folder.path) == written[-1]
+    assert len(pages) >= 3
 
 
 @sizes
@@ -130,41 +159,35 @@ def test_a_lost_reply_to_the_last_request_still_gives_one_whole_snapshot(folder,
 @sizes
 def test_an_object_is_never_overwritten(folder, size):
     checkpoint, label = {"weights": torch.zeros(size // 4)}, Label(1, 1, 0, 0, "a")
-    with folder._store.open() as files:
-        key = f"{key_of(folder.path)}/{files.publish(checkpoint, label)}"
-        call("put_object", Key=key, Body=b"other content")
-        with pytest.raises(FileExistsError):
-            files.publish(checkpoint, label)
+    key = f"{key_of(folder.path)}/{folder._store.publish(checkpoint, label)}"
+    call("put_object", Key=key, Body=b"other content")
+    with pytest.raises(FileExistsError):
+        folder._store.publish(checkpoint, label)
 
-    assert call("get_object", Key=key)["Body"] == b"other content"
+    assert client().cat_file(f"{BUCKET}/{key}") == b"other content"
     assert not uploads(folder)
 
 
-def test_a_store_without_conditional_writes_or_a_list_of_uploads_will_do(folder, monkeypatch):
-    stock = s3_client.Client.call
-
-    def with_less(client, method, **arguments):
+@sizes
+def test_a_store_without_conditional_writes_or_a_list_of_uploads_will_do(folder, monkeypatch, size):
+    def with_less(method, arguments):
         if "IfNoneMatch" in arguments:
-            raise s3_client.Refused(501, "NotImplemented", "")
+            raise refusal("NotImplemented")
         if method == "list_multipart_uploads":
-            raise s3_client.Refused(403, "AccessDenied", "")
-        return stock(client, method, **arguments)
+            raise refusal("AccessDenied")
 
-    monkeypatch.setattr(s3_client.Client, "call", with_less)
-    assert write(folder, 1) == latest_snapshot(folder.path)
+    before_each_request(monkeypatch, with_less)
+    assert write(folder, 1, size) == latest_snapshot(folder.path)
 
 
 def pause_before_completing(child, monkeypatch):
-    stock = s3_client.Client.call
-
-    def call_later(client, method, **arguments):
+    def pause(method, arguments):
         if method == "complete_multipart_upload":
             monkeypatch.undo()
             child.send("uploaded")
             child.receive()
-        return stock(client, method, **arguments)
 
-    monkeypatch.setattr(s3_client.Client, "call", call_later)
+    before_each_request(monkeypatch, pause)
 
 
 def write_with_a_pause(folder, step):
@@ -189,8 +212,12 @@ def test_a_late_writer_whose_upload_was_cleared_away_harms_nothing(folder):
 
 def test_an_upload_outlasts_a_server_that_dies_and_returns(folder, storage, monkeypatch):
     def target(child):
-        stock = s3_client._raise_unless_transient
-        s3_client._raise_unless_transient = lambda error: (stock(error), child.send("failed"))
+        def report_failure(caught_exception, **_):
+            if caught_exception:
+                child.send("failed")
+
+        folder.latest()
+        remote._FILE_SYSTEMS[os.getpid(), f"s3://{BUCKET}"].s3.meta.events.register("needs-retry.s3", report_failure)
         pause_before_completing(child, pytest.MonkeyPatch())
         return write(folder, 1, LARGE)
 
@@ -211,33 +238,84 @@ def test_an_upload_outlasts_a_server_that_dies_and_returns(folder, storage, monk
 def test_a_server_that_stays_away_is_an_error_and_never_an_empty_folder(folder, storage, monkeypatch, fault):
     with Gateway(storage) as gateway:
         aim_at(gateway.port, monkeypatch)
-        monkeypatch.setattr(s3_client, "PATIENCE_S", 0.5)
+        monkeypatch.setattr(remote, "PATIENCE_S", 0.5)
         gateway.kill() if fault == "dead" else freeze(gateway.process.pid)
         for action in (folder.latest, lambda: write(folder, 1)):
             with pytest.raises(SnapshotError, match=rf"{folder.path}.*did not serve list_\w+ within 0.5 s"):
                 action()
 
 
-def test_wrong_credentials_and_a_wrong_bucket_are_named(folder, monkeypatch):
+def test_wrong_credentials_and_a_wrong_bucket_are_named(folder, gateway, monkeypatch):
     with pytest.raises(SnapshotError, match="NoSuchBucket"):
         latest_snapshot("s3://no-such-bucket/run")
+    aim_at(gateway.port, monkeypatch)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     for action in (folder.latest, folder.probe):
         with pytest.raises(SnapshotError, match="SignatureDoesNotMatch"):
             action()
 
 
-def test_nothing_is_left_for_a_fork_to_inherit_and_a_running_event_loop_is_no_obstacle(folder):
-    async def as_in_a_notebook():
-        return write(folder, 1), latest_snapshot(folder.path)
+def test_rotated_keys_are_picked_up_without_a_failed_write(folder):
+    write(folder, 1)
+    fs = remote._FILE_SYSTEMS[os.getpid(), f"s3://{BUCKET}"]
+    fs.key, fs.secret = "retired", "retired"
+    fs.connect(refresh=True)
+    with pytest.raises(PermissionError):
+        fs.ls(BUCKET)
+
+    assert write(folder, 2) == latest_snapshot(folder.path)
+
+
+def test_a_missing_file_of_credentials_is_an_error_and_never_an_empty_folder(folder, gateway, monkeypatch, tmp_path):
+    aim_at(gateway.port, monkeypatch)
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.setenv("AWS_ROLE_ARN", "arn:aws:iam::000000000000:role/test")
+    monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(tmp_path / "no-token"))
+    with pytest.raises(SnapshotError, match="no-token"):
+        folder.latest()
+
+
+def test_an_unknown_answer_is_an_error_and_never_a_damaged_snapshot(folder, monkeypatch):
+    def refuse_reads(method, arguments):
+        if method == "get_object":
+            raise refusal("SomethingNew")
+
+    write(folder, 1)
+    before_each_request(monkeypatch, refuse_reads)
+    with pytest.raises(SnapshotError, match="SomethingNew"):
+        folder.latest()
+
+
+def test_nothing_piles_up_for_a_fork_to_inherit_and_a_running_event_loop_is_no_obstacle(folder):
+    async def as_in_a_notebook(step):
+        return write(folder, step), latest_snapshot(folder.path)
+
+    def held():
+        # The threads that keep deadlines end just after their calls return.
+        wait_until(lambda: not any(thread.name.startswith("lightning-ft") for thread in threading.enumerate()))
+        return psutil.Process().num_fds(), threading.active_count()
 
     def use():
-        before = psutil.Process().num_fds(), threading.active_count()
-        written, found = asyncio.run(as_in_a_notebook())
+        asyncio.run(as_in_a_notebook(1))  # fsspec's thread and its connection stay, once for the process
+        before = held()
+        written, found = asyncio.run(as_in_a_notebook(2))
         assert written == found
-        assert (psutil.Process().num_fds(), threading.active_count()) == before
+        assert held() == before
 
     in_child(use)
+
+
+def test_a_fork_and_its_parent_both_go_on_after_the_parent_has_used_the_bucket(folder):
+    def in_the_fork():
+        path = write(folder, 2, LARGE)
+        gc.collect()
+        assert parents() is not None  # its finalizer would break the parent's connections
+        return path
+
+    write(folder, 1)
+    parents = weakref.ref(remote._FILE_SYSTEMS[os.getpid(), f"s3://{BUCKET}"])
+    assert in_child(in_the_fork) == latest_snapshot(folder.path)
+    assert write(folder, 3) == latest_snapshot(folder.path)
 
 
 def test_a_run_resumes_from_the_bucket_after_all_replicas_die_and_after_a_restart(folder, tmp_path):
@@ -256,5 +334,5 @@ def test_a_run_resumes_from_the_bucket_after_all_replicas_die_and_after_a_restar
         assert_bit_equal(second, reference)
         assert len(objects(folder)) == 2
 
-    with Child(lambda _: everything()) as child:  # so that fsspec's thread does not outlive the test
+    with Child(lambda _: everything()) as child:  # so that Lightning's cached file system does not outlive the test
         child.receive(240)

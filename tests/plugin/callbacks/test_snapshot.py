@@ -90,7 +90,7 @@ def clock(monkeypatch):
     [("every_n_steps", value) for value in (0, -1, 1.5, True, "10")]
     + [("keep", value) for value in (0, -1, None)]
     + [("train_time_interval", value) for value in (0, timedelta(0), "1h")]
-    + [("dirpath", "gs://bucket/run")],
+    + [("dirpath", "ftp://host/run")],
 )
 def test_bad_arguments_are_refused_by_name(tmp_path, name, value):
     with pytest.raises(ConfigurationError, match=f"{name}="):
