@@ -3,7 +3,7 @@
 import ctypes
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -55,7 +55,10 @@ def tensor_from(type_name: str, data: memoryview, *shape: int) -> Tensor:
     dtype = DTYPES[type_name.removesuffix(_ON_GPU)]
     if dtype in _QUANTIZED:
         raise ValueError(f"{dtype} is not a plain dtype")
-    _require_size(shape, dtype.itemsize, data)
+    if len(shape) > 64 or not all(type(size) is int and 0 <= size < 2**63 for size in shape):
+        raise ValueError("a tensor's shape is not valid")
+    if math.prod(shape) * dtype.itemsize != len(data):
+        raise ValueError(f"{len(data)} bytes do not fill the shape {shape}")
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     if data:
         # Not through numpy(), which would leave the tensor unable to resize.
@@ -71,13 +74,4 @@ def numpy_dtype_from(name: str) -> np.dtype:
 
 
 def array_from(dtype_name: str, data: memoryview, *shape: int) -> np.ndarray:
-    dtype = numpy_dtype_from(dtype_name)
-    _require_size(shape, dtype.itemsize, data)
-    return np.frombuffer(data, dtype).reshape(shape).copy()
-
-
-def _require_size(shape: Sequence[int], itemsize: int, data: memoryview) -> None:
-    if len(shape) > 64 or not all(type(size) is int and 0 <= size < 2**63 for size in shape):
-        raise ValueError("an array's shape is not valid")
-    if math.prod(shape) * itemsize != len(data):
-        raise ValueError(f"{len(data)} bytes do not fill the shape {tuple(shape)}")
+    return np.frombuffer(data, numpy_dtype_from(dtype_name)).reshape(shape).copy()
