@@ -11,7 +11,8 @@ from typing import Any
 from omegaconf import MISSING, DictConfig, ListConfig
 from omegaconf.errors import OmegaConfBaseException
 
-_INTERPOLATION = re.compile(r"(\\+)(\$\{)?|\$\{")
+# The lookbehind keeps a long run of backslashes from taking quadratic time.
+_INTERPOLATION = re.compile(r"(?<!\\)(\\*)\$\{")
 _LEAVES = (type(None), bool, int, float, str, bytes)
 
 
@@ -41,11 +42,7 @@ def _inert(value: Any) -> Any:
         return {_leaf(key): _inert(item) for key, item in value.items()}
     if cls is list or cls is tuple:
         return [_inert(item) for item in value]
-    return _INTERPOLATION.sub(_escape, value) if cls is str else _leaf(value)
-
-
-def _escape(match: re.Match[str]) -> str:
-    return f"{2 * (match[1] or '')}\\${{" if match[0].endswith("{") else match[0]
+    return _INTERPOLATION.sub(r"\1\1\\${", value) if cls is str else _leaf(value)
 
 
 def _leaf(value: object) -> object:
