@@ -17,7 +17,10 @@ __all__ = ["Codec", "bytes_of", "is_plain_tensor"]
 
 
 class Codec:
-    """Tensors inside a message arrive detached and contiguous: on the CPU, or from a GPU on the receiver's own."""
+    """Writes and opens the messages between replicas: signed pickles if it has a key, and plain data if not.
+
+    Tensors inside a message arrive detached and contiguous: on the CPU, or from a GPU on the receiver's own.
+    """
 
     def __init__(self, key: bytes | None) -> None:
         self._key = key
@@ -49,6 +52,6 @@ class Codec:
     def check(self, value: object, *, name: str = "value") -> None:
         """Raises what `dumps` would, without reading any tensor."""
         if self._key is None:
-            plain.check(value, name)
+            plain.tree_of(value, lambda tensor: 0, name)
         else:
             signed.dumps(value, lambda tensor: 0, self._key)

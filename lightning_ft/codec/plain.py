@@ -1,47 +1,62 @@
 """Messages as plain data: opening one imports nothing and calls nothing that the sender chose.
 
-    mark | the tokens' size | tokens | bulk
-
-The tokens are one flat MessagePack list, which spells the value depth first. A token is None, a bool, a number, a
-string, `[kind, n]` before the n parts of a value of that kind, or `["", n]` for the next n bytes of the bulk.
+A message is one MessagePack tree of scalars and `Node`s, and msgspec checks its form and depth before it is rebuilt.
+Containers are nodes too, since msgspec would send a tuple or a set as a list, and hash keys before they are checked.
 Nothing refers back, so a message cannot describe much more than it holds, and an object sent twice arrives as two.
 """
 
-import struct
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
 from torch import Tensor
 
 from lightning_ft.codec import kinds
-from lightning_ft.codec.classes import UnknownClass
-from lightning_ft.codec.raw import SetAside
+from lightning_ft.codec.classes import UnknownClass, Unsendable, inert_keys
+from lightning_ft.codec.kinds import SCALARS, Node
+from lightning_ft.codec.raw import SetAside, is_plain_tensor
 from lightning_ft.errors import ConfigurationError, FaultToleranceError
 
-MARK = b"FTP1"
 MOST_LEVELS = 100
-_HEADER = struct.Struct("<4sQ")
-_BULK, _ASIDE = "", "aside"
-_ARRAY_32 = b"\xdd"
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_ASIDE = "aside"
 
-_Token = bool | int | float | str | tuple[str, int] | None
-_DECODER = msgspec.msgpack.Decoder(list[_Token])
+
+def _tree_type() -> Any:
+    # One node type for each level. A recursive type would leave the depth to the recursion limit, and in a program
+    # that has raised that, a deep message would overflow the stack.
+    scalar = bool | int | float | str | None
+    tree: Any = scalar
+    for _ in range(MOST_LEVELS):
+        fields = [(name, list[tree], ()) for name in ("args", "keys", "items")]
+        tree = scalar | msgspec.defstruct("Node", fields, bases=(Node,))
+    return tree
+
+
+_DECODER = msgspec.msgpack.Decoder(_tree_type())
 
 
 def dumps(value: object, set_aside: SetAside | None, name: str) -> bytes:
-    writer = _written(value, set_aside, name)
-    tokens = msgspec.msgpack.encode(writer.tokens)
-    return b"".join((_HEADER.pack(MARK, len(tokens)), tokens, *writer.bulk))
+    return msgspec.msgpack.encode(tree_of(value, set_aside, name))
 
 
-def check(value: object, name: str) -> None:
-    _written(value, lambda tensor: 0, name)
+def tree_of(value: object, set_aside: SetAside | None, name: str) -> object:
+    try:
+        return _trees([value], set_aside, 0, "")[0]
+    except Unsendable as error:
+        steps = [step for step in reversed(error.steps) if step]
+        place = name + "".join(steps if len(steps) <= 16 else [*steps[:16], "..."])
+        raise ConfigurationError(
+            f"{place} cannot be sent to the other replicas: it is {error}. Machines that share no secret exchange "
+            "only plain data. Set LIGHTNING_FT_TOKEN to the same secret on every machine, and they exchange "
+            "whatever can be pickled."
+        ) from None
 
 
 def loads(message: bytes, tensors: Sequence[Tensor]) -> Any:
     try:
-        return _Reader(memoryview(message), tensors).read_all()
+        return _values([_DECODER.decode(message)], dict(enumerate(tensors)))[0]
     except UnknownClass as error:
         raise FaultToleranceError(
             f"A message from another replica was not opened: {error}. Run the same program on every machine, and "
@@ -54,107 +69,50 @@ def loads(message: bytes, tensors: Sequence[Tensor]) -> Any:
         ) from error
 
 
-def _written(value: object, set_aside: SetAside | None, name: str) -> "_Writer":
-    writer = _Writer(set_aside)
+def _trees(values: Iterable[Any], set_aside: SetAside | None, level: int, step: str, keys: Iterable[Any] = ()) -> list:
+    """`step` spells the way to one of the values for an error, from its key if there are keys, or else its index."""
+    trees = []
     try:
-        writer.write((value,), 0)
-    except kinds.Unsendable as error:
-        steps = error.steps[::-1]
-        place = name + "".join(steps if len(steps) <= 16 else [*steps[:16], "..."])
-        raise ConfigurationError(
-            f"{place} cannot be sent to the other replicas: it is {error}. Machines that share no secret exchange "
-            "only plain data. Set LIGHTNING_FT_TOKEN to the same secret on every machine, and they exchange "
-            "whatever can be pickled."
-        ) from None
-    return writer
-
-
-class _Writer:
-    def __init__(self, set_aside: SetAside | None) -> None:
-        self.tokens: list[_Token] = []
-        self.bulk: list[memoryview] = []
-        self._set_aside = set_aside
-
-    def write(self, parts: Sequence[Any], level: int, whole: kinds.Kind | None = None) -> None:
-        add = self.tokens.append
-        for index, part in enumerate(parts):
-            cls = type(part)
-            if (
-                (cls is str and (part.isascii() or _is_unicode(part)))
-                or (cls is int and -(2**63) <= part < 2**63)
-                or cls is float
-                or cls is bool
-                or part is None
-            ):
-                add(part)
-            elif cls is kinds.Bulk:
-                add((_BULK, len(part.data)))
-                self.bulk.append(part.data)
+        for value in values:
+            cls = type(value)
+            if cls is str:
+                is_scalar = value.isascii() or not _SURROGATE.search(value)
             else:
-                try:
-                    self._write_composite(part, level)
-                except kinds.Unsendable as error:
-                    if whole is not None and (step := whole.step_to(parts, index)):
-                        error.steps.append(step)
-                    raise
-
-    def _write_composite(self, value: Any, level: int) -> None:
-        if level >= MOST_LEVELS:
-            raise kinds.Unsendable(value, f"is nested more than {MOST_LEVELS} levels deep, or contains itself")
-        kind = kinds.kind_of(value)
-        if kind is kinds.TENSOR and self._set_aside is not None:
-            self.tokens.append((_ASIDE, self._set_aside(value)))
-            return
-        parts = kind.take_apart(value)
-        self.tokens.append((kind.name, len(parts)))
-        self.write(parts, level + 1, kind)
+                is_scalar = -(2**63) <= value < 2**63 if cls is int else cls in SCALARS
+            trees.append(value if is_scalar else _node(value, set_aside, level))
+    except Unsendable as error:
+        error.steps.append(step.format(list(keys)[len(trees)] if keys else len(trees)))
+        raise
+    return trees
 
 
-def _is_unicode(text: str) -> bool:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
+def _node(value: Any, set_aside: SetAside | None, level: int) -> Node:
+    if level >= MOST_LEVELS:
+        raise Unsendable(value, f"is nested more than {MOST_LEVELS} levels deep, or contains itself")
+    if set_aside is not None and type(value) is Tensor and is_plain_tensor(value):
+        return Node([set_aside(value)], class_name=_ASIDE)
+    name, kind = kinds.BY_CLASS.get(type(value)) or kinds.by_family(value)
+    node = kind.take_apart(value)
+    args = _trees(node.args, set_aside, level + 1, kind.arg_step) if node.args else ()
+    keys = _trees(inert_keys(node.keys), set_aside, level + 1, ".keys()" if node.items else "") if node.keys else ()
+    items = _trees(node.items, set_aside, level + 1, kind.item_step, node.keys) if node.items else ()
+    return Node(args, keys, items, node.chunks, name)
 
 
-class _Reader:
-    def __init__(self, message: memoryview, tensors: Sequence[Tensor]) -> None:
-        mark, size = _HEADER.unpack_from(message)
-        tokens = message[_HEADER.size : _HEADER.size + size]
-        if mark != MARK or len(tokens) != size:
-            raise ValueError("its header is wrong")
-        # The decoder may reserve room for the whole list before it reads any of it.
-        if tokens[:1] == _ARRAY_32 and int.from_bytes(tokens[1:5], "big") > size:
-            raise ValueError("it claims more tokens than it has bytes")
-        self._tokens = _DECODER.decode(tokens)[::-1]
-        self._bulk = message[_HEADER.size + size :]
-        self._tensors = tensors
+def _values(trees: Iterable[Any], tensors: dict[int, Tensor]) -> list[Any]:
+    return [tree if type(tree) in SCALARS else _value(tree, tensors) for tree in trees]
 
-    def read_all(self) -> Any:
-        (value,) = self._read(1, 0)
-        if self._tokens or self._bulk:
-            raise ValueError("it goes on after its end")
-        return value
 
-    def _read(self, count: int, level: int, whole: kinds.Kind | None = None) -> list[Any]:
-        if not 0 <= count <= len(self._tokens):
-            raise ValueError("it ends early")
-        parts: list[Any] = []
-        for _ in range(count):
-            token = self._tokens.pop()
-            if not isinstance(token, tuple):
-                parts.append(token)
-                continue
-            name, number = token
-            if name == _BULK and whole is not None and whole.has_bulk and 0 <= number <= len(self._bulk):
-                parts.append(self._bulk[:number])
-                self._bulk = self._bulk[number:]
-            elif name == _ASIDE and number >= 0:
-                parts.append(self._tensors[number])
-            elif level >= MOST_LEVELS:
-                raise ValueError(f"it is nested more than {MOST_LEVELS} levels deep")
-            else:
-                kind = kinds.BY_NAME[name]
-                parts.append(kind.rebuild(self._read(number, level + 1, kind)))
-        return parts
+def _value(node: Node, tensors: dict[int, Tensor]) -> Any:
+    if node.class_name == _ASIDE:
+        return tensors[node.args[0]]
+    cls, kind = kinds.BY_NAME.get(node.class_name) or kinds.find(node.class_name)
+    if node.args:
+        node.args = _values(node.args, tensors)
+        if not kind.arg_types.issuperset(map(type, node.args)):
+            raise TypeError(f"a {node.class_name} is not made of such parts")
+    if node.keys:
+        node.keys = inert_keys(_values(node.keys, tensors))
+    if node.items:
+        node.items = _values(node.items, tensors)
+    return kind.rebuild(cls, node)

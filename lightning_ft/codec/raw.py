@@ -51,7 +51,7 @@ def tensor_type(tensor: Tensor) -> str:
     return f"{tensor.dtype}{_ON_GPU if tensor.is_cuda else ''}"
 
 
-def tensor_from(type_name: str, data: memoryview, *shape: int) -> Tensor:
+def tensor_from(data: memoryview, type_name: str, *shape: int) -> Tensor:
     dtype = DTYPES[type_name.removesuffix(_ON_GPU)]
     if dtype in _QUANTIZED:
         raise ValueError(f"{dtype} is not a plain dtype")
@@ -73,5 +73,5 @@ def numpy_dtype_from(name: str) -> np.dtype:
     return np.dtype(name)
 
 
-def array_from(dtype_name: str, data: memoryview, *shape: int) -> np.ndarray:
+def array_from(data: memoryview, dtype_name: str, *shape: int) -> np.ndarray:
     return np.frombuffer(data, numpy_dtype_from(dtype_name)).reshape(shape).copy()

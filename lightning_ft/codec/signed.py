@@ -98,7 +98,7 @@ class _Unpickler(pickle.Unpickler):
         def fetch(kind: str, start: int, end: int = 0, dtype: str = "", *shape: int) -> object:
             if kind == "aside":
                 return tensors[start]
-            return (raw.tensor_from if kind == "tensor" else raw.array_from)(dtype, bulk[start:end], *shape)
+            return (raw.tensor_from if kind == "tensor" else raw.array_from)(bulk[start:end], dtype, *shape)
 
         self.fetch = fetch
 

@@ -3,7 +3,7 @@ import enum
 import functools
 import pickle
 import re
-import struct
+import subprocess
 import sys
 import tracemalloc
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -24,7 +24,7 @@ from lightning.pytorch.trainer.states import RunningStage, TrainerFn, TrainerSta
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_ft import ConfigurationError, FaultToleranceError
-from lightning_ft.codec import Codec, kinds, plain, raw
+from lightning_ft.codec import Codec, classes, kinds, plain, raw
 
 PLAIN, SIGNED = Codec(None), Codec(b"key")
 both = pytest.mark.parametrize("codec", [PLAIN, SIGNED], ids=["plain", "signed"])
@@ -106,9 +106,16 @@ TENSORS = [
 ]
 
 
-def message_of(*tokens, bulk=b""):
-    encoded = msgspec.msgpack.encode(tokens)
-    return struct.pack("<4sQ", plain.MARK, len(encoded)) + encoded + bulk
+def node(class_name, *args, keys=(), items=(), data=b""):
+    return kinds.Node(args, keys, items, [data], class_name)
+
+
+message_of = msgspec.msgpack.encode
+NODE, EMPTY = b"\x95", b"\x90"  # How MessagePack starts a list of five, and of none.
+
+
+def nested_tuples(levels):
+    return (NODE + 2 * EMPTY + b"\x91") * levels + message_of(None) + (EMPTY + message_of("tuple")) * levels
 
 
 @both
@@ -216,21 +223,22 @@ def test_rebuilding_runs_none_of_a_classs_code():
     message, name = PLAIN.dumps(Watched([1])), f"{__name__}:Watched"
     CALLS.clear()
     assert PLAIN.loads(message).items == [1]
-    for tokens in (
-        [("set", 1), ("tuple", 1), ("dataclass", 1), name],
-        [("range", 1), ("dataclass", 1), name],
-        [("config", 1), ("list", 1), ("dataclass", 1), name],
-        [("dataclass", 1), f"{__name__}:Finalised"],
-        [("dataclass", 1), "pathlib:Path"],
+    for tree in (
+        node("set", keys=[node("tuple", items=[node(name)])]),
+        node("dict", keys=[node(name)], items=[1]),
+        node("range", node(name)),
+        node("ListConfig", node("list", items=[node(name)])),
+        node(f"{__name__}:Finalised"),
+        node("pathlib:Path"),
     ):
         with pytest.raises(FaultToleranceError, match="malformed"):
-            PLAIN.loads(message_of(*tokens))
+            PLAIN.loads(message_of(tree))
     assert CALLS == []
 
 
 def test_a_message_imports_nothing():
     with pytest.raises(FaultToleranceError, match="imported no such class"):
-        PLAIN.loads(message_of(("dataclass", 1), "this:Anything"))
+        PLAIN.loads(message_of(node("this:Anything")))
     assert "this" not in sys.modules
 
 
@@ -238,27 +246,29 @@ def test_interpolations_are_resolved_by_the_sender_alone():
     root = OmegaConf.create({"size": 3, "model": {"width": "${size}", "broken": "${nowhere}"}})
     assert OmegaConf.to_container(PLAIN.loads(PLAIN.dumps(root.model))) == {"width": 3, "broken": "???"}
     for text in ("${size}", "\\${size}", "a\\\\${b} \\ ${", "C:\\data"):
-        assert PLAIN.loads(message_of(("config", 1), ("list", 1), text))[0] == text
+        assert PLAIN.loads(message_of(node("ListConfig", node("list", items=[text]))))[0] == text
 
 
 @pytest.mark.parametrize(
     "message",
     [
-        struct.pack("<4sQ", plain.MARK, 5) + b"\xdd\xff\xff\xff\xff",
-        struct.pack("<4sQ", plain.MARK, 6) + b"\x91\xdd\xff\xff\xff\xff",
-        struct.pack("<4sQ", plain.MARK, 6) + b"\x91\xdb\xff\xff\xff\xff",
-        struct.pack("<4sQ", plain.MARK, 2**63),
-        message_of(("list", 2**40)),
-        message_of(*[("tuple", 1)] * 5000, None),
-        message_of(("bytes", 1), 2**33),
-        message_of(("array", 3), "<f8", ("", 0), 2**30),
-        message_of(("array", 3), "|O8", ("", 8), 1, bulk=bytes(8)),
-        message_of(("tensor", 3), "torch.float32", ("", 0), 2**30),
-        message_of(("Size", 1), ("range", 1), 2**30),
-        message_of(("aside", 0)),
-        message_of(1, 2),
+        b"\xdd\xff\xff\xff\xff",
+        NODE + b"\xdd\xff\xff\xff\xff",
+        NODE + b"\x91\xdb\xff\xff\xff\xff",
+        NODE + 3 * EMPTY + b"\x91\xc6\xff\xff\xff\xff",
+        NODE + 2 * EMPTY + b"\xdd\xff\xff\xff\xff",
+        (NODE + b"\xdd\x00\x00\x40\x00") * 99 + bytes(2**14),
+        nested_tuples(5000),
+        message_of(kinds.Node(chunks=[2**33], class_name="bytes")),
+        message_of(node("ndarray", "<f8", 2**30)),
+        message_of(node("ndarray", "|O8", 1, data=bytes(8))),
+        message_of(node("Tensor", "torch.float32", 2**30)),
+        message_of(node("Size", node("range", 2**30))),
+        message_of(node("aside", 0)),
+        message_of(node("no kind")),
+        message_of(1) + message_of(2),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_a_small_message_cannot_ask_for_much(message):
     tracemalloc.start()
@@ -268,6 +278,43 @@ def test_a_small_message_cannot_ask_for_much(message):
         assert tracemalloc.get_traced_memory()[1] < 2**21
     finally:
         tracemalloc.stop()
+
+
+def test_both_ends_allow_the_same_depth():
+    deepest = PLAIN.loads(nested_tuples(plain.MOST_LEVELS))
+    assert PLAIN.dumps(deepest) == nested_tuples(plain.MOST_LEVELS)
+    with pytest.raises(ConfigurationError, match="levels deep"):
+        PLAIN.dumps((deepest,))
+    with pytest.raises(FaultToleranceError, match="malformed"):
+        PLAIN.loads(nested_tuples(plain.MOST_LEVELS + 1))
+
+
+def test_a_deep_message_is_refused_whatever_the_recursion_limit():
+    program = (
+        "import sys; from lightning_ft.codec import Codec; sys.setrecursionlimit(10**7); "
+        "Codec(None).loads(sys.stdin.buffer.read())"
+    )
+    ended = subprocess.run([sys.executable, "-c", program], input=nested_tuples(10**6), capture_output=True)
+    assert ended.returncode == 1 and b"malformed" in ended.stderr
+
+
+def test_data_longer_than_messagepack_allows_travels_in_chunks(monkeypatch):
+    monkeypatch.setattr(kinds, "_MOST_CHUNK_BYTES", 3)
+    value = [b"abcdefg", bytearray(b"abcdef"), "\udc80é", np.arange(3), torch.arange(3.0)]
+    message = PLAIN.dumps(value)
+    assert b"abcd" not in message
+    assert repr(PLAIN.loads(message)) == repr(value)
+
+
+def test_an_attribute_may_have_the_name_of_a_method():
+    state = OrderedDict(a=1)
+    state.keys = state.values = state.items = 2
+    copy = PLAIN.loads(PLAIN.dumps(state))
+    assert copy == state and vars(copy) == vars(state)
+
+
+def test_no_two_classes_share_a_name():
+    assert len(kinds.BY_NAME) == len(kinds.BY_CLASS)
 
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary() | st.complex_numbers()
@@ -298,21 +345,16 @@ def test_damaged_bytes_open_or_are_refused(data):
     opens_or_is_refused(bytes(message))
 
 
-def spelt(kind, parts):
-    return [(kind, len(parts)), *(token for part in parts for token in part)]
+def spelt(parts):
+    names = [*kinds.BY_NAME, *map(classes.name_of, (Colour, Pair, Frozen, Label, AttributeDict)), "aside"]
+    lists = st.lists(parts, max_size=4)
+    return st.builds(kinds.Node, lists, lists, lists, st.lists(st.binary(max_size=8)), st.sampled_from(names))
 
 
-atoms = st.sampled_from(
-    [None, True, -1, 0, 2, 2**62, 1.5, "a", "int", "<f4", "torch.int64", f"{__name__}:Pair", ("", 0)]
-)
-trees = st.recursive(
-    atoms.map(lambda atom: [atom]),
-    lambda it: st.builds(spelt, st.sampled_from(sorted(kinds.BY_NAME)), st.lists(it, max_size=4)),
-    max_leaves=6,
-)
+atoms = st.sampled_from([None, True, -1, 0, 2, 2**62, 1.5, "a", "int", "<f4", "torch.int64", "left", "RED"])
 
 
 @seeded
-@given(trees)
-def test_kinds_with_the_wrong_parts_open_or_are_refused(tokens):
-    opens_or_is_refused(message_of(*tokens))
+@given(st.recursive(atoms, spelt, max_leaves=6))
+def test_kinds_with_the_wrong_parts_open_or_are_refused(tree):
+    opens_or_is_refused(message_of(tree))
