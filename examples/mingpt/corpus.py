@@ -1,6 +1,6 @@
 """Turns a text file into one string, however it was saved, or says why it cannot."""
 
-import codecs
+import json
 import re
 import stat
 import unicodedata
@@ -12,17 +12,13 @@ from examples.mingpt.errors import BadInput
 MAX_MIB = 128
 """The largest file that we read: the text is held in memory."""
 
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")  # all but white space and escape
-_SNIFFED_BYTES = 8192
+_CHECKED_CHARS = 8192
 _MAX_CONTROL_SHARE = 0.02  # real text has a stray one at most; random bytes have one in ten
+_FIX = (
+    "Unpack it or save it as plain UTF-8 text. If it has no byte order mark, you can name its encoding instead, "
+    "as in data.encoding=cp1252 or data.encoding=utf-16-le."
+)
 
 
 def builtin_text() -> str:
@@ -34,6 +30,7 @@ def read_text(path: str | Path, encoding: str = "utf-8") -> str:
     """Returns the file's text, with LF line ends and composed accents. A byte order mark overrules `encoding`."""
     name = repr(str(path))
     text = _decode(_read_bytes(Path(path), name), encoding, name)
+    _refuse_binary(text, name)
     text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if not text or text.isspace():
         raise BadInput(f"{name} is empty. Point data.path at a file with text in it.")
@@ -57,26 +54,24 @@ def _read_bytes(path: Path, name: str) -> bytes:
 
 
 def _decode(raw: bytes, encoding: str, name: str) -> str:
-    marked = next((codec for mark, codec in _BYTE_ORDER_MARKS.items() if raw.startswith(mark)), None)
-    encoding = marked or encoding
+    # These answers come from a byte order mark. The others are guesses that hold only for JSON.
+    if (marked := json.detect_encoding(raw)) in ("utf-8-sig", "utf-16", "utf-32"):
+        encoding = marked
     try:
-        # Before the strict pass, which would blame the encoding for an archive or an image.
-        head = raw[:_SNIFFED_BYTES].decode(encoding, errors="replace")
-        if len(_CONTROL_CHARACTERS.findall(head)) > max(1, _MAX_CONTROL_SHARE * len(head)):
-            raise BadInput(
-                f"{name} is binary, not text. Unpack it or export it as plain text; "
-                "if it is UTF-16 with no byte order mark, add data.encoding=utf-16-le (or utf-16-be)."
-            )
-        text = raw.decode(encoding)
+        return raw.decode(encoding)
     except (LookupError, TypeError):
         raise BadInput(f"data.encoding={encoding!r} is not a text encoding. Try utf-8, cp1252 or utf-16-le.") from None
     except UnicodeDecodeError as error:
-        line = raw[: error.start].decode(encoding, errors="replace").count("\n") + 1
-        fix = "" if marked else ", or name its encoding, as in data.encoding=cp1252"
+        line = error.object[: error.start].decode(encoding, errors="replace").count("\n") + 1
         raise BadInput(
-            f"{name} is not valid {encoding}: byte 0x{raw[error.start]:02x} in line {line}. Save it as UTF-8{fix}."
+            f"{name} is binary, or not valid {encoding}: byte 0x{error.object[error.start]:02x} in line {line}. {_FIX}"
         ) from None
+
+
+def _refuse_binary(text: str, name: str) -> None:
+    head = text[:_CHECKED_CHARS]
+    if len(_CONTROL_CHARACTERS.findall(head)) > max(1, _MAX_CONTROL_SHARE * len(head)):
+        raise BadInput(f"{name} is binary, not text. {_FIX}")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise BadInput(f"{name} is binary or damaged: line {line} has a NUL byte. Remove it, or use another file.")
-    return text

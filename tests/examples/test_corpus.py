@@ -28,6 +28,18 @@ def test_a_named_encoding_reads_a_file_with_no_mark(tmp_path: Path, codec: str) 
     assert read_text(file, codec) == "café €5\n"
 
 
+@pytest.mark.parametrize("codec", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_mark_overrules_the_named_encoding(tmp_path: Path, codec: str) -> None:
+    (tmp_path / "text").write_text(CLEAN, encoding=codec)
+    assert read_text(tmp_path / "text", "cp1252") == CLEAN
+
+
+def test_nothing_is_guessed_without_a_mark(tmp_path: Path) -> None:
+    text = "\u4e00\u4e8c\u4e09"  # its first byte is zero, as in big-endian ASCII
+    (tmp_path / "text").write_text(text, encoding="utf-16-le")
+    assert read_text(tmp_path / "text", "utf-16-le") == text
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -39,6 +51,7 @@ def test_a_named_encoding_reads_a_file_with_no_mark(tmp_path: Path, codec: str) 
         pytest.param(b"text\n" * 4000 + b"\0", "line 4001 has a NUL", id="a stray NUL"),
         pytest.param(CLEAN.encode("utf-16-le"), "data.encoding=utf-16-le", id="utf-16 with no mark"),
         pytest.param(b"one\ncaf\xe9\n", "not valid utf-8: byte 0xe9 in line 2.*data.encoding", id="cp1252"),
+        pytest.param(codecs.BOM_UTF8 + b"one\n\xe9a", "byte 0xe9 in line 2", id="damaged after a mark"),
         pytest.param(CLEAN.encode("utf-16")[:-1], "not valid utf-16", id="cut short"),
     ],
 )
