@@ -1,6 +1,5 @@
 """Turns a folder of event logs into checked events. The files may be growing, torn or damaged."""
 
-import codecs
 import json
 import math
 from collections.abc import Iterator
@@ -11,13 +10,14 @@ from typing import Annotated, BinaryIO
 import msgspec
 
 from lightning_ft.errors import ConfigurationError
-from lightning_ft.events import FORMAT_VERSION
+from lightning_ft.events import FORMAT_VERSION, say
 
 MAX_FOLDER_BYTES = 1 << 30
 MAX_LINE_BYTES = 4 << 20
 MAX_DAMAGED_LINES = 100_000
 _HEARTBEATS_KEPT = 1000
 _YEAR_3000 = 32_503_680_000
+_ONLY_UTF_8 = "A log that was saved as UTF-16 or UTF-32 must be saved as UTF-8 again."
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 _Seconds = Annotated[float, msgspec.Meta(ge=-_YEAR_3000, le=_YEAR_3000)]
@@ -81,8 +81,6 @@ class LogFile:
     def catch_up(self) -> None:
         self._unterminated = None
         with open(self.path, "rb") as file:
-            if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-                raise ConfigurationError(f"{self.path} was saved as UTF-16. Save it as UTF-8.")
             file.seek(self.offset)
             for line, terminated in _lines(file):
                 try:
@@ -94,7 +92,8 @@ class LogFile:
                     self.damaged_lines += terminated
                 if self.damaged_lines > MAX_DAMAGED_LINES:
                     raise ConfigurationError(
-                        f"{self.path} is no event log: more than {MAX_DAMAGED_LINES:,} of its lines are not events."
+                        f"{self.path} is no event log: more than {MAX_DAMAGED_LINES:,} of its lines are not events. "
+                        + _ONLY_UTF_8
                     )
                 if terminated:
                     self.offset = file.tell()
@@ -135,9 +134,9 @@ def _spread_out(heartbeats: list[Event]) -> list[Event]:
 def _parse(line: bytes | None, path: Path) -> Event | None:
     if line is None:
         raise ValueError("too long")
-    if not (line := line.removeprefix(codecs.BOM_UTF8).strip()):
+    if not (text := line.decode("utf-8-sig", errors="replace").strip()):
         return None
-    record = json.loads(line.decode(errors="replace"))
+    record = json.loads(text)
     if not isinstance(record, dict) or type(record.get("v")) is not int or record["v"] < 1:
         raise ValueError("not an event")
     if record["v"] > FORMAT_VERSION:
@@ -168,12 +167,17 @@ class LogFolder:
                 )
             grown = {path: file for path, file in self._files.items() if sizes.get(path, 0) >= file.offset}
             self._files = {path: grown.get(path) or LogFile(path) for path in sorted(sizes)}
+            unread = [file for file in self._files.values() if not file.offset]
             for file in self._files.values():
                 file.catch_up()
         except OSError as error:
             raise ConfigurationError(f"Cannot read {error.filename or self._run_dir}: {error.strerror}.") from None
+        unreadable = [file for file in unread if file.damaged_lines and not file.events]
         if not any(file.events for file in self._files.values()):
-            raise ConfigurationError(f"The event log in {self._run_dir} holds no event.")
+            advice = f" {_ONLY_UTF_8}" if unreadable else ""
+            raise ConfigurationError(f"The event log in {self._run_dir} holds no event.{advice}")
+        for file in unreadable:  # A stray file must not hide the others.
+            say(f"{file.path} is left out: none of its lines is an event. {_ONLY_UTF_8}")
         return list(self._files.values())
 
     def _paths(self) -> list[Path]:

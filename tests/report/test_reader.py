@@ -77,6 +77,23 @@ def test_what_cannot_be_read_is_refused_with_the_reason(tmp_path, content, messa
         read(tmp_path)
 
 
+def test_an_unreadable_file_among_others_is_named_once(tmp_path, capsys):
+    write(tmp_path, many_faults(1))
+    other = write(tmp_path, many_faults(1), "b")
+    other.write_text(other.read_text(), encoding="utf-16")
+    folder = LogFolder(tmp_path)
+    for _ in range(2):
+        assert [bool(file.events) for file in folder.read()] == [True, False]
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"{other} is left out") and "UTF-16" in line
+
+
+def test_a_stray_byte_in_a_text_costs_no_event(tmp_path):
+    path = write(tmp_path, many_faults(1))
+    path.write_bytes(path.read_bytes().replace(b"SIGKILL", b"SIGK\xffLL"))
+    assert [fault.cause for fault in read(tmp_path).current.faults] == ["killed by SIGK\ufffdLL"]
+
+
 def test_a_folder_past_the_limit_is_refused_unread(tmp_path):
     with open(write(tmp_path, []), "wb") as file:
         file.truncate(reader.MAX_FOLDER_BYTES + 1)
