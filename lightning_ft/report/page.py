@@ -2,12 +2,13 @@
 
 import functools
 from collections import Counter
-
-import jinja2
-from markupsafe import Markup
+from typing import TYPE_CHECKING
 
 from lightning_ft.report import timeline, wording
 from lightning_ft.report.model import History, Launch
+
+if TYPE_CHECKING:
+    import jinja2
 
 _COMMON_CAUSES = 8
 
@@ -25,13 +26,15 @@ def _common_causes(launch: Launch) -> list[tuple[str, int]]:
 
 
 def _as_text(value: object) -> object:
-    return wording.printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+    return wording.printable(value) if type(value) is str else value  # Jinja's own markup is a subclass of str.
 
 
 @functools.cache
-def _templates() -> jinja2.Environment:
+def _templates() -> "jinja2.Environment":
+    import jinja2  # Here, so that `status` does not wait for it.
+
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("lightning_ft.report"),
+        loader=jinja2.PackageLoader(__package__),
         autoescape=True,
         finalize=_as_text,
         undefined=jinja2.StrictUndefined,
