@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from lightning_ft.report.model import History, Launch, LaunchState
 from lightning_ft.report.reader import Event, LogFile
-from lightning_ft.report.replay import replay
+from lightning_ft.report.replay import Replay
 
 SILENT_AFTER_S = 35.0
 """Three missed `progress` events."""
@@ -19,8 +19,7 @@ def history_of(files: list[LogFile], now: float) -> History:
     for machines in _by_launch([file.events for file in files]):
         events = _merge(machines)
         launch = Launch(start=events[0].time, end=events[-1].time, state=_state(machines, now))
-        replay(events, launch)
-        launches.append(launch)
+        launches.append(Replay(launch, events).run())
     return History(sorted(launches, key=lambda launch: launch.start), sum(file.damaged_lines for file in files))
 
 

@@ -45,7 +45,6 @@ class Event(msgspec.Struct, frozen=True, gc=False):
     reason: str | None = None
     traceback: str | None = None
     stacks: str | None = None
-    donor: _Count | None = None
     seconds: _Seconds | None = None
     stall_seconds: _Seconds | None = None
     step_seconds: _Seconds | None = None
@@ -95,15 +94,14 @@ class LogFile:
                         f"{self.path} is no event log: more than {MAX_DAMAGED_LINES:,} of its lines are not events. "
                         + _ONLY_UTF_8
                     )
-                if terminated:
-                    self.offset = file.tell()
+                if not terminated:  # It is being written, was torn by a crash, or an editor saved it so.
+                    self._unterminated = event  # Stop here: its rest must not pass for a line of its own.
+                    return
+                self.offset = file.tell()
+                if event:
                     self._keep(event)
-                else:  # It is being written, was torn by a crash, or an editor saved it so. It is read again.
-                    self._unterminated = event
 
-    def _keep(self, event: Event | None) -> None:
-        if event is None:
-            return
+    def _keep(self, event: Event) -> None:
         if event.event != "progress":
             self._events.append(event)
             return
@@ -112,16 +110,13 @@ class LogFile:
         self._heartbeats.append(event)
 
 
-def _lines(file: BinaryIO) -> Iterator[tuple[bytes | None, bool]]:
-    """Each line, or None for one that is too long, and whether it has its end."""
+def _lines(file: BinaryIO) -> Iterator[tuple[bytes, bool]]:
+    """Each line, and whether it has its end. One that is too long is cut short, and so is no longer JSON."""
     while start := file.readline(MAX_LINE_BYTES):
         end = start
         while len(end) == MAX_LINE_BYTES and not end.endswith(b"\n"):
             end = file.readline(MAX_LINE_BYTES)
-        terminated = end.endswith(b"\n")
-        yield (start if end is start else None), terminated
-        if not terminated:  # Its rest may have been written meanwhile, and must not pass for a line.
-            return
+        yield start, end.endswith(b"\n")
 
 
 def _spread_out(heartbeats: list[Event]) -> list[Event]:
@@ -131,9 +126,8 @@ def _spread_out(heartbeats: list[Event]) -> list[Event]:
     return list({math.floor((beat.time - first) / spacing): beat for beat in heartbeats}.values())
 
 
-def _parse(line: bytes | None, path: Path) -> Event | None:
-    if line is None:
-        raise ValueError("too long")
+def _parse(line: bytes, path: Path) -> Event | None:
+    """None for a blank line or a kind of event that we do not know. Raises ValueError for a damaged line."""
     if not (text := line.decode("utf-8-sig", errors="replace").strip()):
         return None
     record = json.loads(text)
@@ -160,9 +154,9 @@ class LogFolder:
     def read(self) -> list[LogFile]:
         try:
             sizes = {path: path.stat().st_size for path in self._paths()}
-            if sum(sizes.values()) > MAX_FOLDER_BYTES:
+            if (total := sum(sizes.values())) > MAX_FOLDER_BYTES:
                 raise ConfigurationError(
-                    f"The event logs in {self._run_dir} hold {sum(sizes.values()):,} bytes, and the limit is "
+                    f"The event logs in {self._run_dir} hold {total:,} bytes, and the limit is "
                     f"{MAX_FOLDER_BYTES:,}. Move the files of older launches away, or name one file."
                 )
             grown = {path: file for path, file in self._files.items() if sizes.get(path, 0) >= file.offset}

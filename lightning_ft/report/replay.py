@@ -13,23 +13,29 @@ UNKNOWN_CAUSE = "not recorded in this folder"
 _STEP_IS_CURRENT = ("init_sync", "progress", "view", "lost", "recovered", "healed", "generation", "finished")
 
 
-def replay(events: list[Event], launch: Launch) -> None:
-    player = _Player(launch, {event.replica for event in events if event.event == "started"})
-    for event in events:
-        player.play(event)
-    player.finish()
+class Replay:
+    """Fills in a launch from its merged events: the replicas' states, the faults, the snapshots and the progress."""
 
-
-class _Player:
-    def __init__(self, launch: Launch, logged_slots: set[int]) -> None:
+    def __init__(self, launch: Launch, events: list[Event]) -> None:
         self._launch = launch
-        self._logged_slots = logged_slots
+        self._events = events
+        self._logged_slots = {event.replica for event in events if event.event == "started"}
         self._costs = Costs()
         self._members: set[int] = set()
         self._absent: dict[int, list[Fault]] = {}
         self._snapshot_times: dict[int, float] = {}
 
-    def play(self, event: Event) -> None:
+    def run(self) -> Launch:
+        for event in self._events:
+            self._play(event)
+        launch = self._launch
+        launch.replicas = dict(sorted(launch.replicas.items()))
+        launch.progress.sort(key=lambda point: point[0])
+        launch.size = max(launch.size, len(launch.replicas))
+        launch.wasted = self._costs.wasted(launch.faults, self._working_since, launch.end)
+        return launch
+
+    def _play(self, event: Event) -> None:
         launch = self._launch
         match event.event:
             case "launch":
@@ -60,13 +66,6 @@ class _Player:
         if event.event in _STEP_IS_CURRENT and (event.step or event.event in ("init_sync", "generation")):
             launch.step = event.step
             launch.progress.append((event.time, event.step))
-
-    def finish(self) -> None:
-        launch = self._launch
-        launch.replicas = dict(sorted(launch.replicas.items()))
-        launch.progress.sort(key=lambda point: point[0])
-        launch.size = max(launch.size, len(launch.replicas))
-        launch.wasted = self._costs.wasted(launch.faults, self._working_since, launch.end)
 
     @property
     def _working_since(self) -> float:

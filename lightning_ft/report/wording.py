@@ -8,6 +8,7 @@ from lightning_ft.report.model import Fault
 
 # Control characters steer a terminal, lone surrogates cannot be encoded, and the rest reorder text or are not XML.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
+_UNITS = ((86400, "d", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s"))
 
 
 def printable(text: str) -> str:
@@ -29,11 +30,9 @@ def duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.0f} s"
     whole = round(seconds)
-    for large, large_name, small, small_name in ((86400, "d", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s")):
-        if whole >= large:
-            rest = whole % large // small
-            return f"{whole // large} {large_name}" + (f" {rest} {small_name}" if rest else "")
-    raise AssertionError("unreachable")
+    large, large_name, small, small_name = next(units for units in _UNITS if whole >= units[0])
+    rest = whole % large // small
+    return f"{whole // large} {large_name}" + (f" {rest} {small_name}" if rest else "")
 
 
 def moment(time: float) -> str:
