@@ -7,6 +7,8 @@ _CLOCK_SKEW_S = 1.0
 
 
 class Costs:
+    """Follows a launch's events to give each fault its stall, and to collect the periods that goodput leaves out."""
+
     def __init__(self) -> None:
         self._wasted: list[tuple[float, float]] = []
         self._before_view: list[Fault] = []

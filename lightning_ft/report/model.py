@@ -30,6 +30,8 @@ class Replica:
 
 @dataclass
 class Fault:
+    """The loss of one replica, with its cause and what it cost."""
+
     time: float
     step: int
     replica: int
@@ -98,6 +100,8 @@ class Launch:
 
 @dataclass
 class History:
+    """All that a run folder's logs tell. `status` and `report` show this."""
+
     launches: list[Launch]
     """Oldest first; at least one."""
     damaged_lines: int

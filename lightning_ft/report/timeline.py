@@ -14,7 +14,7 @@ _TICK_SPACINGS_S = (0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1200,
 
 @dataclass(frozen=True)
 class Timeline:
-    """The part of `launch` between two times."""
+    """Lays out the part of `launch` between two times, in the picture's coordinates."""
 
     launch: Launch
     start: float
