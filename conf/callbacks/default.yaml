@@ -7,4 +7,4 @@ snapshot:
 
 progress:
   _target_: examples.mingpt.progress.Progress
-  every_n_steps: 20  # how often a line stays; a terminal also shows the steps between
+  every_n_steps: 20  # how many batches lie between the bar's lines in a file; a terminal shows each

@@ -1,63 +1,61 @@
-"""A progress bar for terminals that turns into plain lines in a pipe or a log file."""
+"""Sets up Lightning's progress bar for a run whose faults are printed beside it."""
 
 import sys
-import time
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
 from typing_extensions import override
 
 from examples.mingpt.errors import BadInput
-from examples.mingpt.report import describe_validation
-
-_WIDTH = 16  # keeps the bar shorter than the fault messages that are written over it
-_ERASE_LINE = "\x1b[K"
 
 
 class Progress(Callback):
-    """Counts optimizer steps up to `max_steps`. It opens nothing, so whichever replica leads can draw the next one."""
+    """Gives a trainer Lightning's bar, unless it has one.
+
+    It is no bar itself, since configs name it beside `enable_progress_bar: false`, and Lightning would refuse that.
+    """
 
     def __init__(self, every_n_steps: int = 20) -> None:
         if type(every_n_steps) is not int or every_n_steps < 1:
             raise BadInput(f"every_n_steps={every_n_steps!r}: expected a whole number, 1 or more.")
         self.every_n_steps = every_n_steps
-        self._first: tuple[int, float] | None = None  # the first step that this process saw, and when
-        self._last_step = 0
+
+    def add_to(self, trainer: Any) -> None:
+        """Call this before `fit`: only a bar that is there by then passes to a new leader."""
+        if trainer.progress_bar_callback is None:
+            trainer.callbacks.append(_Bar(refresh_rate=1 if sys.stdout.isatty() else self.every_n_steps))
 
     @override
-    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        # Every replica reads the metrics, since reading may start a reduction.
-        loss = trainer.callback_metrics.get("train/loss")
-        step, total = trainer.global_step, trainer.max_steps
-        if step == self._last_step:  # gradients are still being accumulated
-            return
-        self._last_step = step
-        rate = self._rate(step)
-        if not trainer.is_global_zero or loss is None:
-            return
-        line = f"step {step}"
-        if total > 0:
-            line += f"/{total} [{'#' * (_WIDTH * step // total):-<{_WIDTH}}]"
-        line += f" loss {float(loss):.3f}{rate}"
-        if step % self.every_n_steps == 0 or step == total:
-            _print_line(line)
-        elif sys.stdout.isatty():
-            print(_ERASE_LINE + line, end="\r", flush=True)
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.add_to(trainer)
+
+
+class _Bar(TQDMProgressBar):
+    # In a file nothing erases the bar, and a fault's line would be joined to its end.
+    BAR_FORMAT = TQDMProgressBar.BAR_FORMAT + ("" if sys.stdout.isatty() else "\n")
 
     @override
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        metrics = trainer.callback_metrics
-        if trainer.is_global_zero and not trainer.sanity_checking:
-            _print_line(f"step {trainer.global_step}: {describe_validation(metrics)}")
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        # Resuming a finished run replays the epoch's start hook without `on_train_start`, which makes the real bar.
+        self.train_progress_bar = Tqdm(disable=True)
 
-    def _rate(self, step: int) -> str:
-        if self._first is None:
-            self._first = step, time.perf_counter()
-            return ""
-        first_step, first_time = self._first
-        return f", {(step - first_step) / (time.perf_counter() - first_time):.1f} steps/s"
+    @property
+    @override
+    def total_train_batches(self) -> int | float:
+        """Lightning's total leaves out the batches before a resume or a new leader, and its count does not."""
+        trainer, batches = self.trainer, self.trainer.num_training_batches
+        left = (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches
+        done = trainer.fit_loop.epoch_loop.batch_progress.current.completed
+        return min(batches, done % batches + left) if left > 0 else batches
 
+    @override
+    def init_validation_tqdm(self) -> Tqdm:
+        return Tqdm(disable=True)  # a second bar moves the cursor, even in a file
 
-def _print_line(line: str) -> None:
-    # One write, so that another replica's message cannot land in the middle.
-    print(f"{_ERASE_LINE if sys.stdout.isatty() else ''}{line}\n", end="", flush=True)
+    @override
+    def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
+        losses = {name: float(value) for name, value in trainer.callback_metrics.items() if name.endswith("/loss")}
+        return losses | trainer.progress_bar_metrics

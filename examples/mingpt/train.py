@@ -20,6 +20,7 @@ from examples.mingpt.data import TextData
 from examples.mingpt.errors import BadInput
 from examples.mingpt.folders import register_resolvers, require_writable
 from examples.mingpt.model import GPT
+from examples.mingpt.progress import Progress
 from examples.mingpt.report import print_report
 from examples.mingpt.resume import RunIdentity
 from lightning_ft import FaultInjector, FaultTolerantStrategy, latest_snapshot
@@ -64,9 +65,13 @@ def build_trainer(cfg: DictConfig, identity: RunIdentity) -> Trainer:
     # FaultInjector refuses this too, but from inside ddp's processes, with a traceback.
     if any(isinstance(c, FaultInjector) for c in callbacks) and not isinstance(strategy, FaultTolerantStrategy):
         raise BadInput("this strategy cannot survive faults. Use strategy=fault_tolerant, or faults=none.")
-    return instantiate(
+    trainer = instantiate(
         cfg.trainer, strategy=strategy, callbacks=[identity, *callbacks], logger=loggers or False, _convert_="all"
     )
+    for callback in callbacks:
+        if isinstance(callback, Progress):
+            callback.add_to(trainer)
+    return trainer
 
 
 @hydra.main(config_path=str(CONF_DIR), config_name="train", version_base="1.3")

@@ -1,17 +1,24 @@
 import inspect
+import re
+from collections.abc import Callable
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 from hydra import compose, initialize_config_dir
 from hydra.core.hydra_config import HydraConfig
 from hydra.utils import instantiate
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.strategies import DDPStrategy
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 import lightning_ft.conf
 from examples.mingpt.cli import quote_paths
+from examples.mingpt.data import TextData
 from examples.mingpt.folders import folder_name, register_resolvers
 from examples.mingpt.model import GPT
+from examples.mingpt.progress import Progress
 from examples.mingpt.resume import RunIdentity
 from examples.mingpt.train import CONF_DIR, build_trainer
 from lightning_ft import FaultTolerantStrategy, GuardedDDPStrategy
@@ -20,20 +27,51 @@ LIBRARY_CONF_DIR = Path(lightning_ft.conf.__file__).parent
 CHOICES = sorted(f"{f.parent.name}={f.stem}" for root in (CONF_DIR, LIBRARY_CONF_DIR) for f in root.glob("*/*.yaml"))
 
 
-@pytest.mark.parametrize("choice", CHOICES)
-def test_every_config_instantiates(choice: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+@pytest.fixture
+def build(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Callable[..., tuple[DictConfig, Trainer]]:
     monkeypatch.chdir(tmp_path)
-    register_resolvers()
-    with initialize_config_dir(str(CONF_DIR), version_base="1.3"):
-        cfg = compose("train", [choice], return_hydra_config=True)
-    cfg.hydra.runtime.output_dir = str(tmp_path)
     monkeypatch.setattr(HydraConfig.instance(), "cfg", None)  # to put the singleton back afterwards
-    HydraConfig.instance().set_config(cfg)
+    register_resolvers()
 
-    data = instantiate(cfg.data)
-    model = instantiate(cfg.model, vocab_size=len(data.alphabet))
-    trainer = build_trainer(cfg, RunIdentity(model, data, cfg.seed))
+    def build(*overrides: str) -> tuple[DictConfig, Trainer]:
+        with initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+            cfg = compose("train", list(overrides), return_hydra_config=True)
+        cfg.hydra.runtime.output_dir = str(tmp_path)
+        HydraConfig.instance().set_config(cfg)
+        data = instantiate(cfg.data)
+        model = instantiate(cfg.model, vocab_size=len(data.alphabet))
+        return cfg, build_trainer(cfg, RunIdentity(model, data, cfg.seed))
+
+    return build
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_every_config_instantiates(choice: str, build: Callable) -> None:
+    cfg, trainer = build(choice)
     assert trainer.world_size == cfg.trainer.devices
+
+
+@pytest.mark.parametrize(
+    ("override", "refresh_rates"),
+    [
+        ("callbacks.progress.every_n_steps=7", [7]),
+        ("trainer.enable_progress_bar=false", [20]),
+        ("trainer.enable_progress_bar=true", [ANY]),
+        ("~callbacks.progress", []),
+        ("callbacks.progress=null", []),
+    ],
+)
+def test_the_progress_keys_give_at_most_one_bar(override: str, refresh_rates: list, build: Callable) -> None:
+    _, trainer = build(override)
+    assert [bar.refresh_rate for bar in trainer.callbacks if isinstance(bar, ProgressBar)] == refresh_rates
+
+
+def test_progress_works_in_a_plain_script(capsys: pytest.CaptureFixture[str]) -> None:
+    data = TextData(block_size=8, batch_size=2)
+    model = GPT(len(data.alphabet), block_size=8, n_layer=1, n_head=1, n_embd=8)
+    off = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "limit_val_batches": 0}
+    Trainer(accelerator="cpu", max_steps=2, callbacks=[Progress(every_n_steps=1)], **off).fit(model, data)
+    assert re.search("2/2 .*train/loss=", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(

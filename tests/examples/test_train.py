@@ -60,7 +60,7 @@ def snapshot_hash(run_dir: Path) -> str:
 def test_a_run_trains_reports_and_stays_in_its_folder(reference: Reference) -> None:
     assert final_losses(reference.stdout)[0] < TRAINED_LOSS
     assert reference.stdout.splitlines()[-1] == f"weights sha256: {snapshot_hash(reference.folder / 'done')}"
-    assert "step 60/60" in reference.stdout and "--- sample ---" in reference.stdout
+    assert "train/loss=" in reference.stdout and "--- sample ---" in reference.stdout
     assert "resuming" not in reference.stdout and "\x1b" not in reference.stdout
     assert sorted(path.name for path in reference.folder.iterdir()) == ["done", "text.txt"]
 
@@ -73,6 +73,8 @@ def test_kills_are_reported_and_change_nothing(
     assert hashes(stdout) == hashes(reference.stdout)
     assert re.findall(r"replica (\d) lost.*SIGKILL", stderr) == ["0", "1"]
     assert "Traceback" not in stderr
+    assert "ft/faults=2" in stdout  # the third leader shows the bar
+    assert not re.search(r"[^\n ] *\r", stdout)  # no bar leaves its line open for a fault's to join
 
 
 def test_a_finished_run_resumes_and_says_so(
