@@ -21,7 +21,7 @@ def recurring_failure(failures: Sequence[Failure]) -> Ending | None:
             crashes[failure.location] += 1
             if crashes[failure.location] >= _MOST_CRASHES:
                 message = (
-                    f"{_MOST_CRASHES} replicas crashed or stalled at {failure.location}; the last one: {failure.cause}. "
+                    f"{_MOST_CRASHES} replicas crashed or stalled at {failure.location}; the last: {failure.cause}. "
                     "Check that batch and the code that handles it, or raise stall_timeout if it is merely slow."
                 )
                 return Ending("failed", message, "ReplicaFailed")

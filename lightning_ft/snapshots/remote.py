@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from fsspec import AbstractFileSystem
 
-from lightning_ft.quorum.coordinators.errand import Errand
+from lightning_ft.deadlines import BackgroundCall
 from lightning_ft.snapshots.format import Entry, Label, checksum_of_chunks, file_name, save
 
 T = TypeVar("T")
@@ -146,7 +146,7 @@ class RemoteStore:
 
         seconds = PATIENCE_S * (1 + upload_bytes // _BYTES_PER_PATIENCE)
         try:
-            return Errand[T]().run(attempt, time.monotonic() + seconds)
+            return BackgroundCall(attempt).wait(time.monotonic() + seconds).result()
         except Exception as error:
             # s3fs gives an unknown answer the errno of a bad disk, and keeps the answer itself as the cause.
             answer = str(error.__cause__) if self._is_s3 and hasattr(error.__cause__, "response") else ""
