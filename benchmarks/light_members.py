@@ -17,6 +17,7 @@ from lightning_ft.coordinator.tcp import StoreServer
 from lightning_ft.membership.records import Host, Machine, RunSpec, Start, State
 from lightning_ft.membership.sealing import Sealer
 from lightning_ft.membership.views import ReplicaId, Report, SlotStatus
+from lightning_ft.supervisor.calls import Assignment
 from lightning_ft.supervisor.polling import PollingClient
 from lightning_ft.supervisor.supervisor import TICK_S
 from lightning_ft.supervisor.system import System
@@ -61,10 +62,10 @@ class _Member:
         self.host = Host(self.new_id(), f"host-{slot}", f"10.0.{slot // 256}.{slot % 256}", 40_000, 40_001)
         self.alive = True
         self.state: State | None = None
-        self._seat, self._spec, self._world = ReplicaId(slot, 0), spec, world
+        self._id, self._spec, self._world = ReplicaId(slot, 0), spec, world
         settings = FaultTolerantStrategy()._settings
         self._client = PollingClient(
-            cast(System, self), Sealer(b"a token"), spec, settings, node=slot, needed=spec.size
+            cast(System, self), Sealer(b"a token"), Assignment(spec, slot, spec.size), settings
         )
 
     @staticmethod
@@ -84,7 +85,7 @@ class _Member:
         state = self.state
         number = state.view.number if state and state.view else -1
         reports = self.alive and state is not None and (state.view is None or state.interrupted)
-        status = SlotStatus(self._seat, self.alive, False, Report(number, True, 0, False) if reports else None)
+        status = SlotStatus(self._id, self.alive, False, Report(number, True, 0, False) if reports else None)
         holds = self.alive and number >= 0
         return Machine(
             self.host,

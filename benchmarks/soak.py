@@ -32,7 +32,7 @@ from examples.mingpt.data import TextData
 from examples.mingpt.model import GPT
 from examples.mingpt.report import weights_sha256
 from lightning_ft import FaultTolerantStrategy, Snapshot, latest_snapshot
-from lightning_ft.coordinator.rendezvous import Rendezvous
+from lightning_ft.coordinator.store_client import StoreClient
 from lightning_ft.errors import EXIT_RESUMABLE
 
 _REPLICAS = 4
@@ -145,7 +145,7 @@ class _Chaos:
         for connection in self._process.net_connections():
             if connection.status == psutil.CONN_LISTEN and connection.laddr:
                 with suppress(OSError):
-                    Rendezvous(connection.laddr, 1).check(["is this the store?"])
+                    StoreClient(connection.laddr, 1).check(["is this the store?"])
                     return TCPStore(*connection.laddr, timeout=timedelta(seconds=5), wait_for_workers=False).num_keys()
         raise OSError("the store is not up")
 

@@ -7,6 +7,7 @@ find our classes where they were: a checkpoint names them if its hyperparameters
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -19,6 +20,7 @@ _MOVED = {
     "callbacks.snapshot": "plugin.callbacks.snapshot",
     "collectives": "transport",
     "collectives.pre_barrier": "transport.pre_barrier",
+    "snapshots.s3": "snapshots.remote",
     "loop": "plugin",
     "loop.metric_states": "plugin.metrics.torchmetrics_states",
     "loop.duties": "plugin.failover",
@@ -27,7 +29,7 @@ _MOVED = {
 }
 
 
-class _ImportHook:
+class _ImportHook(MetaPathFinder, Loader):
     """A finder for `sys.meta_path`, and the loader of the old names."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
@@ -35,10 +37,7 @@ class _ImportHook:
             return self._lightning_and_then_the_plugin(path)
         package, _, module = name.partition(".")
         is_moved = package == "lightning_ft" and module in _MOVED
-        return ModuleSpec(name, self, is_package=True) if is_moved else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
+        return ModuleSpec(name, self, is_package=True) if is_moved else None
 
     def exec_module(self, module: ModuleType) -> None:
         moved = import_module(f"lightning_ft.{_MOVED[module.__name__.partition('.')[2]]}")

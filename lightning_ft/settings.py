@@ -1,8 +1,12 @@
-"""The strategy's arguments, checked."""
+"""The strategy's arguments, and the checks of any argument."""
 
+import math
 import signal
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from datetime import timedelta
+from numbers import Integral, Real
+from typing import Any, Literal
 
 from lightning_ft.errors import ConfigurationError
 
@@ -10,6 +14,7 @@ InitSync = bool | Literal["auto"]
 BatchPolicy = Literal["auto", "fixed", "elastic"]
 Reduction = Literal["auto", "ordered", "native"]
 StartMethod = Literal["auto", "fork", "spawn"]
+Duration = float | timedelta
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,11 +37,16 @@ class Settings:
     start_method: StartMethod
     process_group_backend: str | None
 
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> "Settings":
+        given = {field.name: arguments[field.name] for field in fields(cls)}
+        for name, least in (("min_replicas", 1), ("initial_replicas", given["min_replicas"]), ("max_respawns", 0)):
+            if given[name] is not None or name != "initial_replicas":
+                given[name] = check_count(name, given[name], least=least)
+        given |= {name: to_seconds(name, given[name]) for name in given if name.endswith("_timeout")}
+        return cls(**given)
+
     def __post_init__(self) -> None:
-        check_count("min_replicas", self.min_replicas, least=1)
-        if self.initial_replicas is not None:
-            check_count("initial_replicas", self.initial_replicas, least=self.min_replicas)
-        check_count("max_respawns", self.max_respawns, least=0)
         check_choice("init_sync", self.init_sync, True, False, "auto")
         check_choice("batch_policy", self.batch_policy, "auto", "fixed", "elastic")
         check_choice("reduction", self.reduction, "auto", "ordered", "native")
@@ -76,12 +86,21 @@ class Settings:
         return max(self.stall_timeout, self.start_timeout) + self.quorum_timeout
 
 
-def check_count(name: str, value: object, *, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+def check_count(name: str, value: object, *, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ConfigurationError(f"{name}={value!r}: expected a whole number, {least} or more.")
+    return int(value)
 
 
 def check_choice(name: str, value: object, *choices: object) -> None:
     # Comparing types keeps 1 from passing for True.
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         raise ConfigurationError(f"{name}={value!r}: expected one of {', '.join(map(repr, choices))}.")
+
+
+def to_seconds(name: str, value: Duration) -> float:
+    """Returns the argument called `name` in seconds, or raises if it is not a positive, finite duration."""
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < float(seconds) < math.inf:
+        raise ConfigurationError(f"{name}={value!r}: expected a positive, finite number of seconds or a timedelta.")
+    return float(seconds)

@@ -77,7 +77,7 @@ class ReplicaProcess(Process):
     def __init__(self, site: SupervisorProcess, replica_id: ReplicaId) -> None:
         super().__init__(f"{site.name}/{replica_id.slot}.{replica_id.incarnation}")
         self.site = site
-        self.replica_id = replica_id
+        self.id = replica_id
         self.view: View | None = None
         self.is_stalled = False
         self.drifted_at: int | None = None

@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from lightning_ft.coordinator.interface import CoordinatorUnavailable
-from lightning_ft.membership.sealing import R, Sealer
-from lightning_ft.membership.storage import STATE
+from lightning_ft.membership.sealing import STATE, R, Sealer
 from simulation.kernel import Kernel, Process
 from simulation.network import Computer, Network
 from simulation.scenario import HEARTBEAT_TIMEOUT_S, Kind, Point

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from lightning_ft.snapshots.folder import SnapshotFolder
@@ -23,7 +22,7 @@ class Disk(SnapshotFolder):
 
 
 class Files:
-    """Both the store and its open files."""
+    """A `Store` in memory."""
 
     path = "snapshots"
 
@@ -41,9 +40,6 @@ class Files:
 
     def path_of(self, name: str) -> str:
         return name
-
-    def open(self) -> AbstractContextManager["Files"]:
-        return nullcontext(self)
 
     def names(self) -> list[str]:
         return list(self.contents)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from lightning_ft.membership.views import View
-from lightning_ft.transport.group import GroupBroken
+from lightning_ft.transport.channel import GroupBroken
 from simulation.kernel import Kernel
 from simulation.network import Computer, Network
 from simulation.scenario import Point

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_ft.engine.backlog import Window
 from lightning_ft.engine.interfaces import SECTION, Checkpoint
+from lightning_ft.engine.policy import Window
 from lightning_ft.snapshots.schedule import SnapshotSchedule
 from simulation.scenario import MANUAL, Scenario
 

@@ -7,9 +7,9 @@ from msgspec.structs import asdict
 
 from lightning_ft.engine.audit import AUDIT_EVERY_N_STEPS
 from lightning_ft.membership.records import State
-from lightning_ft.membership.storage import STATE
+from lightning_ft.membership.sealing import STATE
 from lightning_ft.membership.views import View
-from lightning_ft.supervisor.assignment import Finish
+from lightning_ft.supervisor.calls import Finish
 from simulation.accounting import flaw_in
 from simulation.cluster import Cluster, ReplicaProcess, SupervisorProcess
 from simulation.disks import Files
@@ -206,9 +206,9 @@ class Oracle:
             replica
             for replica in self._holders
             if self._history_of[replica] is history
-            and replica.replica_id in view.members
+            and replica.id in view.members
             and replica.site.host.id not in history.dropped
-            and hosts[replica.replica_id.slot // block] == replica.site.host
+            and hosts[replica.id.slot // block] == replica.site.host
         ]
 
     def _may_be_given_up(self, replica: ReplicaProcess) -> bool:
@@ -228,7 +228,7 @@ class Oracle:
     # Snapshots
 
     def starts_snapshot(self, replica: ReplicaProcess) -> None:
-        if replica.view is None or replica.view.leader != replica.replica_id.slot:
+        if replica.view is None or replica.view.leader != replica.id.slot:
             self._fail(f"snapshots: {replica.name} writes one, and does not lead")
 
     def changes_disk(self, files: Files, name: str) -> None:

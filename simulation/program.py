@@ -67,7 +67,7 @@ class Program:
         link: Any = replica.link
         connect: Any = replica.connect
         events: Any = self
-        member = Member(config.replica_id, size, link, connect, _CheapCodec(b"key"), healed=config.setup is None)
+        member = Member(config, size, link, connect, _CheapCodec(b"key"))
         self._member, self._schedule = member, _Schedule(replica) if self._scenario.snapshot_every else None
         self._model = Toy(self._scenario, self._schedule, self._work_on, self._is_time_to_stop)
         log = ReplicaLog(events, member, lambda: self._model.global_step)

@@ -21,7 +21,7 @@ from simulation.scenario import Point
 
 class Replica(ReplicaProcess):
     def __init__(self, site: SupervisorProcess, config: ReplicaConfig, pid: int, oracle: Oracle) -> None:
-        super().__init__(site, config.replica_id)
+        super().__init__(site, config.id)
         self.pid = pid
         self.vitals = Vitals(holds_state=config.setup is None)
         self.link = Link(self)
@@ -39,7 +39,7 @@ class Replica(ReplicaProcess):
         self.view = view
         self._oracle.enters(self, view)
         self.site.cluster.passes(Point.CONNECTING)
-        self.group = self.site.cluster.fabric.connect(view, self.replica_id.slot, self.site.computer)
+        self.group = self.site.cluster.fabric.connect(view, self.id.slot, self.site.computer)
         return self.group
 
     def fetch_setup(self, setup: bytes | Endpoint | None) -> None:

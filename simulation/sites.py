@@ -6,10 +6,10 @@ from concurrent.futures import Future
 from typing import Any
 
 from lightning_ft.ipc.config import ReplicaConfig, Restart
-from lightning_ft.membership.probing import Answer
+from lightning_ft.membership.failure_detector import Answer
 from lightning_ft.membership.records import Host, RunSpec, Start
 from lightning_ft.membership.views import View
-from lightning_ft.supervisor.assignment import Assignment, Finish
+from lightning_ft.supervisor.calls import Assignment, Finish
 from lightning_ft.supervisor.supervisor import Supervisor
 from simulation.cluster import Cluster, SupervisorProcess
 from simulation.oracle import Oracle

@@ -36,12 +36,6 @@ class _Bar(TQDMProgressBar):
     # In a file nothing erases the bar, and a fault's line would be joined to its end.
     BAR_FORMAT = TQDMProgressBar.BAR_FORMAT + ("" if sys.stdout.isatty() else "\n")
 
-    @override
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
-        # Resuming a finished run replays the epoch's start hook without `on_train_start`, which makes the real bar.
-        self.train_progress_bar = Tqdm(disable=True)
-
     @property
     @override
     def total_train_batches(self) -> int | float:

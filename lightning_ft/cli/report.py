@@ -24,13 +24,8 @@ def add_parser(subparsers: Any) -> None:
     )
     parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="the Trainer's default_root_dir")
     form = parser.add_mutually_exclusive_group()
-    form.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        metavar="FILE",
-        help="an .html file, or an .svg file for the timeline alone (default: RUN_DIR/report.html)",
-    )
+    kinds = "an .html file, or an .svg file for the timeline alone (default: RUN_DIR/report.html)"
+    form.add_argument("-o", "--output", type=Path, metavar="FILE", help=kinds)
     form.add_argument("--json", action="store_true", help="print the report as JSON, and write no file")
 
 

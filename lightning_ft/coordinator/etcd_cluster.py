@@ -31,6 +31,8 @@ class EtcdFailure(CoordinatorUnavailable):
 
 
 class EtcdCluster:
+    """Sends each request to a member that answers."""
+
     def __init__(self, url: CoordinatorUrl) -> None:
         _check_files(url)
         password = os.environ.get(PASSWORD_VARIABLE) if url.password is None else url.password

@@ -10,12 +10,12 @@ import functools
 import os
 import socket
 import struct
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from enum import IntEnum
 
-from lightning_ft.coordinator.url import Endpoint
+from lightning_ft.coordinator.url import Endpoint, format_endpoint
 from lightning_ft.deadlines import TimedCalls, seconds_until
 
 _MAGIC = struct.pack("=I", 0x3C85F7CE)
@@ -24,120 +24,116 @@ _NUMBER = struct.Struct("=q")
 _READY = b"\0"
 _MAX_VALUE_BYTES = 8 * 2**20  # the server's own limit
 _KEYS_PER_REQUEST = 256  # the server parses a request anew each time that more of it arrives
-
-
-class _Query(IntEnum):
-    VALIDATE = 0
-    SET = 1
-    COMPARE_SET = 2
-    ADD = 4
-    CHECK = 5
-    DELETE_KEY = 8
-    MULTI_GET = 10
-    PING = 13
+_VALIDATE, _SET, _COMPARE_SET, _ADD, _CHECK = b"\0", b"\1", b"\2", b"\4", b"\5"
+_DELETE_KEY, _MULTI_GET, _PING = bytes([8]), bytes([10]), bytes([13])
 
 
 class StoreClient:
-    """Make requests inside `call`. Each raises `OSError` by its deadline, and the next one connects anew."""
+    """With the names of torch's `Store`, so that a gloo group can meet through it. No request waits for a key.
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    It connects on first use. Each request raises `OSError` within `timeout`, and the next one connects anew.
+    """
+
+    def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         self._endpoint = endpoint
+        self._timeout = timeout
+        self._deadline = 0.0
+        self._lock = threading.RLock()  # with lazy connections, gloo reads records from threads of its own
         self._lookup = TimedCalls()
         self._socket: socket.socket | None = None
         self._received = bytearray()
 
-    def get_many(self, keys: Sequence[str], deadline: float) -> list[bytes]:
+    def get_many(self, keys: Sequence[str]) -> list[bytes]:
         """In one round trip. An absent key reads as empty."""
-        request = bytearray()
-        for start in range(0, len(keys), _KEYS_PER_REQUEST):
-            batch = keys[start : start + _KEYS_PER_REQUEST]
-            request += bytes([_Query.MULTI_GET]) + _SIZE.pack(len(batch)) + _sized(*map(_name, batch))
-        link = self._send(request, deadline)
-        return [self._receive_value(link, deadline) for _ in keys]
+        batches = (keys[start : start + _KEYS_PER_REQUEST] for start in range(0, len(keys), _KEYS_PER_REQUEST))
+        with self._answer_to(b"".join(_on_keys(_MULTI_GET, batch) for batch in batches)):
+            return [self._receive_value() for _ in keys]
 
-    def count_and_compare_set(self, counter: str, key: str, expected: bytes, value: bytes, deadline: float) -> bytes:
+    def multi_get(self, keys: Sequence[str]) -> list[bytes]:
+        values = self.get_many(keys)
+        if not all(values) and not self.check(keys):
+            raise OSError(f"The store at {format_endpoint(self._endpoint)} no longer holds the group's records.")
+        return values
+
+    def count_and_compare_set(self, counter: str, key: str, expected: bytes, value: bytes) -> bytes:
         """`add(counter, 1)`, then `compare_set(key, expected, value)`, in one round trip."""
-        request = _addition(counter, 1) + bytes([_Query.COMPARE_SET]) + _sized(_name(key), expected, value)
-        link = self._send(request, deadline)
-        self._receive(link, _NUMBER.size, deadline)
-        return self._receive_value(link, deadline)
+        with self._answer_to(_addition(counter, 1) + _COMPARE_SET + _sized(_name(key), expected, value)):
+            self._receive(_NUMBER.size)
+            return self._receive_value()
 
-    def set(self, key: str, value: bytes, deadline: float) -> None:
+    def set(self, key: str, value: bytes | str) -> None:
         # The server does not answer a write, so a ping tells us that it has arrived.
-        nonce = os.urandom(4)
-        link = self._send(bytes([_Query.SET]) + _sized(_name(key), value) + bytes([_Query.PING]) + nonce, deadline)
-        self._receive(link, len(nonce), deadline)
+        data = value.encode() if isinstance(value, str) else value
+        with self._answer_to(_SET + _sized(_name(key), data) + _PING + _MAGIC):
+            self._receive(len(_MAGIC))
 
-    def add(self, key: str, amount: int, deadline: float) -> int:
-        return self._receive_number(self._send(_addition(key, amount), deadline), deadline)
+    def add(self, key: str, amount: int) -> int:
+        with self._answer_to(_addition(key, amount)):
+            return _NUMBER.unpack(self._receive(_NUMBER.size))[0]
 
-    def has_all(self, keys: Sequence[str], deadline: float) -> bool:
-        link = self._send(bytes([_Query.CHECK]) + _SIZE.pack(len(keys)) + _sized(*map(_name, keys)), deadline)
-        return self._receive(link, len(_READY), deadline) == _READY
+    def check(self, keys: Sequence[str]) -> bool:
+        with self._answer_to(_on_keys(_CHECK, keys)):
+            return self._receive(len(_READY)) == _READY
 
-    def delete(self, key: str, deadline: float) -> bool:
-        return self._receive_number(self._send(bytes([_Query.DELETE_KEY]) + _sized(_name(key)), deadline), deadline) > 0
-
-    @contextmanager
-    def call(self, timeout: float) -> Iterator[float]:
-        """Gives the deadline. It hangs up after any failure, or a late answer would be taken for the next call's."""
-        try:
-            yield time.monotonic() + timeout
-        except BaseException:
-            self.close()
-            raise
+    def delete_key(self, key: str) -> bool:
+        with self._answer_to(_DELETE_KEY + _sized(_name(key))):
+            return _NUMBER.unpack(self._receive(_NUMBER.size))[0] > 0
 
     def close(self) -> None:
-        if self._socket:
-            self._socket.close()
-        self._socket = None
-        self._received.clear()
+        with self._lock:
+            if self._socket:
+                self._socket.close()
+            self._socket, self._received = None, bytearray()
 
-    def _send(self, request: bytes | bytearray, deadline: float) -> socket.socket:
+    __del__ = close
+
+    @contextmanager
+    def _answer_to(self, request: bytes) -> Iterator[None]:
+        """It hangs up after any failure, or a late answer would be taken for the next request's."""
+        with self._lock:
+            self._deadline = time.monotonic() + self._timeout
+            try:
+                self._connection().sendall(request)
+                yield
+            except BaseException as error:
+                self.close()
+                if isinstance(error, OSError):
+                    raise OSError(f"The store at {format_endpoint(self._endpoint)} failed: {error}") from error
+                raise
+
+    def _connection(self) -> socket.socket:
         if not self._socket:
-            self._socket = self._dial(deadline)
-            self._greet(self._socket, deadline)
-        self._socket.settimeout(seconds_until(deadline))
-        self._socket.sendall(request)
+            self._socket, nonce = self._dial(), os.urandom(4)
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._socket.sendall(_VALIDATE + _MAGIC + _PING + nonce)
+            if self._receive(len(nonce)) != nonce:
+                raise ConnectionError("what listens there is not a TCPStore")
+        self._socket.settimeout(seconds_until(self._deadline))
         return self._socket
 
-    def _dial(self, deadline: float) -> socket.socket:
+    def _dial(self) -> socket.socket:
         look_up = functools.partial(socket.getaddrinfo, *self._endpoint, type=socket.SOCK_STREAM)
         try:
             found: list = look_up(flags=socket.AI_NUMERICHOST)
         except socket.gaierror:  # only a name can keep us waiting, and so needs a thread
-            found = self._lookup.run(look_up, deadline)
+            found = self._lookup.run(look_up, self._deadline)
         failure = OSError("the name has no address")
         for tried, (*_, address) in enumerate(found):
             try:
-                link = socket.create_connection(address[:2], seconds_until(deadline) / (len(found) - tried))
+                return socket.create_connection(address[:2], seconds_until(self._deadline) / (len(found) - tried))
             except OSError as error:
                 failure = error
-                continue
-            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            return link
         raise failure
 
-    def _greet(self, link: socket.socket, deadline: float) -> None:
-        nonce = os.urandom(4)
-        link.sendall(bytes([_Query.VALIDATE]) + _MAGIC + bytes([_Query.PING]) + nonce)
-        if self._receive(link, len(nonce), deadline) != nonce:
-            raise ConnectionError("what listens there is not a TCPStore")
-
-    def _receive_number(self, link: socket.socket, deadline: float) -> int:
-        return _NUMBER.unpack(self._receive(link, _NUMBER.size, deadline))[0]
-
-    def _receive_value(self, link: socket.socket, deadline: float) -> bytes:
-        (size,) = _SIZE.unpack(self._receive(link, _SIZE.size, deadline))
+    def _receive_value(self) -> bytes:
+        (size,) = _SIZE.unpack(self._receive(_SIZE.size))
         if size > _MAX_VALUE_BYTES:
             raise ConnectionError("what listens there is not a TCPStore")
-        return self._receive(link, size, deadline)
+        return self._receive(size)
 
-    def _receive(self, link: socket.socket, size: int, deadline: float) -> bytes:
+    def _receive(self, size: int) -> bytes:
         while len(self._received) < size:
-            link.settimeout(seconds_until(deadline))
-            chunk = link.recv(2**16)
-            if not chunk:
+            if not (chunk := self._connection().recv(2**16)):
                 raise ConnectionError("it closed the connection")
             self._received += chunk
         data = bytes(self._received[:size])
@@ -146,7 +142,11 @@ class StoreClient:
 
 
 def _addition(key: str, amount: int) -> bytes:
-    return bytes([_Query.ADD]) + _sized(_name(key)) + _NUMBER.pack(amount)
+    return _ADD + _sized(_name(key)) + _NUMBER.pack(amount)
+
+
+def _on_keys(query: bytes, keys: Sequence[str]) -> bytes:
+    return query + _SIZE.pack(len(keys)) + _sized(*map(_name, keys))
 
 
 def _name(key: str) -> bytes:

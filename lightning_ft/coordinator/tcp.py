@@ -2,6 +2,7 @@
 
 import socket
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -9,9 +10,10 @@ from datetime import timedelta
 from torch.distributed import TCPStore
 
 from lightning_ft.coordinator.interface import Coordinator, CoordinatorUnavailable
-from lightning_ft.coordinator.layout import EMPTY, LOCKED, VALUE_MARK, run_prefix, write_counter
+from lightning_ft.coordinator.layout import EMPTY, LOCKED, RETENTION_S, ROOT, VALUE_MARK, run_prefix, write_counter
 from lightning_ft.coordinator.store_client import StoreClient
 from lightning_ft.coordinator.url import Endpoint, format_endpoint
+from lightning_ft.deadlines import seconds_until
 from lightning_ft.errors import ConfigurationError
 
 _OWN_SERVER_TIMEOUT_S = 60.0
@@ -24,38 +26,40 @@ class TcpCoordinator:
 
     def __init__(self, endpoint: Endpoint, run: str, timeout: float) -> None:
         self._endpoint = endpoint
-        self._client = StoreClient(endpoint)
+        self._client = StoreClient(endpoint, timeout)
         self._prefix = run_prefix(run)
         self._counter = write_counter(run)
         self._timeout = timeout
 
     def read(self, keys: Sequence[str]) -> list[bytes | None]:
-        with self._call() as deadline:
-            return [_decode(stored) for stored in self._client.get_many([self._prefix + key for key in keys], deadline)]
+        with self._call():
+            return [_decode(stored) for stored in self._client.get_many([self._prefix + key for key in keys])]
 
     def swap(self, key: str, expected: bytes | None, value: bytes | None) -> bytes | None:
         if expected == value:
             return self.read([key])[0]
         old, new = _encode(expected), _encode(value)
-        with self._call() as deadline:
+        deadline = time.monotonic() + self._timeout
+        with self._call():
             while True:
-                stored = self._client.count_and_compare_set(self._counter, self._prefix + key, old, new, deadline)
+                stored = self._client.count_and_compare_set(self._counter, self._prefix + key, old, new)
                 if stored != LOCKED:
                     # The store answers with the expected value if the key is absent.
                     return None if stored == old else _decode(stored)
-                time.sleep(_LOCK_POLL_S)
+                time.sleep(min(_LOCK_POLL_S, seconds_until(deadline)))
 
     def close(self) -> None:
         self._client.close()
 
     @contextmanager
-    def _call(self) -> Iterator[float]:
+    def _call(self) -> Iterator[None]:
         try:
-            with self._client.call(self._timeout) as deadline:
-                yield deadline
+            yield
         except OSError as error:
             where = format_endpoint(self._endpoint)
-            raise CoordinatorUnavailable(f"The coordinator at {where} does not answer: {error}.") from None
+            raise CoordinatorUnavailable(
+                f"The coordinator at {where} does not answer: {error.__cause__ or error}."
+            ) from None
 
 
 class StoreServer:
@@ -107,3 +111,48 @@ def _encode(value: bytes | None) -> bytes:
 
 def _decode(stored: bytes) -> bytes | None:
     return stored.removeprefix(VALUE_MARK) if stored.startswith(VALUE_MARK) else None
+
+
+class KeyExpiry:
+    """Removes deleted keys, and all keys of idle runs. It lives in the server's process, so no lock outlasts it."""
+
+    def __init__(self, store: TCPStore) -> None:
+        self._store = store
+        self._last_written: dict[str, tuple[bytes, float]] = {}
+
+    def expire(self, now: float) -> None:
+        runs: dict[str, list[str]] = defaultdict(list)
+        for key in self._list_keys():
+            if key.startswith(ROOT):
+                runs[key.removeprefix(ROOT).partition("/")[0]].append(key)
+        self._last_written = {run: self._look_at(run, now) for run in runs}
+        for run, keys in runs.items():
+            count, since = self._last_written[run]
+            for key in keys:
+                if key != write_counter(run):
+                    self._remove(key, self._peek(key) if now - since >= RETENTION_S else EMPTY)
+            if now - since >= RETENTION_S and self._peek(write_counter(run)) == count:
+                self._store.delete_key(write_counter(run))
+                del self._last_written[run]
+
+    def _list_keys(self) -> list[str]:
+        try:
+            return self._store.list_keys()
+        except UnicodeDecodeError:  # another program's key must not end the coordinator
+            return []
+
+    def _look_at(self, run: str, now: float) -> tuple[bytes, float]:
+        count = self._peek(write_counter(run))
+        before = self._last_written.get(run)
+        return before if before and before[0] == count else (count, now)
+
+    def _peek(self, key: str) -> bytes:
+        """Unlike `get`, it does not wait for an absent key."""
+        return self._compare_set(key, LOCKED, LOCKED)
+
+    def _remove(self, key: str, expected: bytes) -> None:
+        if self._compare_set(key, expected, LOCKED) == LOCKED:
+            self._store.delete_key(key)
+
+    def _compare_set(self, key: str, expected: bytes, value: bytes) -> bytes:
+        return self._store.compare_set(key, expected, value)  # type: ignore[arg-type]

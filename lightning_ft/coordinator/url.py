@@ -55,14 +55,8 @@ class CoordinatorUrl:
         user, colon, password = credentials.partition(":")
         if at and not user:
             raise _refusal("has no user name before '@'")
-        return cls(
-            scheme,
-            endpoints,
-            run,
-            user=_unescape(user) if at else None,
-            password=_unescape(password) if colon else None,
-            **_parse_options(query),
-        )
+        login = _unescape(user) if at else None, _unescape(password) if colon else None
+        return cls(scheme, endpoints, run, *login, **_parse_options(query))
 
     def __str__(self) -> str:
         """Without the password."""

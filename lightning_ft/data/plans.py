@@ -1,15 +1,16 @@
-"""Which samples make up each batch of a shard."""
+"""Which samples make up each batch of a shard, and whether one replica can list another's. If not, it is a stream."""
 
 import copy
 import random
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, Sampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler
 
 from lightning_ft.data.seeds import derive, seeded
+from lightning_ft.transport.digests import fingerprint
 
 
 def distributed_sampler_of(loader: DataLoader[Any]) -> DistributedSampler[Any] | None:
@@ -81,3 +82,42 @@ class _Copier:
             bits = np.random.PCG64(derive(self._epoch, copy.deepcopy(value).bytes(8).hex()))
             return type(value)(bits)
         return value
+
+
+class Probe(NamedTuple):
+    """One replica's findings. The plans are fingerprints."""
+
+    own_plan: str | None
+    next_shards_plan: str | None
+    flaw: str | None = None
+
+
+def probe(loader: DataLoader[Any], sampler: DistributedSampler[Any], shard: int) -> Probe:
+    size = sampler.num_replicas
+    if type(sampler) is DistributedSampler and type(loader.batch_sampler) in (BatchSampler, type(None)):
+        settings = fingerprint((sampler.seed if sampler.shuffle else None, sampler.drop_last))
+        return Probe(settings, settings)
+
+    samplers = samplers_for(loader, shard, 0, padded=True)
+    with seeded(0):
+        plan = list(samplers)
+    own = fingerprint(plan)
+    with seeded(0):
+        again = fingerprint(list(samplers))
+    following = fingerprint(plan_batches(loader, (shard + 1) % size, 0, 0, padded=True))
+    if own == following and plan and 1 < size <= len(sampler.dataset):  # type: ignore[arg-type]
+        return Probe(own, following, "a sampler that fixes its samples when it is built")
+    if again != own and fingerprint(plan_batches(loader, shard, 1, 1, padded=True)) == own:
+        return Probe(own, following, "a sampler whose order depends on how often it has been read")
+    return Probe(own, following)
+
+
+def obstacle_in(probes: Mapping[int, Probe], size: int) -> str | None:
+    """Takes the replicas' findings by shard, and says why they cannot stand in for each other."""
+    for shard, found in probes.items():
+        if found.flaw:
+            return found.flaw
+        following = probes.get((shard + 1) % size)
+        if following is not None and following.own_plan != found.next_shards_plan:
+            return "a sampler that is seeded or built differently on each replica"
+    return None

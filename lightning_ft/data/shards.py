@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
@@ -16,8 +16,7 @@ _Order = tuple[int, Any]
 """A seed, and the indices of one batch."""
 
 
-@dataclass(frozen=True)
-class Pass:
+class Pass(NamedTuple):
     """One pass over a loader."""
 
     epoch: int
@@ -44,6 +43,8 @@ class _Batches(Dataset[Any]):
 
 @dataclass(frozen=True)
 class WorkerStart:
+    """A loader's `worker_init_fn`, around the user's."""
+
     user_function: Callable[[int], None] | None
 
     def __call__(self, worker_id: int) -> None:

@@ -19,7 +19,7 @@ AUDIT_EVERY_N_STEPS = 20
 class _Statement(NamedTuple):
     """A member's part of an audit."""
 
-    replica_id: ReplicaId
+    id: ReplicaId
     fingerprint: str
     bookmarks: list[Any]
     pace: tuple[float | None, str]
@@ -43,11 +43,11 @@ class Auditor:
         """A replica that the majority contradicts leaves."""
         member, model, step = self._member, self._state.model, self._state.global_step
         pace = self._health.own_pace(), socket.gethostname()
-        own = _Statement(member.replica_id, model.fingerprint(), model.bookmarks(), pace)
+        own = _Statement(member.id, model.fingerprint(), model.bookmarks(), pace)
         outcome = member.gather(f"the audit of step {step}", lambda: own)
         self.last_step = step
         self._state.bookmarks |= {slot: each.bookmarks for slot, each in outcome.items() if any(each.bookmarks)}
-        self._health.compare_paces({each.replica_id: each.pace for each in outcome.values()}, step)
+        self._health.compare_paces({each.id: each.pace for each in outcome.values()}, step)
         if member.slot in odd_ones_out({slot: each.fingerprint for slot, each in outcome.items()}, step):
             self._log.event("diverged")
             raise Left("its weights or learning rates differed from the majority's")

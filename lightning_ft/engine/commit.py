@@ -1,5 +1,7 @@
 """Where a step commits: the members' gradients are reduced, and all agree that all hold the result."""
 
+import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -86,10 +88,7 @@ class Gradients:
             return offers, reducer.totals
 
         offers, totals = member.commit(f"the agreement on {purpose}", attempt)
-        used = 0
-        for offer in offers.values():
-            used |= offer.used
-        layout.buckets.install(totals, used)
+        layout.buckets.install(totals, functools.reduce(operator.or_, (offer.used for offer in offers.values())))
         layout.buckets.recycle(layout.sums.subtrees.popitem()[1])
         layout.sums.subtrees.clear()
         self._layout, self._used, self._weight = None, 0, 0

@@ -7,11 +7,10 @@ from typing import TypeVar
 from lightning_ft.engine.member import Member
 
 T = TypeVar("T")
+Held = dict[int, tuple[int, T]]
 
 
-def evaluate_shards(
-    member: Member, purpose: str, compute: Callable[[int], T], held: dict[int, tuple[int, T]]
-) -> list[T]:
+def evaluate_shards(member: Member, purpose: str, compute: Callable[[int], T], held: Held[T]) -> list[T]:
     """The result of `compute` for each shard, whoever ran it. `held` gets each with the slot that did, by shard.
 
     A shard stays with that slot for as long as it lives, over several calls too, so that whatever a model has

@@ -81,16 +81,15 @@ class Health:
 
     def compare_paces(self, paces: dict[ReplicaId, tuple[float | None, str]], step: int) -> None:
         """Each member's `own_pace` and host."""
-        known = {replica_id: pace for replica_id, (pace, _) in paces.items() if pace is not None}
+        known = {replica: pace for replica, (pace, _) in paces.items() if pace is not None}
         typical_s = statistics.median_low(known.values()) if known else 0.0
         limit_s = max(typical_s * _SLOW_RATIO, typical_s + _SLOW_BY_AT_LEAST_S)
-        self._slow_audits = Counter(
-            {replica_id: self._slow_audits[replica_id] + 1 for replica_id in known if known[replica_id] > limit_s}
-        )
-        for replica_id, audits in self._slow_audits.items():
+        slow = [replica for replica in known if known[replica] > limit_s]
+        self._slow_audits = Counter({replica: self._slow_audits[replica] + 1 for replica in slow})
+        for replica, audits in self._slow_audits.items():
             if audits == _SLOW_AUDITS_IN_A_ROW and self._member.leads:
-                ratio, host = known[replica_id] / max(typical_s, 1e-6), paces[replica_id][1]
-                slot, incarnation = replica_id
+                ratio, host = known[replica] / max(typical_s, 1e-6), paces[replica][1]
+                slot, incarnation = replica
                 self._log.events.write("slow", replica=slot, incarnation=incarnation, step=step, ratio=ratio)
                 self._log.say(f"replica {slot} on {host} steadily takes {ratio:.1f} times as long as the others")
 

@@ -1,7 +1,7 @@
 """Makes the founders start from the same weights, sending as little as `init_sync` allows."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import xxhash
@@ -17,8 +17,7 @@ Fingerprints = dict[str, tuple[str, str]]
 """By tensor name: its dtype and shape, and the digest of its values."""
 
 
-@dataclass(frozen=True)
-class SyncReport:
+class SyncReport(NamedTuple):
     bytes: int
     receivers: list[int]
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from lightning_ft.engine.backlog import Window
+from lightning_ft.engine.policy import Window
 
 Checkpoint = dict[str, Any]
 SECTION = "lightning_ft"

@@ -15,7 +15,7 @@ class ReplicaLog:
         self._step = step
 
     def event(self, name: str, *, step: int | None = None, **details: object) -> None:
-        slot, incarnation = self._member.replica_id
+        slot, incarnation = self._member.id
         step = self._step() if step is None else step
         self.events.write(name, replica=slot, incarnation=incarnation, step=step, **details)
 

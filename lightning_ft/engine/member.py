@@ -10,19 +10,22 @@ the outcomes of rounds alone, never on `view`.
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import IntFlag
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from lightning_ft.codec import Codec
 from lightning_ft.engine.exits import Abandoned
 from lightning_ft.errors import CollectiveMismatch, QuorumTimeout
+from lightning_ft.ipc.config import ReplicaConfig
 from lightning_ft.ipc.link import Link
 from lightning_ft.ipc.messages import Abandon, Claim, Done, Granted, Leaving, Result, SendResult, Started
-from lightning_ft.membership.views import ReplicaId, Report, View
-from lightning_ft.transport.group import Channel, Group, GroupBroken
+from lightning_ft.membership.views import Report, View
+from lightning_ft.transport.channel import Channel, GroupBroken
+from lightning_ft.transport.group import Group
 
 T = TypeVar("T")
+Connect = Callable[[View], Group]
+"""Makes this replica's end of a view's process group."""
 
 _MOST_FRUITLESS_VIEWS = 20
 
@@ -41,8 +44,7 @@ class Flag(IntFlag):
     """Not a request: this member has finished with the last snapshot."""
 
 
-@dataclass(frozen=True)
-class _Held:
+class _Held(NamedTuple):
     """The product of a `commit`'s work, and the view that produced it."""
 
     view: int
@@ -52,19 +54,9 @@ class _Held:
 class Member:
     """This replica as one of a view: it makes rounds with the others, and moves on to the next view if one breaks."""
 
-    def __init__(
-        self,
-        replica_id: ReplicaId,
-        size: int,
-        link: Link,
-        connect: Callable[[View], Group],
-        codec: Codec,
-        *,
-        healed: bool,
-    ) -> None:
-        """`connect` makes this replica's end of a view's process group."""
-        self.replica_id = replica_id
-        self.slot = replica_id.slot
+    def __init__(self, config: ReplicaConfig, size: int, link: Link, connect: Connect, codec: Codec) -> None:
+        self.id = config.id
+        self.slot = config.id.slot
         self.size = size
         """The number of slots, and of shards."""
         self.vitals = link.vitals
@@ -77,18 +69,17 @@ class Member:
         self.after_round: Callable[[], None] = lambda: None
         self._link = link
         self._connect = connect
-        self._healed = healed
         self._view: View | None = None
         self._group: Group | None = None
         self._group_lock = threading.Lock()
         self._intact = False
-        self._rounds = 0
+        self.rounds = 0
         self._last_outcome: dict[int, bytes] = {}
         self._held: _Held | None = None
         self._fruitless_views = 0
         self._last_error = ""
         self._result: Callable[[], bytes] | None = None
-        link.vitals.holds_state = healed
+        self.healed = link.vitals.holds_state = config.setup is None
         link.on_interrupt = self._interrupt_if_over
 
     @property
@@ -96,10 +87,6 @@ class Member:
         if self._view is None:
             raise RuntimeError("This replica has not been given a view yet.")
         return self._view
-
-    @property
-    def healed(self) -> bool:
-        return self._healed
 
     @property
     def leads(self) -> bool:
@@ -111,17 +98,12 @@ class Member:
         return list(self.flags)
 
     @property
-    def rounds(self) -> int:
-        return self._rounds
-
-    @property
     def waited_s(self) -> float:
         """For peers and for views, in all."""
         return self._link.waited_s
 
     def mark_healed(self) -> None:
-        self._healed = True
-        self.vitals.holds_state = True
+        self.healed = self.vitals.holds_state = True
 
     def gather(self, purpose: str, contribute: Callable[[], T], *, admitting: bool = False) -> dict[int, T]:
         """One round: every live member's contribution, by slot.
@@ -141,7 +123,7 @@ class Member:
                 break
             except GroupBroken as error:
                 self._give_up_group(error)
-        self._rounds += 1
+        self.rounds += 1
         self._last_outcome = outcome
         self._fruitless_views = 0
         self.flags, contributions = self._open(purpose, outcome)
@@ -216,7 +198,7 @@ class Member:
     def _regroup(self, admitting: bool) -> dict[int, bytes] | None:
         """Moves to the next view. Returns the outcome of the current round if a peer has completed it."""
         previous = self._view
-        self._link.send(Report(previous.number if previous else -1, self._healed, self._rounds, admitting))
+        self._link.send(Report(previous.number if previous else -1, self.healed, self.rounds, admitting))
         view = self._await(View)
         self._count_view(previous, view)
         group = self._connect(view)
@@ -231,11 +213,11 @@ class Member:
         return outcome
 
     def _compare_rounds(self) -> dict[int, bytes] | None:
-        own = (self._rounds, self._held and self._held.view) if self._healed else None
+        own = (self.rounds, self._held and self._held.view) if self.healed else None
         progress = {slot: s for slot, s in self.exchange("a new view", own).items() if s is not None}
         furthest = max(rounds for rounds, _ in progress.values())
-        if not self._healed:
-            self._rounds = furthest
+        if not self.healed:
+            self.rounds = furthest
         if all(rounds == furthest for rounds, _ in progress.values()):
             # A lost member may have committed only if all of these hold the same product; then they must, too.
             if len({held for _, held in progress.values()}) > 1:
@@ -243,7 +225,7 @@ class Member:
             return None
         source = min(slot for slot, (rounds, _) in progress.items() if rounds == furthest)
         outcomes = self.exchange("the last round", self._last_outcome if source == self.slot else None)
-        return outcomes[source] if self._rounds < furthest else None
+        return outcomes[source] if self.rounds < furthest else None
 
     def _all_gather(self, purpose: str, contribution: object) -> dict[int, bytes]:
         message = self.codec.dumps((purpose, int(self._current_flags()), contribution))

@@ -1,4 +1,6 @@
-"""Chooses the batch policy and the reduction, and says which promises hold."""
+"""What a step does about a lost replica, the reduction that it uses, and which promises then hold."""
+
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -8,6 +10,11 @@ from lightning_ft.settings import Settings
 from lightning_ft.transport.backend import uses_nccl
 
 _MOST_REPLICAS_FOR_ORDERED = 32
+Window = tuple[int, tuple[int, ...]]
+"""A shard, and the positions of the batches that it owed to one optimizer step."""
+
+_GOLDEN_RATIO = 0.6180339887498949
+"""The fractional parts of its multiples are spread evenly over any run of steps."""
 
 
 def uses_ordered_reduction(settings: Settings, size: int, device: torch.device) -> bool:
@@ -19,7 +26,7 @@ def uses_ordered_reduction(settings: Settings, size: int, device: torch.device) 
 
 
 class Policy:
-    """What a step does about a lost replica. It changes only on facts that every member learns in the same step."""
+    """The batch policy and the reduction. They change only on facts that every member learns in the same step."""
 
     def __init__(self, settings: Settings, size: int, device: torch.device, log: ReplicaLog) -> None:
         self._chosen = settings.batch_policy
@@ -60,3 +67,24 @@ class Policy:
 def _kernels_are_deterministic() -> bool:
     strict = torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
     return strict and not torch.backends.cudnn.benchmark
+
+
+class Backlog:
+    """The batches that steps went without, spread over the members and the epoch's rest. All keep the same one."""
+
+    def __init__(self, windows: Iterable[Window] = ()) -> None:
+        self.windows = list(windows)
+
+    def share_of(self, slot: int, members: Sequence[int], steps_left: int, turn: int) -> list[Window]:
+        """What `slot` makes up in this step, one of `steps_left` in the epoch. `turn` rotates the extra work."""
+        # Rounding the rate up would slow every step of an outage, and rounding it down would leave all to the end.
+        due = self.windows[: int(len(self.windows) / max(steps_left, 1) + turn * _GOLDEN_RATIO % 1)]
+        return [window for number, window in enumerate(due) if members[(turn + number) % len(members)] == slot]
+
+    def settle(self, made_up: Iterable[Window], missed: Iterable[Window]) -> None:
+        done = set(made_up)
+        self.windows = [window for window in self.windows if window not in done] + list(missed)
+
+    def give_up(self) -> list[Window]:
+        windows, self.windows = self.windows, []
+        return windows

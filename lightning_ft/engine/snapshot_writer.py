@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from lightning_ft.engine.host_copy import HostCopier
 from lightning_ft.engine.interfaces import SECTION, Checkpoint
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Flag, Member
 from lightning_ft.engine.state import ReplicaState
 from lightning_ft.events import say
 from lightning_ft.snapshots.schedule import SnapshotSchedule
+from lightning_ft.transport.memory import HostCopier
 
 CUT_SHORT = "cut_short"
 """In a snapshot: whether it was saved from a place that a resume does not return to exactly."""
@@ -22,12 +22,7 @@ class SnapshotWriter:
     """Every member keeps the schedule and saves the state, so that the next leader can write what a lost one owed."""
 
     def __init__(
-        self,
-        schedule: SnapshotSchedule,
-        member: Member,
-        state: ReplicaState,
-        log: ReplicaLog,
-        in_background: InBackground,
+        self, schedule: SnapshotSchedule, member: Member, state: ReplicaState, log: ReplicaLog, start: InBackground
     ) -> None:
         self.schedule = schedule
         self.unconfirmed = False
@@ -35,7 +30,7 @@ class SnapshotWriter:
         self._member = member
         self._state = state
         self._log = log
-        self._in_background = in_background
+        self._in_background = start
         self._copier = HostCopier()
         self._writing: Future[None] | None = None
         member.own_flags = self._own_flags

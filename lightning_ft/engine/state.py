@@ -5,9 +5,9 @@ Snapshots store it, so its keys are a format: add some with defaults, and change
 
 from typing import Any
 
-from lightning_ft.engine.backlog import Backlog
 from lightning_ft.engine.health import Health
 from lightning_ft.engine.interfaces import SECTION, Checkpoint, Checkpointable
+from lightning_ft.engine.policy import Backlog
 from lightning_ft.engine.step import Step
 
 

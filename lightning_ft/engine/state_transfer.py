@@ -1,7 +1,6 @@
 """Sends a nested state to joiners tensor by tensor, so that neither end needs a second copy of it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +8,8 @@ from torch import Tensor
 
 from lightning_ft.codec import Codec
 from lightning_ft.engine.member import Member
+from lightning_ft.transport.channel import Channel, GroupBroken
 from lightning_ft.transport.digests import Digest
-from lightning_ft.transport.group import Channel, GroupBroken
 from lightning_ft.transport.memory import is_dense, memory_of
 from lightning_ft.transport.multicast import Parcel, multicast
 
@@ -21,8 +20,7 @@ class CorruptTransfer(Exception):
     """The joiner's copy cannot be trusted. The joiner ends, and its replacement tries again."""
 
 
-@dataclass(frozen=True)
-class Received:
+class Received(NamedTuple):
     state: Any
     donor: int
     bytes: int
@@ -44,8 +42,7 @@ class _Layout(NamedTuple):
         return torch.Size(self.shape).numel()
 
 
-@dataclass(frozen=True)
-class _Manifest:
+class _Manifest(NamedTuple):
     skeleton: bytes
     layouts: list[_Layout]
     names: dict[int, str]

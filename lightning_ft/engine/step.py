@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from lightning_ft.engine.backlog import Backlog, Window
 from lightning_ft.engine.commit import Gradients
 from lightning_ft.engine.interfaces import Trainable
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Member
-from lightning_ft.engine.policy import Policy
+from lightning_ft.engine.policy import Backlog, Policy, Window
 from lightning_ft.transport.backend import GradientBackend
 
 _Share = tuple[dict[int, Any], list[Window]]

@@ -1,6 +1,6 @@
 """What a supervisor gives a replica when it starts it."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from lightning_ft.coordinator.url import Endpoint
 from lightning_ft.events import EventLog
@@ -10,8 +10,7 @@ from lightning_ft.settings import Settings
 from lightning_ft.snapshots import Entry, SnapshotFolder
 
 
-@dataclass(frozen=True)
-class Restart:
+class Restart(Struct, frozen=True):
     """Where a generation begins after every replica was lost."""
 
     checkpoint: str | None
@@ -37,11 +36,10 @@ class Restart:
         return self.step, self.snapshot_generation, *self.tiebreak
 
 
-@dataclass(frozen=True)
-class ReplicaConfig:
+class ReplicaConfig(Struct, frozen=True):
     """Who a replica is, and how it gets the run's state."""
 
-    replica_id: ReplicaId
+    id: ReplicaId
     settings: Settings
     address: str
     key: bytes | None

@@ -5,15 +5,15 @@ They talk over a socket pair that no other process can reach, which is why pickl
 
 import pickle
 import struct
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from lightning_ft.membership.records import Start
 
 _LENGTH = struct.Struct("!Q")
 
 
-@dataclass(frozen=True)
-class Started:
+class Started(Struct, frozen=True):
     """Replica: the founders' set-up is over. A joiner repeats it, for its own supervisor."""
 
     start: Start
@@ -21,23 +21,20 @@ class Started:
     """What replacements have to know about that set-up."""
 
 
-@dataclass(frozen=True)
-class Claim:
+class Claim(Struct, frozen=True):
     """Replica: may I do the thing that happens once a run, at this step or later?"""
 
     key: str
     step: int
 
 
-@dataclass(frozen=True)
-class Leaving:
+class Leaving(Struct, frozen=True):
     """Replica: I go, and stand between two steps."""
 
     cause: str
 
 
-@dataclass(frozen=True)
-class Failed:
+class Failed(Struct, frozen=True):
     """Replica: an exception ends me."""
 
     summary: str
@@ -50,42 +47,36 @@ class Failed:
     turned_away: bool = False
 
 
-@dataclass(frozen=True)
-class Done:
+class Done(Struct, frozen=True):
     """Replica: I have passed the last round."""
 
     stopped: bool
     """Whether the run was stopped before its end."""
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(Struct, frozen=True):
     """Replica: the answer to `SendResult`."""
 
     payload: bytes
 
 
-@dataclass(frozen=True)
-class Interrupt:
+class Interrupt(Struct, frozen=True):
     """Supervisor: this view is over; report."""
 
     view: int
 
 
-@dataclass(frozen=True)
-class Abandon:
+class Abandon(Struct, frozen=True):
     """Supervisor: no view is coming. Save the last committed step if you can, and say that you are done."""
 
 
-@dataclass(frozen=True)
-class Granted:
+class Granted(Struct, frozen=True):
     """Supervisor: the answer to `Claim`."""
 
     granted: bool
 
 
-@dataclass(frozen=True)
-class SendResult:
+class SendResult(Struct, frozen=True):
     """Supervisor: everyone is done."""
 
 

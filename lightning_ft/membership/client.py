@@ -11,12 +11,13 @@ from msgspec.structs import replace
 from lightning_ft.coordinator.interface import Coordinator, CoordinatorUnavailable
 from lightning_ft.errors import TurnedAway
 from lightning_ft.membership.controller import Controller
-from lightning_ft.membership.probing import Answer
+from lightning_ft.membership.failure_detector import Answer, Answers
 from lightning_ft.membership.records import ControllerRecord, Ending, Host, Machine, RunSpec, State
-from lightning_ft.membership.sealing import Sealer, Unreadable
+from lightning_ft.membership.sealing import CONTROLLER, STATE, RunRecords, Sealer, Unreadable, Watch
 from lightning_ft.membership.slot_lease import SlotLease
-from lightning_ft.membership.storage import CONTROLLER, STATE, RunRecords, Watch
 from lightning_ft.settings import Settings
+
+Describe = Callable[[int], Machine]
 
 
 class CallIsOver(Exception):
@@ -69,9 +70,7 @@ class MembershipClient:
     def rival(self) -> Host | None:
         return self._lease.rival
 
-    def exchange(
-        self, describe: Callable[[int], Machine], memory: State | None, answers: Mapping[str, Answer], elapsed_s: float
-    ) -> bool:
+    def exchange(self, describe: Describe, memory: State | None, answers: Answers, elapsed_s: float) -> bool:
         """`describe` gives this machine's record for a block, and `memory` is the last state that it has followed.
 
         Returns False while another run, or an earlier call of this one, has the coordinator.
@@ -189,20 +188,14 @@ class MembershipClient:
         elif not self._must_hold_back(machines, memory):
             successor = controller.decide(self.state, machines, elapsed_s)
             if successor is not self.state:
-                if (
-                    self.state is None
-                    and successor
-                    and isinstance(old := self._records.open(STATE, stored, State), State)
-                ):
-                    successor = (
-                        successor if successor.view else replace(successor, succeeds=old.lineage, inherited=old.ending)
-                    )
+                old = self._records.open(STATE, stored, State) if self.state is None else None
+                if successor and not successor.view and isinstance(old, State):
+                    successor = replace(successor, succeeds=old.lineage, inherited=old.ending)
                 sealed = None if successor is None else self._records.seal(STATE, successor)
                 self._take_state(self._records.swap(STATE, stored, sealed), memory)
         control = self._records.open(CONTROLLER, self._control_watch.value, ControllerRecord)
-        announced = isinstance(control, ControllerRecord) and control.stamp == (
-            self.state.stamp if self.state else None
-        )
+        stamp = self.state.stamp if self.state else None
+        announced = isinstance(control, ControllerRecord) and control.stamp == stamp
         if (not announced or self._since_control_s >= self._settings.beat_interval) and not self._write_control(memory):
             self._controller = None
 
@@ -216,9 +209,8 @@ class MembershipClient:
     def _write_control(self, memory: State | None) -> bool:
         self._beat += 1
         stamp, remembers = self.state.stamp if self.state else None, memory is not None and memory.view is not None
-        sealed = self._records.seal(
-            CONTROLLER, ControllerRecord(self._host.id, self._spec, stamp, self._beat, remembers)
-        )
+        record = ControllerRecord(self._host.id, self._spec, stamp, self._beat, remembers)
+        sealed = self._records.seal(CONTROLLER, record)
         stored = self._records.swap(CONTROLLER, self._control_watch.value, sealed)
         self._control_watch.see(stored, 0.0)
         self._since_control_s = 0.0

@@ -5,16 +5,15 @@ succeeds. A controller keeps nothing but clocks, and a new one starts them at ze
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 
 from msgspec.structs import replace
 
-from lightning_ft.membership import endings, failures, recovery
+from lightning_ft.membership import endings, recovery, rules
 from lightning_ft.membership.failure_detector import FailureDetector
-from lightning_ft.membership.records import Ending, Failure, Machine, RunSpec, State
-from lightning_ft.membership.rules import Obstacle, Wait, next_view, waiting_joiners
-from lightning_ft.membership.statuses import follows, statuses_at_roll_call, statuses_in_view
-from lightning_ft.membership.views import SlotStatus, View
+from lightning_ft.membership.records import Ending, Failure, Machine, Machines, RunSpec, State
+from lightning_ft.membership.rules import Obstacle, Wait, follows, next_view, waiting_joiners
+from lightning_ft.membership.views import Statuses, View
 from lightning_ft.settings import Settings
 
 
@@ -27,13 +26,13 @@ class Controller:
         self._settings = settings
         self._needed = needed
         self._new_id = new_id
-        self._machines: Mapping[int, Machine] = {}
+        self._machines: Machines = {}
         self._live: dict[int, Machine] = {}
         self._elapsed_s = 0.0
         self._clocks: dict[object, float] = {}
         self._running: dict[object, float] = {}
 
-    def decide(self, state: State | None, machines: Mapping[int, Machine], elapsed_s: float) -> State | None:
+    def decide(self, state: State | None, machines: Machines, elapsed_s: float) -> State | None:
         """`machines` must have been read after `state` was. Returns `state` itself if nothing is to change."""
         self.detector.observe(self._spec.blocks, machines, elapsed_s)
         self._machines, self._live, self._elapsed_s = machines, self.detector.live(), elapsed_s
@@ -60,7 +59,7 @@ class Controller:
 
     def _advance(self, state: State) -> State:
         present = {block: machine for block, machine in self._live.items() if follows(machine, state)}
-        if ending := failures.recurring_failure(self._failures(state)):
+        if ending := endings.recurring_failure(self._failures(state)):
             return replace(state, ending=ending)
         if state.stop is None and (request := next((m.stop for m in present.values() if m.stop), None)):
             state = replace(state, stop=Ending("stopped", request, resumable=True))
@@ -84,7 +83,7 @@ class Controller:
         steps = [machine.step for machine in self._machines.values() if follows(machine, state)]
         return max([state.start.step if state.start else max(state.lost_at_step, 0), *steps])
 
-    def _call_the_roll(self, state: State, present: Mapping[int, Machine]) -> State:
+    def _call_the_roll(self, state: State, present: Machines) -> State:
         # Even with enough replicas, the rest get a moment: they may have newer snapshots, or remember a run.
         waited = self._timed("roll call", state.lineage, state.generation) >= self._settings.heartbeat_timeout
         # At the first roll call, a missing machine may be the one that holds a run which this coordinator has lost.
@@ -94,7 +93,7 @@ class Controller:
         # The deadline is kept by the replicas that wait, so without any, nothing would end the wait.
         hopeful = not present or any(s.alive or s.replaceable for m in present.values() for s in m.statuses)
         awaits_the_rest = bool(catching_up) or not waited or (reported < state.needed and hopeful)
-        statuses = statuses_at_roll_call(state, present, awaits_the_rest=awaits_the_rest)
+        statuses = rules.statuses_at_roll_call(state, present, awaits_the_rest=awaits_the_rest)
         decision = self._next_view(state, statuses, 1)
         if isinstance(decision, Wait):
             return self._start_again(state) if decision.obstacle is Obstacle.NO_STATE else state
@@ -102,21 +101,21 @@ class Controller:
         arrived = {block: m for block, m in present.items() if any(status.alive for status in m.statuses)}
         newest = max(machine.checkpoint for machine in arrived.values())
         founders = {block: machine for block, machine in arrived.items() if machine.checkpoint == newest}
-        decision = self._next_view(state, statuses_at_roll_call(state, founders, awaits_the_rest=False), 1)
+        decision = self._next_view(state, rules.statuses_at_roll_call(state, founders, awaits_the_rest=False), 1)
         if isinstance(decision, Wait):
             raise RuntimeError(f"All founders have reported, and yet {decision.obstacle.value}.")
         return replace(self._issue(state, decision, {}), latecomers=tuple(sorted(arrived.keys() - founders.keys())))
 
-    def _oversee(self, state: State, view: View, present: Mapping[int, Machine]) -> State:
+    def _oversee(self, state: State, view: View, present: Machines) -> State:
         least = 1 if state.stop or any(machine.done for machine in present.values()) else self._settings.min_replicas
-        as_reported = self._next_view(state, statuses_in_view(state, view, self._machines, present, ()), least)
+        as_reported = self._next_view(state, rules.statuses_in_view(state, view, self._machines, present, ()), least)
         broken = isinstance(as_reported, View) or as_reported.obstacle is not Obstacle.UNCHANGED
         absent = self.detector.absentees(state, broken=broken or state.interrupted, elapsed_s=self._elapsed_s)
         members = {b: m for b, m in present.items() if b in state.hosts and b not in absent}
         if ending := self._conclusion(state, members, present):
             return replace(state, ending=ending)
 
-        statuses = statuses_in_view(state, view, self._machines, present, absent)
+        statuses = rules.statuses_in_view(state, view, self._machines, present, absent)
         decision = self._next_view(state, statuses, least) if absent else as_reported
         # Until the others have reported, an absentee may yet be the last holder, and a spare must not displace it.
         unreported = isinstance(decision, Wait) and decision.obstacle is Obstacle.UNREPORTED
@@ -151,7 +150,7 @@ class Controller:
         interrupted = state.interrupted or decision.obstacle is Obstacle.UNREPORTED or (admits and idle)
         return replace(state, joiners_waiting=admits or bool(state.latecomers), interrupted=interrupted)
 
-    def _next_view(self, state: State, statuses: Sequence[SlotStatus], least: int) -> View | Wait:
+    def _next_view(self, state: State, statuses: Statuses, least: int) -> View | Wait:
         return next_view(state.view, statuses, number=state.next_view, generation=state.generation, min_replicas=least)
 
     def _vacancies(self, taken: Collection[int]) -> dict[int, str]:
@@ -163,13 +162,11 @@ class Controller:
         return vacant
 
     @staticmethod
-    def _between_steps(view: View, statuses: Sequence[SlotStatus]) -> bool:
+    def _between_steps(view: View, statuses: Statuses) -> bool:
         reports = [statuses[slot].report for slot in view.slots]
         return all(report.admitting for report in reports if report and report.healed)
 
-    def _awaits_latecomers(
-        self, state: State, view: View, statuses: Sequence[SlotStatus], present: Mapping[int, Machine]
-    ) -> bool:
+    def _awaits_latecomers(self, state: State, view: View, statuses: Statuses, present: Machines) -> bool:
         slots = [slot for block in state.latecomers if block in present for slot in self._spec.slots_of(block)]
         coming = any(s.report is None and (s.alive or s.replaceable) for s in (statuses[slot] for slot in slots))
         if not coming or state.stop or not self._between_steps(view, statuses):
@@ -185,7 +182,7 @@ class Controller:
             next_view=view.number + 1,
             hosts=hosts,
             incarnations=state.incarnations
-            | {replica_id.slot: replica_id.incarnation for replica_id in view.members if replica_id.incarnation},
+            | {replica.slot: replica.incarnation for replica in view.members if replica.incarnation},
             losses=losses,
             interrupted=False,
             absent=(),
@@ -193,19 +190,13 @@ class Controller:
             joiners_waiting=False,
         )
 
-    def _losses(
-        self, old: View, new: View, statuses: Sequence[SlotStatus], absent: Mapping[int, str]
-    ) -> dict[int, str]:
+    def _losses(self, old: View, new: View, statuses: Statuses, absent: Mapping[int, str]) -> dict[int, str]:
         gone = sorted(set(old.members) - set(new.members))
         # A joiner that is left out, because the step that it was admitted at is over, is still waiting.
-        lost = [
-            replica_id.slot
-            for replica_id in gone
-            if not (statuses[replica_id.slot].replica_id == replica_id and statuses[replica_id.slot].alive)
-        ]
+        lost = [each.slot for each in gone if not (statuses[each.slot].id == each and statuses[each.slot].alive)]
         return {slot: absent.get(slot // self._spec.block_size) or statuses[slot].last_loss for slot in lost}
 
-    def _await_more_replicas(self, state: State, wait: Wait, statuses: Sequence[SlotStatus]) -> State:
+    def _await_more_replicas(self, state: State, wait: Wait, statuses: Statuses) -> State:
         settings = self._settings
         possible = sum(status.alive or status.replaceable for status in statuses) >= settings.min_replicas
         if possible and self._timed("too few") < settings.quorum_timeout:
@@ -213,9 +204,7 @@ class Controller:
         stop = endings.too_few(self._step(state), wait.slots, settings, replaceable=possible)
         return replace(state, too_few=True, stop=stop)
 
-    def _conclusion(
-        self, state: State, members: Mapping[int, Machine], present: Mapping[int, Machine]
-    ) -> Ending | None:
+    def _conclusion(self, state: State, members: Machines, present: Machines) -> Ending | None:
         """The run ends once all its holders are done, and every machine that can have the result has it."""
         outcomes = {machine.done for machine in members.values() if machine.holds or machine.has_result}
         unheard = [block for block in state.hosts if block in self._live and block not in present]
@@ -256,9 +245,8 @@ class Controller:
         has_source = self._spec.can_restart or first is None or first.step == step
         replaceable = any(s.alive or s.replaceable for machine in remaining for s in machine.statuses)
         successor = recovery.next_generation(state, step)
-        ending = (
-            failures.common_failure(self._failures(state), step, can_restart=has_source and replaceable) or state.stop
-        )
+        ending = endings.common_failure(self._failures(state), step, can_restart=has_source and replaceable)
+        ending = ending or state.stop
         if ending is None and not has_source:
             ending = endings.nothing_to_resume_from(step)
         if ending is None and (not replaceable or successor.fruitless_generations >= max(settings.max_respawns, 1)):

@@ -5,9 +5,35 @@ Silence alone drops nobody, since a view that cannot reach the coordinator train
 
 from collections import Counter
 from collections.abc import Mapping
+from enum import Enum
 
-from lightning_ft.membership.records import Machine, State
+from lightning_ft.membership.records import Host, Machine, State
 from lightning_ft.settings import Settings
+
+_MOST_PROBED_IN_FULL = 32
+
+
+class Answer(Enum):
+    ANSWERED = "answered"
+    REFUSED = "refused"
+    UNREACHABLE = "unreachable"
+
+
+Answers = Mapping[str, Answer]
+"""By the id of the machine that was probed."""
+
+
+def peers_to_probe(state: State, block: int) -> list[Host]:
+    """All of a small view's machines. In a large one, the leader's and those at powers of two round the ring."""
+    if state.view is None:
+        return []
+    others = sorted(state.hosts.keys() - {block, *state.absent})
+    if len(others) >= _MOST_PROBED_IN_FULL:
+        after = sum(other < block for other in others)
+        hops = [2**power for power in range(len(others).bit_length())]
+        chosen = {others[index % len(others)] for hop in hops for index in (after + hop - 1, after - hop)}
+        others = sorted(chosen | ({state.view.leader // state.spec.block_size} & set(others)))
+    return [state.hosts[other] for other in others]
 
 
 class FailureDetector:
@@ -48,7 +74,7 @@ class FailureDetector:
 
     def absentees(self, state: State, *, broken: bool, elapsed_s: float) -> dict[int, str]:
         """The blocks of the view that the next one goes without, and why. `broken`: it is known that one must come."""
-        absent, included = {}, {}
+        absent, prompt = {}, {}
         for block, host in state.hosts.items():
             machine = self._machines.get(block)
             if machine is not None and machine.host.id != host.id:
@@ -56,15 +82,15 @@ class FailureDetector:
             elif machine is not None and machine.gone:
                 absent[block] = f"{host.name} has left"
             elif machine is not None and self.is_prompt(block):
-                included[block] = machine
-        if not (broken or absent or any(machine.stuck for machine in included.values())):
+                prompt[block] = machine
+        if not (broken or absent or any(machine.stuck for machine in prompt.values())):
             self._stuck_s = self._cut_s = 0.0
             return {}
         self._stuck_s += elapsed_s
 
-        keepers = {b for b, m in included.items() if m.keeps and state.view and m.view_seen == state.view.number}
-        refusing = {id_ for machine in included.values() for id_ in machine.refused_by}
-        for block in sorted(state.hosts.keys() - absent.keys() - included.keys()):
+        keepers = {b for b, m in prompt.items() if m.keeps and state.view and m.view_seen == state.view.number}
+        refusing = {id_ for machine in prompt.values() for id_ in machine.refused_by}
+        for block in sorted(state.hosts.keys() - absent.keys() - prompt.keys()):
             host, silent_s = state.hosts[block], self._silent_s[block]
             if not keepers:
                 # By now, whoever holds the state there has given up and written a snapshot.
@@ -74,14 +100,12 @@ class FailureDetector:
                 absent[block] = f"{host.name} was silent for {self._settings.heartbeat_timeout:g} s"
             elif host.id in refusing and silent_s >= self._settings.late_after:
                 absent[block] = f"the supervisor on {host.name} has ended"
-        return absent | self._cut_off(state, included, keepers, elapsed_s)
+        return absent | self._cut_off(state, prompt, keepers, elapsed_s)
 
-    def _cut_off(
-        self, state: State, included: dict[int, Machine], keepers: set[int], elapsed_s: float
-    ) -> dict[int, str]:
+    def _cut_off(self, state: State, prompt: dict[int, Machine], keepers: set[int], elapsed_s: float) -> dict[int, str]:
         """Drops machines until the rest can all reach each other, beginning with the one that has the most cuts."""
-        blocks = {machine.host.id: block for block, machine in included.items()}
-        cuts = {frozenset((b, blocks[id_])) for b, m in included.items() for id_ in m.cut_from if id_ in blocks}
+        blocks = {machine.host.id: block for block, machine in prompt.items()}
+        cuts = {frozenset((b, blocks[id_])) for b, m in prompt.items() for id_ in m.cut_from if id_ in blocks}
         # The first verdict would not tell an isolated machine from its neighbour.
         self._cut_s = self._cut_s + elapsed_s if cuts else 0.0
         if self._cut_s < self._settings.heartbeat_timeout / 2 or not keepers:
@@ -91,6 +115,6 @@ class FailureDetector:
         while counts := Counter(block for cut in cuts for block in cut if keepers != {block}):
             victim = max(counts, key=lambda block: (counts[block], block != leading, block not in keepers, block))
             other = min(block for cut in cuts if victim in cut for block in cut - {victim} or cut)
-            dropped[victim] = f"{included[victim].host.name} is cut off from {included[other].host.name}"
+            dropped[victim] = f"{prompt[victim].host.name} is cut off from {prompt[other].host.name}"
             cuts, keepers = {cut for cut in cuts if victim not in cut}, keepers - {victim}
         return dropped

@@ -3,6 +3,7 @@
 "Machine" means one supervisor and its replicas. Under torchrun or SLURM, a computer has one for each task.
 """
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -216,3 +217,7 @@ class ControllerRecord(Struct, frozen=True):
     beat: int
     remembers: bool
     """Whether the controller has seen a view of its run."""
+
+
+Machines = Mapping[int, Machine]
+"""By block."""

@@ -5,13 +5,15 @@ Its successor is chosen once each member has reported or is known to be dead. No
 supervisor kills its silent replica first, and `detector` says when a whole machine counts as dead.
 """
 
+import dataclasses
 import heapq
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from lightning_ft.membership.views import ReplicaId, Report, SlotStatus, View
+from lightning_ft.membership.records import Machine, Machines, State
+from lightning_ft.membership.views import ReplicaId, Report, SlotStatus, Statuses, View
 
 
 class Obstacle(Enum):
@@ -29,25 +31,21 @@ class Wait:
 
 
 def next_view(
-    previous: View | None, statuses: Sequence[SlotStatus], *, number: int, generation: int, min_replicas: int
+    previous: View | None, statuses: Statuses, *, number: int, generation: int, min_replicas: int
 ) -> View | Wait:
-    """The successor of `previous`, or why there is none yet. `statuses` has one entry for each slot, in order."""
+    """The successor of `previous`, or why there is none yet."""
     if previous is None or previous.generation != generation:
         return _first_view(number, generation, statuses)
 
-    included = [
-        statuses[replica_id.slot]
-        for replica_id in previous.members
-        if statuses[replica_id.slot].replica_id == replica_id
-    ]
+    included = [statuses[replica.slot] for replica in previous.members if statuses[replica.slot].id == replica]
     survivors = [status for status in included if status.alive]
-    reports = {s.replica_id: s.report for s in survivors if s.report and s.report.after_view == previous.number}
+    reports = {s.id: s.report for s in survivors if s.report and s.report.after_view == previous.number}
     if not reports and len(survivors) == len(previous.members):
         return Wait(Obstacle.UNCHANGED)
     if len(reports) < len(survivors):
-        return Wait(Obstacle.UNREPORTED, tuple(s.replica_id.slot for s in survivors if s.replica_id not in reports))
+        return Wait(Obstacle.UNREPORTED, tuple(s.id.slot for s in survivors if s.id not in reports))
 
-    holders = {replica_id: report for replica_id, report in reports.items() if report.healed}
+    holders = {replica: report for replica, report in reports.items() if report.healed}
     if not holders:
         return Wait(Obstacle.NO_STATE)
 
@@ -55,22 +53,20 @@ def next_view(
     between_steps = _between_the_same_steps(list(holders.values()))
     if between_steps:
         joiners = waiting_joiners(statuses)
-        present = {replica_id.slot for replica_id in (*holders, *joiners)}
+        present = {replica.slot for replica in (*holders, *joiners)}
         if len(present) < min_replicas:
             return Wait(Obstacle.TOO_FEW, tuple(slot for slot in range(len(statuses)) if slot not in present))
 
     members = tuple(sorted([*holders, *joiners]))
-    holder_slots = sorted(replica_id.slot for replica_id in holders)
+    holder_slots = sorted(replica.slot for replica in holders)
     leader = previous.leader if previous.leader in holder_slots else holder_slots[0]
     # Within a step a shard stays with whoever may have computed it already, so that no batch is run twice.
-    owners = assign_shards(
-        len(statuses), [replica_id.slot for replica_id in members], () if between_steps else previous.owners
-    )
-    return View(number, generation, members, tuple(replica_id.slot for replica_id in joiners), leader, owners)
+    owners = assign_shards(len(statuses), [each.slot for each in members], () if between_steps else previous.owners)
+    return View(number, generation, members, tuple(replica.slot for replica in joiners), leader, owners)
 
 
-def waiting_joiners(statuses: Sequence[SlotStatus]) -> list[ReplicaId]:
-    return [s.replica_id for s in statuses if s.alive and s.report and not s.report.healed]
+def waiting_joiners(statuses: Statuses) -> list[ReplicaId]:
+    return [s.id for s in statuses if s.alive and s.report and not s.report.healed]
 
 
 def assign_shards(size: int, slots: Sequence[int], previous: Sequence[int] = ()) -> tuple[int, ...]:
@@ -88,17 +84,59 @@ def assign_shards(size: int, slots: Sequence[int], previous: Sequence[int] = ())
     return tuple(owners[shard] for shard in range(size))
 
 
-def _first_view(number: int, generation: int, statuses: Sequence[SlotStatus]) -> View | Wait:
+def _first_view(number: int, generation: int, statuses: Statuses) -> View | Wait:
     """The roll call: everyone who is running, or still may, has to answer."""
     expected = [status for status in statuses if status.alive or status.replaceable]
     if not expected:
         return Wait(Obstacle.NO_STATE)
-    if missing := tuple(s.replica_id.slot for s in expected if not (s.alive and s.report)):
+    if missing := tuple(s.id.slot for s in expected if not (s.alive and s.report)):
         return Wait(Obstacle.UNREPORTED, missing)
-    slots = [status.replica_id.slot for status in expected]
-    members = tuple(status.replica_id for status in expected)
+    slots = [status.id.slot for status in expected]
+    members = tuple(status.id for status in expected)
     return View(number, generation, members, (), slots[0], assign_shards(len(statuses), slots))
 
 
 def _between_the_same_steps(reports: Sequence[Report]) -> bool:
     return all(report.admitting and report.rounds == reports[0].rounds for report in reports)
+
+
+def follows(machine: Machine, state: State) -> bool:
+    return (machine.lineage, machine.generation) == (state.lineage, state.generation)
+
+
+def statuses_at_roll_call(state: State, present: Machines, *, awaits_the_rest: bool) -> list[SlotStatus]:
+    return [
+        status
+        for block in state.spec.blocks
+        for status in (present[block].statuses if block in present else _empty(state, block, awaits_the_rest))
+    ]
+
+
+def statuses_in_view(
+    state: State, view: View, machines: Machines, live: Collection[int], absent: Collection[int]
+) -> list[SlotStatus]:
+    ids = {replica.slot: replica for replica in view.members}
+    statuses: list[SlotStatus] = []
+    for block in state.spec.blocks:
+        machine, is_member = machines.get(block), block in state.hosts and block not in absent
+        if machine is not None and follows(machine, state) and machine.view_seen == view.number:
+            if is_member:
+                statuses += machine.statuses
+                continue
+            if block in live and not state.includes_machine(block, machine.host):
+                # It has joiners to offer at most, whatever their numbers say.
+                statuses += [s if s.id != ids.get(s.id.slot) else _lost(s) for s in machine.statuses]
+                continue
+        # A record from before this view says nothing of what its replicas have done since.
+        for status in _empty(state, block, True):
+            replica = ids.get(status.id.slot)
+            statuses.append(SlotStatus(replica, True, True) if replica and is_member else status)
+    return statuses
+
+
+def _empty(state: State, block: int, replaceable: bool) -> list[SlotStatus]:
+    return [SlotStatus(ReplicaId(slot, -1), False, replaceable) for slot in state.spec.slots_of(block)]
+
+
+def _lost(status: SlotStatus) -> SlotStatus:
+    return dataclasses.replace(status, alive=False, report=None)

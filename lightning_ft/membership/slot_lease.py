@@ -1,12 +1,10 @@
 """How a machine gets a block of slots, and keeps it by writing its record there."""
 
-from collections.abc import Mapping
-
 from msgspec.structs import replace
 
-from lightning_ft.membership.probing import Answer
+from lightning_ft.membership.failure_detector import Answer, Answers
 from lightning_ft.membership.records import Host, Machine, RunSpec, State
-from lightning_ft.membership.storage import RunRecords, Watch, machine_key
+from lightning_ft.membership.sealing import RunRecords, Watch, machine_key
 from lightning_ft.settings import Settings
 
 
@@ -32,7 +30,7 @@ class SlotLease:
         self._beat = 0
         self._since_record_s = 0.0
 
-    def seek(self, state: State | None, memory: State | None, answers: Mapping[str, Answer], elapsed_s: float) -> None:
+    def seek(self, state: State | None, memory: State | None, answers: Answers, elapsed_s: float) -> None:
         if state is not None and state.ending and state.ending.outcome == "completed":
             return
         running = None if state is None or state.ending else state
@@ -47,9 +45,8 @@ class SlotLease:
                 continue
             stored = self._records.read(machine_key(block))
             holder = self._records.open(machine_key(block), stored, Machine)
-            free = (
-                not isinstance(holder, Machine) or holder.gone or holder.host.id in (self._host.id, vacant.get(block))
-            )
+            claimable = self._host.id, vacant.get(block)
+            free = not isinstance(holder, Machine) or holder.gone or holder.host.id in claimable
             if block == own and isinstance(holder, Machine) and not free:
                 self.rival = holder.host
                 self._rival_watch.see(stored, elapsed_s)
@@ -96,7 +93,7 @@ class SlotLease:
             record = last_words and replace(last_words, gone=True, beat=self._beat + 1)
             self._records.swap(key, self._stored, None if record is None else self._records.seal(key, record))
 
-    def _is_dead(self, rival: Machine, answers: Mapping[str, Answer]) -> bool:
+    def _is_dead(self, rival: Machine, answers: Answers) -> bool:
         """One that answers is alive, though it may be frozen or cut off from the coordinator."""
         answer, still_s, settings = answers.get(rival.host.id), self._rival_watch.still_s, self._settings
         if answer is Answer.REFUSED:

@@ -1,5 +1,6 @@
 """Views, and what is known of the replicas from which the next one is chosen."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,7 +32,7 @@ class Report:
 class SlotStatus:
     """What a supervisor knows about one of its slots."""
 
-    replica_id: ReplicaId
+    id: ReplicaId
     alive: bool
     replaceable: bool
     report: Report | None = None
@@ -60,7 +61,7 @@ class View:
 
     @property
     def slots(self) -> list[int]:
-        return [replica_id.slot for replica_id in self.members]
+        return [replica.slot for replica in self.members]
 
     def rank_of(self, slot: int) -> int:
         return self.slots.index(slot)
@@ -71,3 +72,7 @@ class View:
     @property
     def store_prefix(self) -> str:
         return f"group/{self.lineage}/{self.number}"
+
+
+Statuses = Sequence[SlotStatus]
+"""One for each slot, in order."""

@@ -12,9 +12,8 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
 
 
 def user_callbacks(trainer: Trainer) -> list[Callback]:
-    return [
-        c for c in callbacks_of(trainer) if type(c).__module__.partition(".")[0] not in ("lightning", "lightning_ft")
-    ]
+    ours = ("lightning", "lightning_ft")
+    return [c for c in callbacks_of(trainer) if type(c).__module__.partition(".")[0] not in ours]
 
 
 def snapshot_callback(trainer: Trainer) -> Snapshot | None:

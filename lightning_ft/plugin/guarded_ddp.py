@@ -1,33 +1,34 @@
 """Lightning's own DDP, with a start that cannot hang and does not send weights that every rank already has."""
 
+import hashlib
 import time
-from collections.abc import Container
-from typing import Any
+from collections.abc import Container, Mapping
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
+from lightning_ft.codec import bytes_of
 from lightning_ft.deadlines import BackgroundCall, Overdue
-from lightning_ft.durations import Duration, to_seconds
-from lightning_ft.engine.initial_sync import SyncReport
+from lightning_ft.engine.initial_sync import Fingerprints, SyncReport, fingerprints, plan_sync
 from lightning_ft.errors import ConfigurationError, PreBarrierTimeout
 from lightning_ft.events import EventLog, say
-from lightning_ft.plugin.ddp_sync import sync_from_rank_zero
 from lightning_ft.plugin.namespaces import describe_strategy
 from lightning_ft.plugin.patches import Patch
-from lightning_ft.settings import InitSync, check_choice
+from lightning_ft.settings import Duration, InitSync, check_choice, to_seconds
 from lightning_ft.transport.gloo_flags import rank_as_sequence_number
-from lightning_ft.transport.launch_variables import LaunchVariables
-from lightning_ft.transport.pre_barrier import meet
+from lightning_ft.transport.pre_barrier import LaunchVariables, meet
 
 # DDP leaves each rank with buffers of its own last batch. That is no mismatch when `test` or another `fit` follows.
 _trained: WeakSet[Module] = WeakSet()
+T = TypeVar("T")
 
 
 class GuardedDDPStrategy(DDPStrategy):
@@ -78,9 +79,8 @@ class GuardedDDPStrategy(DDPStrategy):
             return
         if self._pre_barrier:
             self.set_world_ranks()
-            launch = LaunchVariables.of(
-                self.global_rank, self.world_size, environment.main_address, environment.main_port
-            )
+            address = environment.main_address, environment.main_port
+            launch = LaunchVariables.of(self.global_rank, self.world_size, *address)
             meet(launch, self._pre_barrier_timeout, fast=self._fast_rendezvous, setting="pre_barrier_timeout")
         # No lazy connections here: the user's code may talk to any rank through this group.
         with rank_as_sequence_number(self._fast_rendezvous):
@@ -157,3 +157,60 @@ StrategyRegistry.register(
     description="DDP with a pre-barrier, a fast gloo set-up and a checked skip of the initial sync",
     override=True,
 )
+
+
+def sync_from_rank_zero(tensors: Mapping[str, Tensor], mode: InitSync, group: dist.ProcessGroup | None) -> SyncReport:
+    """Every rank of `group` calls it, and all get the same report or the same `InitMismatch`."""
+    own = _describe(tensors)
+    # One digest for each rank comes first: the full lists grow with ranks times tensors.
+    if len(set(_gather(hashlib.sha256(repr(own).encode()).hexdigest(), group))) > 1:
+        prints = _gather(own, group)
+    elif mode is True:
+        prints = [own] * dist.get_world_size(group)
+    else:
+        return SyncReport(0, [])
+    needs = {rank: set(names) for rank, names in plan_sync(dict(enumerate(prints)), 0, mode).items()}
+    sent = 0
+    for name in prints[0]:
+        receivers = [rank for rank, names in needs.items() if name in names]
+        if receivers and tensors[name].numel():
+            _send(tensors[name].detach(), receivers, group)
+            sent += tensors[name].nbytes * len(receivers)
+    return SyncReport(sent, sorted(needs))
+
+
+def _describe(tensors: Mapping[str, Tensor]) -> Fingerprints:
+    prints: Fingerprints = {}
+    gradients = 0
+    for name, tensor in tensors.items():
+        layout, digest = fingerprints({name: tensor.detach().cpu()})[name]
+        if tensor.requires_grad:
+            # DDP matches gradients by position and memory order, and checks those only when it syncs by itself.
+            layout += f" (gradient {gradients}, strides {tensor.stride()})"
+            gradients += 1
+        prints[name] = layout, digest
+    return prints
+
+
+def _gather(value: T, group: dist.ProcessGroup | None) -> list[T]:
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
+
+
+def _send(tensor: Tensor, receivers: list[int], group: dist.ProcessGroup | None) -> None:
+    rank = dist.get_rank(group)
+    if rank != 0 and rank not in receivers:
+        return
+    # Gloo's send and recv take CPU memory only.
+    staged = (tensor.cpu() if dist.get_backend(group) == "gloo" else tensor).contiguous()
+    payload = bytes_of(staged)
+    if len(receivers) == dist.get_world_size(group) - 1:
+        dist.broadcast(payload, group=group, group_src=0)
+    elif rank == 0:
+        for receiver in receivers:
+            dist.send(payload, group=group, group_dst=receiver)
+    else:
+        dist.recv(payload, group=group, group_src=0)
+    if rank != 0 and payload.data_ptr() != tensor.data_ptr():
+        tensor.copy_(payload.view(tensor.dtype).view(tensor.shape))

@@ -6,12 +6,10 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.data import _auto_add_worker_init_fn, sized_len
-from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_ft.data.plans import distributed_sampler_of
-from lightning_ft.data.probe import obstacle_in, probe
+from lightning_ft.data.plans import distributed_sampler_of, obstacle_in, probe
 from lightning_ft.data.seeds import Seeds, derive
 from lightning_ft.data.shards import ShardedLoader, WorkerStart
 from lightning_ft.data.streams import Stream
@@ -42,9 +40,9 @@ class _StandIn:
 class Loaders:
     """Sorts each loader that Lightning sets up, and checks it against the other replicas'."""
 
-    def __init__(self, trainer: Trainer, seeds: Seeds, collectives: Collectives) -> None:
+    def __init__(self, collectives: Collectives, seeds: Seeds) -> None:
         self.stream_seed = self._inherited_seed = torch.initial_seed()
-        self._trainer = trainer
+        self._trainer = collectives.trainer
         self._seeds = seeds
         self._collectives = collectives
 

@@ -18,8 +18,9 @@ import lightning
 
 from lightning_ft.errors import ConfigurationError
 
-_PL, _LOOPS = "lightning.pytorch", "lightning.pytorch.loops"
-_CONNECTORS, _C10D = "lightning.pytorch.trainer.connectors", "torch.distributed.distributed_c10d"
+_PL, _LOOPS, _C10D = "lightning.pytorch", "lightning.pytorch.loops", "torch.distributed.distributed_c10d"
+_CONNECTORS, _CHECKPOINT = "lightning.pytorch.trainer.connectors", "lightning.pytorch.callbacks:ModelCheckpoint"
+_DATA, _LOGGING = f"{_CONNECTORS}.data_connector:_DataConnector", f"{_CONNECTORS}.logger_connector:_LoggerConnector"
 _SINCE_2_6 = {"_loaded_from_state_dict", "_resuming_from_checkpoint", "reset_restart_stage"}
 _SINCE_2_6 |= {"_defer_save_until_validation", "_val_check_time_interval"}
 """Older releases of Lightning may lack these, and then have no use for them."""
@@ -28,12 +29,11 @@ _SINCE_2_6 |= {"_defer_save_until_validation", "_val_check_time_interval"}
 class Patch(Enum):
     """An owner, the names on it that are replaced or relied on, and why. A name after a dot is on its instances."""
 
-    # Loops, whose classes are changed in place, which keeps their limits and progress.
+    # Loops, whose classes are changed in place, which keeps their limits and progress
     FIT_LOOP = (
         f"{_LOOPS}:_FitLoop",
-        "setup_data run reset on_run_start on_advance_start on_advance_end on_run_end on_save_checkpoint "
-        "reset_restart_stage ._restarting ._loaded_from_state_dict ._resuming_from_checkpoint ._combined_loader "
-        "._combined_loader_states_to_load",
+        "setup_data run reset on_run_start on_advance_start on_advance_end on_run_end on_save_checkpoint ._restarting "
+        "reset_restart_stage ._loaded_from_state_dict ._resuming_from_checkpoint ._combined_loader_states_to_load",
         "start, join or resume training without its restart logic, and seed each hook",
     )
     EPOCH_LOOP = (
@@ -54,40 +54,28 @@ class Patch(Enum):
         "run _store_data_for_prediction_writer ._data_fetcher ._predictions .current_batch_indices",
         "predict each batch once, whoever is alive",
     )
-
     # A step
     AFTER_BACKWARD = f"{_PL}.plugins:Precision", "post_backward", "show on_after_backward the reduced gradient"
     BEFORE_UPDATE = f"{_PL}.plugins:Precision", "_after_closure", "give a manual update the same random numbers on all"
-    MODULE_HOOK = (
-        f"{_PL}.trainer.call:",
-        "_call_lightning_module_hook",
-        "agree on epoch values before monitors read them",
-    )
-    LOGGED_VALUES = (
-        f"{_CONNECTORS}.logger_connector.result:_ResultCollection",
-        "log reset update_metrics",
-        "log by shard",
-    )
-    STEP_ROW = f"{_CONNECTORS}.logger_connector:_LoggerConnector", "update_train_step_metrics", "find a step's log row"
-    LOG_ROW = f"{_CONNECTORS}.logger_connector:_LoggerConnector", "log_metrics", "add the ft/ figures to a step's row"
-
+    MODULE_HOOK = f"{_PL}.trainer.call:", "_call_lightning_module_hook", "agree on values before monitors read them"
+    RESULTS = f"{_CONNECTORS}.logger_connector.result:_ResultCollection", "log reset update_metrics", "log by shard"
+    STEP_ROW = _LOGGING, "update_train_step_metrics", "tell a training step's logged row from others"
+    LOG_ROW = _LOGGING, "log_metrics", "add the ft/ figures to that row"
     # Collectives, without a default process group
     ALL_GATHER = f"{_PL}:LightningModule", "all_gather", "gather lists of unequal length"
     METRIC_SYNC = "torchmetrics:Metric", "sync ._is_synced ._cache ._computed", "combine all states in one round"
     METRIC_RESET = "torchmetrics:Metric", "reset", "forget the shards' states too"
     DEFAULT_GROUP = f"{_C10D}:", "_get_default_group", "refuse collectives with advice"
     WORLD = f"{_C10D}:_WorldMeta", "WORLD", "warn code that would take every replica for rank 0"
-
     # Callers that are recognised by their frames
     ASKS_RANK = f"{_C10D}:", "get_rank _get_group_size", "answer these two alone, for DistributedSampler(dataset)"
     ASKS_IF_INITIALIZED = f"{_C10D}:", "is_initialized", "name the line that has asked"
     ASKS_LOG_DIR = f"{_PL}:Trainer", "log_dir", "skip its broadcast, which one replica alone could not make"
-
     # Set-up
     LAUNCHER = f"{_PL}.strategies:Strategy", "_configure_launcher ._launcher", "start replicas under a supervisor"
     DDP_WRAPPER = f"{_PL}.strategies:DDPStrategy", "_setup_model setup_distributed", "guard DDP's start"
-    PREPARE_DATA = f"{_CONNECTORS}.data_connector:_DataConnector", "prepare_data", "leave it to the supervisor"
-    SAMPLER = f"{_CONNECTORS}.data_connector:_DataConnector", "_prepare_dataloader", "predict whole batches"
+    PREPARE_DATA = _DATA, "prepare_data", "leave it to the supervisor"
+    SAMPLER = _DATA, "_prepare_dataloader", "predict whole batches"
     CALLBACKS = f"{_CONNECTORS}.callback_connector:_CallbackConnector", "_attach_model_callbacks", "attach them once"
     SIGNALS = f"{_CONNECTORS}.signal_connector:_SignalConnector", "register_signal_handlers", "end no step midway"
     CKPT_PATH = (
@@ -95,35 +83,22 @@ class Patch(Enum):
         "_select_ckpt_path ._loaded_checkpoint ._ckpt_path",
         "load the newest snapshot after the loss of all replicas, and no file in a joiner",
     )
-
     # Rank-zero failover
-    FILE_EXISTS = f"{_PL}.callbacks:ModelCheckpoint", "file_exists", "ask the next leader if this one is lost"
-    LINK = f"{_PL}.callbacks:ModelCheckpoint", "_link_checkpoint", "replace the link atomically, on whoever leads"
-    SHOULD_REMOVE = f"{_PL}.callbacks:ModelCheckpoint", "_should_remove_checkpoint", "have joiners decide alike"
-    LOGGER = (
-        f"{_PL}.loggers:Logger",
-        "log_metrics log_hyperparams log_graph save finalize",
-        "redo a lost leader's calls",
-    )
+    FILE_EXISTS = _CHECKPOINT, "file_exists", "ask the next leader if this one is lost"
+    LINK = _CHECKPOINT, "_link_checkpoint", "replace the link atomically, on whoever leads"
+    SHOULD_REMOVE = _CHECKPOINT, "_should_remove_checkpoint", "have joiners decide alike"
+    LOGGER = f"{_PL}.loggers:Logger", "log_metrics log_hyperparams log_graph save finalize", "redo a lost leader's"
     CSV_WRITER = f"{_PL}.loggers.csv_logs:ExperimentWriter", "log_metrics log_hparams save", "share one file"
     CSV_DELETION = "lightning.fabric.loggers.csv_logs:_ExperimentWriter", "_check_log_dir_exists", "keep earlier rows"
     ADD_SCALAR = "torch.utils.tensorboard:SummaryWriter", "add_scalar", "skip what a lost leader has written"
     SAVE_CONFIG = f"{_PL}.cli:SaveConfigCallback", "setup", "save it on whoever leads, and again after a restart"
-
     # Private state that is only assigned, or read with a default
     FX_NAME = f"{_PL}:LightningModule", "._current_fx_name", "run a hook under its own name"
     TRAINER = f"{_PL}:Trainer", "._val_check_time_interval", "have the leader's clock time validation"
     SYNC_BATCH_NORM = f"{_PL}.strategies:ParallelStrategy", "._layer_sync", "refuse sync_batchnorm"
-    METRICS = (
-        f"{_CONNECTORS}.logger_connector:_LoggerConnector",
-        "._callback_metrics ._logged_metrics ._progress_bar_metrics ._first_loop_iter",
-        "carry logged values to a joiner and to the caller",
-    )
-    LAST_SAVE = (
-        f"{_PL}.callbacks:ModelCheckpoint",
-        "._last_global_step_saved ._last_checkpoint_saved ._defer_save_until_validation",
-        "have a joiner save when the others do",
-    )
+    METRICS = _LOGGING, "._callback_metrics ._logged_metrics ._progress_bar_metrics ._first_loop_iter", "carry them on"
+    LAST_SAVE = _CHECKPOINT, "._last_global_step_saved ._last_checkpoint_saved", "have joiners save when others do"
+    DEFERRED_SAVE = _CHECKPOINT, "._defer_save_until_validation", "have joiners save when others do"
     CSV_FOLDER = f"{_PL}.loggers:CSVLogger", "._name ._version ._experiment", "log where the first leader did"
     BOARD_FOLDER = f"{_PL}.loggers:TensorBoardLogger", "._name ._version ._experiment", "log where the first leader did"
     WANDB_RUN = f"{_PL}.loggers:WandbLogger", "._id ._experiment", "continue the first leader's run"

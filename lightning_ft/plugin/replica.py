@@ -11,7 +11,7 @@ from lightning.pytorch.utilities.migration.utils import _pl_migrate_checkpoint
 from torch.distributed import Store
 
 from lightning_ft.codec import Codec
-from lightning_ft.coordinator.rendezvous import Rendezvous
+from lightning_ft.coordinator.store_client import StoreClient
 from lightning_ft.data.seeds import Seeds
 from lightning_ft.engine.exits import JoinedAtTheEnd, Left, Stopped
 from lightning_ft.engine.initial_sync import sync_initial_state
@@ -63,16 +63,14 @@ class Replica:
         self._shapes: setup_record.Shapes | None = None
         self._has_reported_start = False
         self._result: object = None
-        self.member = Member(config.replica_id, trainer.world_size, link, self._connect, codec, healed=setup is None)
+        self.member = Member(config, trainer.world_size, link, self._connect, codec)
         self._log = ReplicaLog(config.events, self.member, lambda: trainer.global_step)
         device = trainer.strategy.root_device
         self._backend = GradientBackend.choose(device, settings.process_group_backend, settings.pre_barrier_timeout)
         self.collectives = Collectives(trainer, self.member, self._log, dict(setup.transcript) if setup else {})
-        self.loaders = Loaders(trainer, self._seeds, self.collectives)
+        self.loaders = Loaders(self.collectives, self._seeds)
         continues_logs |= config.restart is not None
-        self._failover = RankZeroFailover(
-            trainer, self.collectives, config.events.path.parent, continues_logs=continues_logs
-        )
+        self._failover = RankZeroFailover(self.collectives, config.events.path.parent, continues_logs=continues_logs)
         self.fitting = self._patch_loops()
         self._patch_connectors()
         sync_over_live_members(self.collectives)
@@ -103,7 +101,7 @@ class Replica:
     def _connect(self, view: View) -> Group:
         settings = self._config.settings
         return Group(
-            lambda: cast(Store, Rendezvous(view.store, settings.transport_timeout)),
+            lambda: cast(Store, StoreClient(view.store, settings.transport_timeout)),
             view.store_prefix,
             view.rank_of(self.member.slot),
             len(view.members),
@@ -180,14 +178,10 @@ class Replica:
         validation.install(trainer._evaluation_loop, seeds, collectives)
         if trainer.state.fn != TrainerFn.FITTING:
             return None
-        fitting = Fitting(trainer, self._config, collectives, seeds, self._log, self._backend)
-
-        def start() -> None:
-            fitting.start(self._setup)
-            self._report_start()
-
-        after_boundary = self._failover.between_steps
-        loops.install(trainer.fit_loop, fitting, seeds, collectives, start=start, after_boundary=after_boundary)
+        fitting = Fitting(self._config, collectives, seeds, self._log, self._backend)
+        fitting.setup, fitting.on_started = self._setup, self._report_start
+        fitting.on_boundary = self._failover.progress_bar.between_steps
+        loops.install(trainer.fit_loop, fitting)
         return fitting
 
     def _patch_connectors(self) -> None:

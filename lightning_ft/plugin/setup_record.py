@@ -1,6 +1,6 @@
 """What a joiner has to know of the founders' set-up, and has to have in common with it."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import nn
 
@@ -15,8 +15,7 @@ from lightning_ft.plugin.failover.rank_zero import Pins
 Shapes = dict[str, tuple[int, ...]]
 
 
-@dataclass(frozen=True)
-class Origins:
+class Origins(NamedTuple):
     """The first leader's, which all replicas go by, however their own machines were seeded."""
 
     seed: int
@@ -24,8 +23,7 @@ class Origins:
     logger_pins: Pins
 
 
-@dataclass(frozen=True)
-class SetupRecord:
+class SetupRecord(NamedTuple):
     """How the founders' set-up went."""
 
     origins: Origins

@@ -15,7 +15,6 @@ from torch.distributed import ReduceOp
 from typing_extensions import override
 
 from lightning_ft.coordinator.url import CoordinatorUrl
-from lightning_ft.durations import Duration, to_seconds
 from lightning_ft.errors import SnapshotError
 from lightning_ft.plugin.launch.cluster import ranks_of
 from lightning_ft.plugin.launch.launcher import Launcher
@@ -23,7 +22,7 @@ from lightning_ft.plugin.namespaces import describe_strategy
 from lightning_ft.plugin.patches import Patch
 from lightning_ft.plugin.replica import Replica
 from lightning_ft.plugin.training.trainable import LightningTrainable
-from lightning_ft.settings import BatchPolicy, InitSync, Reduction, Settings, StartMethod
+from lightning_ft.settings import BatchPolicy, Duration, InitSync, Reduction, Settings, StartMethod
 from lightning_ft.supervisor.calls import calls_with
 
 T = TypeVar("T")
@@ -96,23 +95,7 @@ class FaultTolerantStrategy(ParallelStrategy):
             CoordinatorUrl.parse(coordinator)
         self._coordinator = coordinator
         self._interface = interface
-        self._settings = Settings(
-            min_replicas=min_replicas,
-            initial_replicas=initial_replicas,
-            init_sync=init_sync,
-            batch_policy=batch_policy,
-            reduction=reduction,
-            max_respawns=max_respawns,
-            heartbeat_timeout=to_seconds("heartbeat_timeout", heartbeat_timeout),
-            stall_timeout=to_seconds("stall_timeout", stall_timeout),
-            quorum_timeout=to_seconds("quorum_timeout", quorum_timeout),
-            pre_barrier=pre_barrier,
-            pre_barrier_timeout=to_seconds("pre_barrier_timeout", pre_barrier_timeout),
-            fast_rendezvous=fast_rendezvous,
-            stop_signal=stop_signal,
-            start_method=start_method,
-            process_group_backend=process_group_backend,
-        )
+        self._settings = Settings.of(locals())
         self.num_nodes = 1
         self._local_rank = 0
         self._replica: Replica | None = None

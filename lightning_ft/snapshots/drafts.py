@@ -12,16 +12,14 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 _NAME = re.compile(r"\.(.+)\.[0-9a-f]{16}\.ft-draft")
 _ABANDONED_AFTER_S = 3600.0  # for file systems without locks
 
 
-@dataclass(frozen=True)
-class Draft:
+class Draft(NamedTuple):
     """An open, locked file that no reader sees until it is published."""
 
     path: Path

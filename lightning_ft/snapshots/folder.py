@@ -9,8 +9,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from lightning_ft.errors import SnapshotError
 from lightning_ft.snapshots.format import FORMAT_VERSION, MAX_DIGITS, MAX_RUN_LENGTH, Entry, Label, is_newer_format
@@ -21,8 +20,7 @@ T = TypeVar("T")
 _MAX_LISTINGS = 100
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     """What a survey learnt of one snapshot."""
 
     entry: Entry

@@ -166,3 +166,6 @@ class RemoteStore:
         if self._is_s3:
             fs.config_kwargs = {"retries": {"total_max_attempts": _S3_ATTEMPTS}} | fs.config_kwargs
         return fs
+
+
+S3Store = RemoteStore  # its name in the pickles of earlier releases

@@ -3,14 +3,13 @@
 import os
 import secrets
 import time
-from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
-from lightning_ft.durations import Duration, to_seconds
-from lightning_ft.errors import ConfigurationError, SnapshotError
+from lightning_ft.errors import SnapshotError
+from lightning_ft.settings import Duration, check_count, to_seconds
 from lightning_ft.snapshots.folder import SnapshotFolder
 from lightning_ft.snapshots.format import MAX_DIGITS, RUN_PATTERN
 
@@ -40,11 +39,10 @@ class SnapshotSchedule:
         if every_n_steps is None and train_time_interval is None:
             train_time_interval = _DEFAULT_INTERVAL_S
         self.folder = SnapshotFolder(dirpath)
-        self.every_n_steps = None if every_n_steps is None else _positive_int("every_n_steps", every_n_steps)
-        self.interval_s = (
-            None if train_time_interval is None else to_seconds("train_time_interval", train_time_interval)
-        )
-        self.keep = _positive_int("keep", keep)
+        self.every_n_steps = None if every_n_steps is None else check_count("every_n_steps", every_n_steps, least=1)
+        interval = train_time_interval
+        self.interval_s = None if interval is None else to_seconds("train_time_interval", interval)
+        self.keep = check_count("keep", keep, least=1)
 
         self.run: str | None = None
         self.generation = 0
@@ -133,9 +131,3 @@ class SnapshotSchedule:
 
     def _new_run(self) -> str:
         return secrets.token_hex(4)  # not `random`, which the user has seeded
-
-
-def _positive_int(name: str, value: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
-        raise ConfigurationError(f"{name}={value!r}: expected a whole number, 1 or more.")
-    return int(value)

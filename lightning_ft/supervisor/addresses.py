@@ -22,7 +22,7 @@ def resolve(host: str, deadline: float) -> list[str]:
 
 def source_address(destination: str) -> str | None:
     """The address from which this machine would reach `destination`. None if there is no route."""
-    with suppress(OSError), socket.socket(_family(destination), socket.SOCK_DGRAM) as probe:
+    with suppress(OSError), socket.socket(family_of(destination), socket.SOCK_DGRAM) as probe:
         probe.connect((destination, _ANY_PORT))
         return probe.getsockname()[0]
     return None
@@ -45,11 +45,7 @@ def is_ours(address: str) -> bool:
     return is_loopback(address) or any(address in addresses for addresses in interfaces().values())
 
 
-def same_family(one: str, other: str) -> bool:
-    return _family(one) == _family(other)
-
-
-def _family(address: str) -> socket.AddressFamily:
+def family_of(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 

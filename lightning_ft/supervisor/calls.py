@@ -1,15 +1,43 @@
-"""What a program's earlier calls of `fit`, `validate`, `test` and `predict` on several machines have settled."""
+"""One call of `fit`, `validate`, `test` or `predict`: what a supervisor is given and returns, and what carries over."""
 
 import os
 from collections import defaultdict
 from dataclasses import dataclass
 
 from lightning_ft.errors import ConfigurationError
+from lightning_ft.membership.records import RunSpec
 from lightning_ft.membership.sealing import TOKEN_VARIABLE
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What a supervisor is to do in one call."""
+
+    spec: RunSpec
+    node: int
+    """The block that this machine asks for first. Past the last, it is a spare."""
+    needed: int
+    """How many replicas must answer the roll call."""
+    checkpoint: tuple[int, ...] = (0, 0)
+    """How recent the checkpoint is that this machine's founders start from."""
+    hosts_coordinator: bool = False
+    alone: bool = False
+    """Whether no other machine can take part."""
+
+
+@dataclass(frozen=True)
+class Finish:
+    result: bytes
+    block: int
+    is_global_zero: bool
+    machines: int
+    """How many have the result."""
 
 
 @dataclass
 class Calls:
+    """What a program's earlier calls on several machines have settled."""
+
     count: int = 0
     block: int | None = None
     """That this machine held last. A spare keeps the one that it has taken."""

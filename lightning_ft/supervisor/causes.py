@@ -50,9 +50,8 @@ def original_error(slot: int, failed: Failed) -> BaseException:
 def exception_for(ending: Ending, step: int, *, can_resume: bool) -> BaseException:
     """For a run that has stopped or failed. Python shows nothing of a `SystemExit`, so its reason is printed here."""
     if ending.outcome == "stopped":
-        advice = (
-            "run the same command to resume" if can_resume else "the run has no Snapshot callback, so nothing was saved"
-        )
+        unsaved = "the run has no Snapshot callback, so nothing was saved"
+        advice = "run the same command to resume" if can_resume else unsaved
         say(f"step {step}: stopped on {ending.message}; {advice}")
         return SystemExit(EXIT_RESUMABLE if can_resume else 128 + signal.SIGTERM)
     kind = getattr(errors, ending.error, None)

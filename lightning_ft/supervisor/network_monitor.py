@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from lightning_ft.membership.probing import Answer, peers_to_probe
+from lightning_ft.membership.failure_detector import Answer, peers_to_probe
 from lightning_ft.membership.records import Host, State
 from lightning_ft.settings import Settings
 from lightning_ft.supervisor.reporter import Reporter
@@ -43,9 +43,7 @@ class NetworkMonitor:
 
     def _notice_waiting(self, state: State | None) -> None:
         members = [slot for slot, _ in self._pool.live if slot.has_view and not slot.done]
-        stuck = any(
-            self._pool.watchdog.waiting_s(slot.replica_id) >= 2 * self._settings.beat_interval for slot in members
-        )
+        stuck = any(self._pool.watchdog.waiting_s(slot.id) >= 2 * self._settings.beat_interval for slot in members)
         # Giving up the group and reporting is no way out, and the probes' verdicts must last until the next view.
         view_is_over = state is not None and (state.interrupted or any(slot.report for slot in members))
         if not stuck and not (view_is_over and members):

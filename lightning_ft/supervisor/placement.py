@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from lightning_ft.coordinator.url import CoordinatorUrl
 from lightning_ft.errors import ConfigurationError
@@ -18,16 +19,34 @@ _LOOKUP_LIMIT_S = 10.0
 
 
 @dataclass(frozen=True)
-class Placement:
-    """A node is one supervisor. Under torchrun or SLURM, a machine has one for each task."""
+class Launch:
+    """What the launcher says. A node is one supervisor: under torchrun or SLURM, a machine has one for each task."""
 
     size: int
     """The slots of the whole run."""
     block_size: int
     """How many replicas each supervisor runs. This one's slots start at `node * block_size`."""
     node: int
-    local_rank_offset: int
+    local_rank_offset: int = 0
     """The index, among its machine's devices, of this supervisor's first replica."""
+    several_machines: bool = False
+    """As the user declared. Several supervisors on one machine may pretend to be machines."""
+    machines_are_distinct: bool = False
+    """Whether a scheduler vouches for that."""
+    master: CoordinatorUrl | None = None
+    """MASTER_ADDR and MASTER_PORT, if the run has several supervisors and no coordinator of its own."""
+    agent_hosts_master: bool = False
+
+    @property
+    def nodes(self) -> int:
+        """How many supervisors fill the slots."""
+        return self.size // self.block_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement(Launch):
+    """A launch, once the network has been looked at."""
+
     url: CoordinatorUrl | None
     """None for a lone supervisor that was given no coordinator."""
     hosts_coordinator: bool
@@ -38,29 +57,7 @@ class Placement:
     """The IP address that all channels bind and advertise."""
     interface: str | None
     """The one that carries `address`, if it is known."""
-    listen_address: str | None = None
-
-    @property
-    def nodes(self) -> int:
-        """How many supervisors fill the slots."""
-        return self.size // self.block_size
-
-
-@dataclass(frozen=True)
-class Launch:
-    """What the launcher says, before the network is looked at."""
-
-    size: int
-    block_size: int
-    node: int
-    local_rank_offset: int = 0
-    several_machines: bool = False
-    """As the user declared. Several supervisors on one machine may pretend to be machines."""
-    machines_are_distinct: bool = False
-    """Whether a scheduler vouches for that."""
-    master: CoordinatorUrl | None = None
-    """MASTER_ADDR and MASTER_PORT, if the run has several supervisors and no coordinator of its own."""
-    agent_hosts_master: bool = False
+    listen_address: str | None
 
 
 def place(launch: Launch, coordinator: CoordinatorUrl | None, interface: str | None, timeout: float) -> Placement:
@@ -84,10 +81,7 @@ def place(launch: Launch, coordinator: CoordinatorUrl | None, interface: str | N
             listen_address = route.destination if addresses.is_ours(route.destination) else address
     carrying = next((name for name, own in addresses.interfaces().items() if address in own), None)
     return Placement(
-        size=launch.size,
-        block_size=launch.block_size,
-        node=launch.node,
-        local_rank_offset=launch.local_rank_offset,
+        **vars(launch),
         url=url,
         hosts_coordinator=hosts,
         external=coordinator is not None,
@@ -97,8 +91,7 @@ def place(launch: Launch, coordinator: CoordinatorUrl | None, interface: str | N
     )
 
 
-@dataclass(frozen=True)
-class Route:
+class Route(NamedTuple):
     host: str
     destination: str
     source: str
@@ -115,8 +108,7 @@ class Route:
         return False
 
 
-@dataclass(frozen=True)
-class _Interface:
+class _Interface(NamedTuple):
     name: str
     setting: str
     addresses: list[str]
@@ -124,7 +116,8 @@ class _Interface:
     def address_for(self, route: Route) -> str:
         if route.source in self.addresses:
             return route.source
-        return next((own for own in self.addresses if addresses.same_family(own, route.source)), self.addresses[0])
+        family = addresses.family_of(route.source)
+        return next((own for own in self.addresses if addresses.family_of(own) == family), self.addresses[0])
 
 
 def _chosen_interface(argument: str | None) -> _Interface | None:

@@ -1,16 +1,17 @@
 """When a supervisor talks to the coordinator, and for how long it has been out of touch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from lightning_ft.coordinator.interface import CoordinatorUnavailable
-from lightning_ft.membership.client import MembershipClient
-from lightning_ft.membership.probing import Answer
-from lightning_ft.membership.records import Machine, RunSpec, State
+from lightning_ft.membership.client import Describe, MembershipClient
+from lightning_ft.membership.failure_detector import Answers
+from lightning_ft.membership.records import Machine, State
 from lightning_ft.membership.sealing import Sealer
 from lightning_ft.settings import Settings
+from lightning_ft.supervisor.calls import Assignment
 from lightning_ft.supervisor.system import System
 
 _SHORTEST_PAUSE_S = 0.002
@@ -20,11 +21,10 @@ _LONGEST_PAUSE_S = 1.0
 class PollingClient(MembershipClient):
     """Asks often just after any change, when the next is likely, and ever less often while nothing happens."""
 
-    def __init__(
-        self, system: System, sealer: Sealer, spec: RunSpec, settings: Settings, *, node: int, needed: int
-    ) -> None:
+    def __init__(self, system: System, sealer: Sealer, call: Assignment, settings: Settings) -> None:
+        coordinator, host, new_id = system.coordinator, system.host, system.new_id
         super().__init__(
-            system.coordinator, sealer, system.host, spec, settings, node=node, needed=needed, new_id=system.new_id
+            coordinator, sealer, host, call.spec, settings, node=call.node, needed=call.needed, new_id=new_id
         )
         self.away_since: float | None = system.now()
         """Since when the coordinator has had no state that this machine can follow."""
@@ -43,11 +43,7 @@ class PollingClient(MembershipClient):
         return max(self._last_exchange + pause_s - now, self._not_before - now, 0.0)
 
     def poll(
-        self,
-        describe: Callable[[int], Machine],
-        memory: State | None,
-        answers: Mapping[str, Answer],
-        may_follow: Callable[[State], bool],
+        self, describe: Describe, memory: State | None, answers: Answers, may_follow: Callable[[State], bool]
     ) -> State | None:
         """Returns the run's state, if the coordinator has one to follow."""
         began, before = self._system.now(), self.state

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from lightning_ft.errors import ConfigurationError
-from lightning_ft.membership.probing import Answer
+from lightning_ft.membership.failure_detector import Answer
 from lightning_ft.membership.records import Host
+from lightning_ft.supervisor.addresses import family_of
 
 _MOST_ACCEPTED_AT_ONCE = 1000
 
@@ -19,7 +20,7 @@ class Prober:
 
     def __init__(self, address: str, *, interval_s: float, timeout_s: float) -> None:
         try:
-            self._listener = socket.create_server((address, 0), family=_family(address), backlog=socket.SOMAXCONN)
+            self._listener = socket.create_server((address, 0), family=family_of(address), backlog=socket.SOMAXCONN)
         except OSError as error:
             raise ConfigurationError(f"Cannot listen on {address}: {error}. Choose another interface.") from None
         self._listener.setblocking(False)
@@ -58,7 +59,7 @@ class Prober:
 
     def _call(self, host: Host, now: float) -> None:
         try:
-            connection = socket.socket(_family(host.address))
+            connection = socket.socket(family_of(host.address))
             self._attempts[host.id] = connection, now
             connection.setblocking(False)
             # A name would be looked up, which blocks.
@@ -79,7 +80,3 @@ class Prober:
         with suppress(OSError):
             for _ in range(_MOST_ACCEPTED_AT_ONCE):
                 self._listener.accept()[0].close()
-
-
-def _family(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET

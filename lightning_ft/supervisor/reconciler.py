@@ -8,12 +8,12 @@ from lightning_ft.errors import SnapshotError
 from lightning_ft.events import EventLog
 from lightning_ft.ipc import messages
 from lightning_ft.ipc.config import ReplicaConfig, Restart
-from lightning_ft.membership.probing import Answer
+from lightning_ft.membership.failure_detector import Answer
 from lightning_ft.membership.records import Machine, Start, State
 from lightning_ft.membership.sealing import Sealer
 from lightning_ft.membership.views import ReplicaId, SlotStatus, View
 from lightning_ft.settings import Settings
-from lightning_ft.supervisor.assignment import Assignment
+from lightning_ft.supervisor.calls import Assignment
 from lightning_ft.supervisor.network_monitor import NetworkMonitor
 from lightning_ft.supervisor.reporter import Reporter
 from lightning_ft.supervisor.system import System
@@ -65,11 +65,7 @@ class Reconciler:
 
     def record(self) -> Machine:
         state, pool, watchdog, restart = self.state, self.pool, self.pool.watchdog, self._restart
-        waits = (
-            {}
-            if self.has_started
-            else {slot.replica_id.slot: watchdog.waiting_s(slot.replica_id) for slot, _ in pool.live}
-        )
+        waits = {} if self.has_started else {slot.id.slot: watchdog.waiting_s(slot.id) for slot, _ in pool.live}
         cuts = {id_: answer for id_, answer in self.network.answers.items() if answer is not Answer.ANSWERED}
         return Machine(
             self._system.host,
@@ -82,7 +78,7 @@ class Reconciler:
             checkpoint=restart.recency if restart and restart.checkpoint else self._assignment.checkpoint,
             start=pool.start,
             holds=bool(pool.holders),
-            keeps=any(watchdog.is_responsive(slot.replica_id) for slot in pool.holders),
+            keeps=any(watchdog.is_responsive(slot.id) for slot in pool.holders),
             stuck=self.network.stuck_since is not None,
             present=tuple(slot for slot, waited_s in waits.items() if waited_s),
             overdue=any(waited_s >= self._settings.start_timeout for waited_s in waits.values()),
@@ -139,11 +135,11 @@ class Reconciler:
         if not founds and not (state.spec.fitting and setup and self._offers_joiners):
             return
 
-        def configure(replica_id: ReplicaId) -> ReplicaConfig:
+        def configure(replica: ReplicaId) -> ReplicaConfig:
             key = self._private_key or self._sealer.key_for_replicas(state.lineage)
-            return ReplicaConfig(replica_id, settings, self._system.address, key, self._events, setup, restart)
+            return ReplicaConfig(replica, settings, self._system.address, key, self._events, setup, restart)
 
-        slots = (slot.replica_id.slot for slot in pool.slots) if state.view else ()
+        slots = (slot.id.slot for slot in pool.slots) if state.view else ()
         pool.fill(configure, {slot: state.incarnations.get(slot, 0) for slot in slots})
 
     @property
@@ -159,7 +155,7 @@ class Reconciler:
 
     def _as_offered(self, status: SlotStatus) -> SlotStatus:
         view = self.state.current_view if self.state else None
-        asks_to_join = view and status.report and not status.report.healed and status.replica_id not in view.members
+        asks_to_join = view and status.report and not status.report.healed and status.id not in view.members
         return dataclasses.replace(status, report=None) if asks_to_join and not self._offers_joiners else status
 
     def _begin_generation(self, state: State) -> None:
@@ -174,7 +170,7 @@ class Reconciler:
         # Before the view, so that its first round already carries them.
         pool.signal(joiners_waiting=state.joiners_waiting, stop=self.is_stopping)
         pool.enter(view, included=included, losses=state.losses)
-        own_slots = [slot.replica_id.slot for slot in pool.slots] if included or self.last_view >= 0 else []
+        own_slots = [slot.id.slot for slot in pool.slots] if included or self.last_view >= 0 else []
         if old is not None:
             self._system.forget(old)
         if included:

@@ -17,26 +17,22 @@ class Reporter:
         self._unannounced: list[tuple[ReplicaId, str, float | None]] = []
         self._said: dict[str, str | None] = {}
 
-    def event(self, name: str, replica_id: ReplicaId, step: int, **details: object) -> None:
-        self._events.write(name, replica=replica_id.slot, incarnation=replica_id.incarnation, step=step, **details)
+    def event(self, name: str, replica: ReplicaId, step: int, **details: object) -> None:
+        self._events.write(name, replica=replica.slot, incarnation=replica.incarnation, step=step, **details)
 
-    def lost(self, replica_id: ReplicaId, step: int, cause: str, *, retired: bool, **details: object) -> None:
+    def lost(self, replica: ReplicaId, step: int, cause: str, *, retired: bool, **details: object) -> None:
         """The console line waits for the outcome, so that one line says it all, and a bug is shown only once."""
-        self.event("lost", replica_id, step, cause=cause, **details)
+        self.event("lost", replica, step, cause=cause, **details)
         ending = " and is not replaced (max_respawns)" if retired else ""
-        self._unannounced.append(
-            (replica_id, f"step {step}: replica {replica_id.slot} lost ({cause}){ending}", self._now())
-        )
+        self._unannounced.append((replica, f"step {step}: replica {replica.slot} lost ({cause}){ending}", self._now()))
 
     def view(self, state: State, view: View, before: View | None, step: int, own_slots: Collection[int]) -> None:
-        for replica_id in before.members if before and before.number + 1 == view.number else ():
-            if replica_id.slot in state.losses and replica_id.slot not in own_slots:
-                cause = state.losses[replica_id.slot] or "its machine has replaced it"
-                self.event("lost", replica_id, step, cause=cause)
+        for replica in before.members if before and before.number + 1 == view.number else ():
+            if replica.slot in state.losses and replica.slot not in own_slots:
+                cause = state.losses[replica.slot] or "its machine has replaced it"
+                self.event("lost", replica, step, cause=cause)
                 if view.leader in own_slots:
-                    self._unannounced.append(
-                        (replica_id, f"step {step}: replica {replica_id.slot} lost ({cause})", None)
-                    )
+                    self._unannounced.append((replica, f"step {step}: replica {replica.slot} lost ({cause})", None))
         self.event(
             "view",
             view.members[view.rank_of(view.leader)],
@@ -58,14 +54,12 @@ class Reporter:
 
     def coordinator(self, leader: ReplicaId, step: int, problem: str | None) -> None:
         self.event("coordinator", leader, step, reachable=problem is None)
-        say(
-            f"step {step}: "
-            + (f"{problem} Training goes on while no replica is lost." if problem else "the coordinator is back")
-        )
+        news = f"{problem} Training goes on while no replica is lost." if problem else "the coordinator is back"
+        say(f"step {step}: {news}")
 
     def announce(self, outcome: str, *, timed: bool = False, only: ReplicaId | None = None) -> None:
-        for replica_id, line, since in self._unannounced:
-            if only in (None, replica_id):
+        for replica, line, since in self._unannounced:
+            if only in (None, replica):
                 say(f"{line}; {outcome}" + (f" after {self._now() - since:.2f} s" if timed and since else ""))
         self._unannounced = [entry for entry in self._unannounced if only not in (None, entry[0])]
 

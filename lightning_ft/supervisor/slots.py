@@ -14,7 +14,7 @@ _LONGEST_BACKOFF_S = 5.0
 class Slot:
     """The replica in a slot, if any, and when it may be replaced."""
 
-    replica_id: ReplicaId
+    id: ReplicaId
     process: ReplicaProcess | None = None
     report: Report | None = None
     done: Done | None = None
@@ -28,9 +28,7 @@ class Slot:
 
     @property
     def status(self) -> SlotStatus:
-        return SlotStatus(
-            self.replica_id, self.process is not None, self.start_at is not None, self.report, self.last_loss
-        )
+        return SlotStatus(self.id, self.process is not None, self.start_at is not None, self.report, self.last_loss)
 
     @property
     def holds_state(self) -> bool:

@@ -1,6 +1,9 @@
 """The loop of the process that called `fit`, and the ways in which it ends."""
 
-from collections.abc import Callable
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from lightning_ft.errors import EXIT_RESUMABLE, SnapshotError
 from lightning_ft.events import EventLog, say
@@ -9,7 +12,7 @@ from lightning_ft.membership.endings import start_overdue
 from lightning_ft.membership.records import Ending, Machine, State
 from lightning_ft.membership.sealing import Sealer
 from lightning_ft.settings import Settings
-from lightning_ft.supervisor.assignment import Assignment, Finish
+from lightning_ft.supervisor.calls import Assignment, Finish
 from lightning_ft.supervisor.causes import exception_for, original_error
 from lightning_ft.supervisor.polling import PollingClient
 from lightning_ft.supervisor.reconciler import Reconciler
@@ -37,9 +40,7 @@ class Supervisor:
         self._reconciler = Reconciler(system, assignment, settings, events, sealer)
         self._pool = self._reconciler.pool
         self._reporter = self._reconciler.reporter
-        self._client = PollingClient(
-            system, sealer, self._spec, settings, node=assignment.node, needed=assignment.needed
-        )
+        self._client = PollingClient(system, sealer, assignment, settings)
         self._done_since: float | None = None
         self._idle_since: float | None = None
         self._leaves = False
@@ -122,9 +123,7 @@ class Supervisor:
         self._done_since = (self._done_since or now) if pool.result is not None or pool.done == "stopped" else None
         if now - self._last_progress >= _PROGRESS_EVERY_S:
             self._last_progress = now
-            self._reporter.event(
-                "progress", pool.holders[0].replica_id if pool.holders else reconciler.leader, pool.step
-            )
+            self._reporter.event("progress", pool.holders[0].id if pool.holders else reconciler.leader, pool.step)
 
     def _poll(self) -> None:
         reconciler, client = self._reconciler, self._client
@@ -181,7 +180,7 @@ class Supervisor:
                 return None
             if pool.result is None:
                 return state.stop if state and state.stop else Ending("stopped", stopping or "SIGTERM", resumable=True)
-            leads = any(slot.replica_id.slot == reconciler.leader.slot for slot in pool.slots)
+            leads = any(slot.id.slot == reconciler.leader.slot for slot in pool.slots)
             return Ending("completed", finishers=(self._system.host.id,) * leads)
         if stopping and not pool.holders:
             return Ending("stopped", stopping, resumable=True)
@@ -194,7 +193,7 @@ class Supervisor:
         self._reporter.announce("no new view can be agreed on")
         if self._spec.fitting and self._spec.can_restart:
             pool.save_last_commit(TICK_S)
-        who = f"replicas {format_ranks(slot.replica_id.slot for slot in pool.slots)}" if pool.slots else "this spare"
+        who = f"replicas {format_ranks(slot.id.slot for slot in pool.slots)}" if pool.slots else "this spare"
         message = (
             f"At step {pool.step}, {who} needed a new view and got none for {limit_s:g} s. {self._client.problem} "
             "Check the network and the coordinator, or raise quorum_timeout."
@@ -229,9 +228,8 @@ class Supervisor:
             self._reporter.announce("the run has finished")
             if pool.result is None or block is None:
                 raise CallIsOver(self._spec, completed=True)
-            return Finish(
-                pool.result, block, ending.finishers[:1] == (self._system.host.id,), len(ending.finishers) or 1
-            )
+            is_first = ending.finishers[:1] == (self._system.host.id,)
+            return Finish(pool.result, block, is_first, len(ending.finishers) or 1)
         if ending.failure in pool.exceptions:
             slot = next(failure.slot for failure in pool.failures if failure.id == ending.failure)
             raise original_error(slot, pool.exceptions[ending.failure])
@@ -248,3 +246,21 @@ class Supervisor:
             return state.ending is None and other.view_seen > self._reconciler.last_view
 
         return judge
+
+
+@contextmanager
+def forwarded_to(supervisor: Supervisor, stop_signal: int | None) -> Iterator[None]:
+    def forward(signum: int, _: object) -> None:
+        if signum == stop_signal:
+            supervisor.request_stop(signal.Signals(signum).name)
+        else:
+            supervisor.request_leave()
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    signums = [signum for signum in {signal.SIGTERM, stop_signal} if signum is not None and on_main_thread]
+    handlers = {signum: signal.signal(signum, forward) for signum in signums}
+    try:
+        yield
+    finally:
+        for signum, handler in handlers.items():
+            signal.signal(signum, signal.SIG_DFL if handler is None else handler)

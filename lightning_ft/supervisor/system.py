@@ -14,20 +14,23 @@ from lightning_ft.coordinator.interface import Coordinator
 from lightning_ft.coordinator.tcp import StoreServer
 from lightning_ft.deadlines import BackgroundCall
 from lightning_ft.ipc.config import ReplicaConfig, Restart
-from lightning_ft.membership.probing import Answer
+from lightning_ft.membership.failure_detector import Answer
 from lightning_ft.membership.records import Host, Start
 from lightning_ft.membership.views import View
 from lightning_ft.settings import Settings
 from lightning_ft.supervisor.placement import Placement
 from lightning_ft.supervisor.probes import Prober
 from lightning_ft.supervisor.processes import ReplicaProcess, Starter
-from lightning_ft.transport.group import delete_records
+from lightning_ft.transport.records import delete_records
 
 _PRIVATE_RUN = "private"
 
 
 class System:
     """The real machine. The simulator has a fake one."""
+
+    now = staticmethod(time.monotonic)
+    new_id = staticmethod(lambda: secrets.token_hex(8))
 
     def __init__(
         self, placement: Placement, settings: Settings, starter: Starter, find_restart: Callable[[Start], Restart]
@@ -39,7 +42,7 @@ class System:
             self._store = StoreServer(placement.address)
             opened.callback(self._store.close)
             self._prober = Prober(
-                placement.address, interval_s=settings.beat_interval, timeout_s=settings.heartbeat_timeout / 2
+                self.address, interval_s=settings.beat_interval, timeout_s=settings.heartbeat_timeout / 2
             )
             opened.callback(self._prober.close)
             self.coordinator = self._open_coordinator(placement, settings, opened)
@@ -60,14 +63,6 @@ class System:
         self._opened.close()
 
     @staticmethod
-    def new_id() -> str:
-        return secrets.token_hex(8)
-
-    @staticmethod
-    def now() -> float:
-        return time.monotonic()
-
-    @staticmethod
     def sleep(seconds: float, processes: Sequence[ReplicaProcess] = ()) -> None:
         """Ends early if one of the processes speaks or dies."""
         poller = select.poll()
@@ -83,11 +78,7 @@ class System:
         return self._prober.poll(targets)
 
     def publish_setup(self, setup: bytes) -> None:
-        store = self._store.coordinator(setup_transfer.SETUP_KEYS)
-        try:
-            setup_transfer.publish_setup(store, setup)
-        finally:
-            store.close()
+        setup_transfer.publish(self._store, setup)
 
     def forget(self, view: View) -> None:
         if view.store == self.host.store:

@@ -1,7 +1,8 @@
 """Decides which live replicas are frozen or stalled. Pure: the caller takes the samples and passes the time."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from lightning_ft.membership.views import ReplicaId
 from lightning_ft.settings import Settings
@@ -10,8 +11,7 @@ LONGEST_OBSERVED_GAP_S = 0.5
 """A longer gap between two looks means that the observer itself was away, and the excess does not count."""
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(Struct, frozen=True):
     responsive: bool
     """It sent a heartbeat, or the operating system says that it runs (it may just hold the GIL)."""
     progress: int
@@ -19,15 +19,13 @@ class Sample:
     holds_state: bool
 
 
-@dataclass(frozen=True)
-class Eviction:
-    replica_id: ReplicaId
+class Eviction(Struct, frozen=True):
+    id: ReplicaId
     cause: str
     stalled: bool
 
 
-@dataclass
-class _Clocks:
+class _Clocks(Struct):
     progress: int = -1
     silent_s: float = 0.0
     silent_while_replaceable_s: float = 0.0
@@ -50,12 +48,12 @@ class Watchdog:
     ) -> list[Eviction]:
         """`kept_elsewhere`: whether a responsive replica on another machine holds the state."""
         elapsed_s = min(elapsed_s, LONGEST_OBSERVED_GAP_S)
-        self._clocks = {replica_id: self._clocks.get(replica_id) or _Clocks() for replica_id in samples}
+        self._clocks = {replica: self._clocks.get(replica) or _Clocks() for replica in samples}
         holders = [sample for sample in samples.values() if sample.holds_state]
         state_is_safe = kept_elsewhere or any(holder.responsive for holder in holders)
         someone_works = any(not holder.waiting for holder in holders)
-        for replica_id, sample in samples.items():
-            clocks = self._clocks[replica_id]
+        for replica, sample in samples.items():
+            clocks = self._clocks[replica]
             moved, clocks.progress = sample.progress != clocks.progress, sample.progress
             clocks.idle_s = 0.0 if moved or sample.waiting else clocks.idle_s + elapsed_s
             held_up = sample.waiting and sample.holds_state and sample.responsive and someone_works and not moved
@@ -68,23 +66,22 @@ class Watchdog:
                 # If the whole job is suspended and woken, its last holders of the state must not be dropped.
                 clocks.silent_while_replaceable_s += elapsed_s if state_is_safe else 0.0
         self._longest_wait_s = max((clocks.held_up_s for clocks in self._clocks.values()), default=0.0)
-        verdicts = (self._verdict(replica_id, sample, training) for replica_id, sample in samples.items())
+        verdicts = (self._verdict(replica, sample, training) for replica, sample in samples.items())
         return [eviction for eviction in verdicts if eviction]
 
-    def waiting_s(self, replica_id: ReplicaId) -> float:
+    def waiting_s(self, replica: ReplicaId) -> float:
         """For how long the replica has been in one wait, for its peers or for a view."""
-        return self._clocks[replica_id].waiting_s if replica_id in self._clocks else 0.0
+        return self._clocks[replica].waiting_s if replica in self._clocks else 0.0
 
-    def is_responsive(self, replica_id: ReplicaId) -> bool:
+    def is_responsive(self, replica: ReplicaId) -> bool:
         """Overlooks a moment's silence, such as a wait for the disk."""
-        return replica_id not in self._clocks or self._clocks[replica_id].silent_s < self._settings.late_after
+        return replica not in self._clocks or self._clocks[replica].silent_s < self._settings.late_after
 
-    def _verdict(self, replica_id: ReplicaId, sample: Sample, training: bool) -> Eviction | None:
-        clocks, settings = self._clocks[replica_id], self._settings
-        if clocks.silent_while_replaceable_s >= settings.heartbeat_timeout or clocks.silent_s >= max(
-            settings.quorum_timeout, settings.heartbeat_timeout
-        ):
-            return Eviction(replica_id, f"frozen: silent for {clocks.silent_s:.1f} s", stalled=False)
+    def _verdict(self, replica: ReplicaId, sample: Sample, training: bool) -> Eviction | None:
+        clocks, settings = self._clocks[replica], self._settings
+        longest_s = max(settings.quorum_timeout, settings.heartbeat_timeout)
+        if clocks.silent_while_replaceable_s >= settings.heartbeat_timeout or clocks.silent_s >= longest_s:
+            return Eviction(replica, f"frozen: silent for {clocks.silent_s:.1f} s", stalled=False)
         if sample.waiting or not sample.responsive:
             return None
         if training and sample.holds_state:
@@ -92,4 +89,4 @@ class Watchdog:
         else:
             # Starting up takes longer than a step, and a stall_timeout tuned for steps must not prevent it.
             limit_s, stalled_s = settings.stall_timeout + settings.start_timeout, clocks.idle_s
-        return Eviction(replica_id, f"stalled for {stalled_s:.1f} s", stalled=True) if stalled_s >= limit_s else None
+        return Eviction(replica, f"stalled for {stalled_s:.1f} s", stalled=True) if stalled_s >= limit_s else None

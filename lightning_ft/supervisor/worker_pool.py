@@ -1,6 +1,6 @@
 """One machine's replicas: starts them, listens to them, drops those that hang, and tells them of views."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 from lightning_ft.ipc import messages
 from lightning_ft.ipc.config import ReplicaConfig
@@ -74,12 +74,10 @@ class WorkerPool:
         """`incarnations`: by slot, a number that has been used already."""
         for slot in self.slots:
             if slot.process is None and slot.start_at is not None and slot.start_at <= self._system.now():
-                number = slot.replica_id.slot
-                slot.replica_id = ReplicaId(number, max(slot.replica_id.incarnation, incarnations.get(number, -1)) + 1)
-                slot.process = self._system.start(configure(slot.replica_id), [process for _, process in self.live])
-                self._reporter.event(
-                    "started", slot.replica_id, self.step, pid=slot.process.pid, host=self._system.host.name
-                )
+                number = slot.id.slot
+                slot.id = ReplicaId(number, max(slot.id.incarnation, incarnations.get(number, -1)) + 1)
+                slot.process = self._system.start(configure(slot.id), [process for _, process in self.live])
+                self._reporter.event("started", slot.id, self.step, pid=slot.process.pid, host=self._system.host.name)
 
     def listen(self) -> None:
         for slot, process in self.live:
@@ -106,13 +104,11 @@ class WorkerPool:
         for slot, process in self.live:
             vitals = process.vitals
             vitals.supervisor_beat += 1
-            samples[slot.replica_id] = Sample(
-                process.is_responsive(), vitals.progress, vitals.waiting > 0, slot.holds_state
-            )
+            samples[slot.id] = Sample(process.is_responsive(), vitals.progress, vitals.waiting > 0, slot.holds_state)
         evictions = self.watchdog.observe(elapsed_s, samples, training=training, kept_elsewhere=kept_elsewhere)
         for eviction in evictions:
             for slot, process in self.live:
-                if slot.replica_id == eviction.replica_id:
+                if slot.id == eviction.id:
                     stacks = {"stacks": process.stacks()} if eviction.stalled else {}
                     self._lose(slot, process, eviction.cause, crashed=eviction.stalled, **stacks)
 
@@ -124,11 +120,11 @@ class WorkerPool:
         """`included`: whether the view's members in these slots are this machine's."""
         members = set(view.members) if included else set()
         for slot, process in self.live:
-            if slot.replica_id in members:
-                slot.report, slot.has_view, slot.leads = None, True, slot.replica_id.slot == view.leader
+            if slot.id in members:
+                slot.report, slot.has_view, slot.leads = None, True, slot.id.slot == view.leader
                 process.send(view)
             elif slot.has_view and (slot.holds_state or slot.report is None):
-                self.dismiss(slot, losses.get(slot.replica_id.slot) or "the others have gone on without it")
+                self.dismiss(slot, losses.get(slot.id.slot) or "the others have gone on without it")
             elif slot.holds_state:
                 self.dismiss(slot)  # A founder that has missed the roll call. It comes back as a joiner.
 
@@ -139,9 +135,9 @@ class WorkerPool:
 
     def ask_for_result(self, leader: int) -> None:
         holders = self.holders
-        if self.result is None and self._asked_for_result not in [slot.replica_id for slot in holders]:
-            source = min(holders, key=lambda slot: slot.replica_id.slot != leader)
-            self._asked_for_result = source.replica_id
+        if self.result is None and self._asked_for_result not in [slot.id for slot in holders]:
+            source = min(holders, key=lambda slot: slot.id.slot != leader)
+            self._asked_for_result = source.id
             if source.process is not None:
                 source.process.send(messages.SendResult())
 
@@ -165,7 +161,7 @@ class WorkerPool:
             self._remove(slot, slot.process)
             if cause:
                 slot.last_loss = cause
-                self._reporter.lost(slot.replica_id, self.step, cause, retired=False)
+                self._reporter.lost(slot.id, self.step, cause, retired=False)
                 self._reporter.announce("it will be healed from them")
 
     def dismiss_all(self, cause: str | None = None) -> None:
@@ -176,12 +172,9 @@ class WorkerPool:
         """Returns the pids of any that have not ended."""
         self.dismiss_all()
         deadline = self._system.now() + _REAP_TIMEOUT_S
-        while (pids := list(self._unreaped())) and self._system.now() < deadline:
+        while (pids := [p.pid for p in self._dying if p.exit_status() is None]) and self._system.now() < deadline:
             self._system.sleep(0.002)
         return pids
-
-    def _unreaped(self) -> Iterator[int]:
-        return (process.pid for process in self._dying if process.exit_status() is None)
 
     def _handle(self, slot: Slot, process: ReplicaProcess, message: object) -> None:
         match message:
@@ -210,13 +203,13 @@ class WorkerPool:
         self._lose(slot, process, f"raised {failed.summary}", traceback=failed.traceback)
         if not holds_state:
             # A joiner's troubles are its own: they cost its slot a respawn, and never end a healthy run.
-            self.joiner_exception = slot.replica_id.slot, failed
+            self.joiner_exception = slot.id.slot, failed
             return
         fatal = failed.fatal or (not self.has_ever_started and failed.origin is not None)
         location, id_ = _location(process), self._system.new_id()
         self.exceptions[id_] = failed
         traceback = summarise(failed.traceback)
-        self._record(Failure(id_, slot.replica_id.slot, location, failed.summary, traceback, failed.origin, fatal, led))
+        self._record(Failure(id_, slot.id.slot, location, failed.summary, traceback, failed.origin, fatal, led))
 
     def _lose(self, slot: Slot, process: ReplicaProcess, cause: str, crashed: bool = False, **details: object) -> None:
         held_state, was_member = slot.holds_state, slot.has_view and slot.report is None
@@ -224,11 +217,11 @@ class WorkerPool:
         had_committed = bool(process.vitals.has_committed)
         slot.plan_replacement(self._system.now(), had_committed=had_committed, max_respawns=self._settings.max_respawns)
         slot.last_loss = cause
-        self._reporter.lost(slot.replica_id, self.step, cause, retired=slot.start_at is None, **details)
+        self._reporter.lost(slot.id, self.step, cause, retired=slot.start_at is None, **details)
         if not held_state and not was_member:
-            self._reporter.announce("it had not been healed yet", only=slot.replica_id)
+            self._reporter.announce("it had not been healed yet", only=slot.id)
         if crashed and held_state:
-            self._record(Failure(self._system.new_id(), slot.replica_id.slot, _location(process), cause))
+            self._record(Failure(self._system.new_id(), slot.id.slot, _location(process), cause))
 
     def _record(self, failure: Failure) -> None:
         # The first are kept, since they have the cause of which later ones are often the effect.

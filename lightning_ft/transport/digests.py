@@ -1,6 +1,10 @@
 """Checksums that tell whether two replicas hold the same bits. They guard against accidents, not attackers."""
 
+import io
+import pickle
 from collections.abc import Iterable
+from types import FunctionType
+from typing import Any
 
 import torch
 import xxhash
@@ -43,3 +47,22 @@ def fold(data: Tensor) -> Tensor:
         words = (square.clone() if square.storage_offset() % 4 else square).view(torch.int32).view(-1, _ROW_WORDS)
         parts += [words.sum(dimension, dtype=torch.int64).view(torch.uint8) for dimension in (0, 1)]
     return torch.cat([*parts, data[whole:]])
+
+
+class _ByValue(pickle.Pickler):
+    def persistent_id(self, item: Any) -> str | None:
+        if isinstance(item, Tensor):
+            return digest([item])
+        return item.__qualname__ if isinstance(item, type | FunctionType) else None
+
+
+def fingerprint(batch: Any) -> str | None:
+    """Equal for equal batches. None if the batch holds something that cannot be compared."""
+    buffer = io.BytesIO()
+    pickler = _ByValue(buffer, protocol=4)
+    pickler.fast = True  # Or else the bytes would depend on which equal objects are the same object.
+    try:
+        pickler.dump(batch)
+    except Exception:
+        return None
+    return xxhash.xxh3_128_hexdigest(buffer.getbuffer())

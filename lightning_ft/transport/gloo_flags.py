@@ -1,9 +1,10 @@
-"""Gloo's environment flags: the user's values win, and ours last only while gloo reads them."""
+"""What gloo reads while a group is built: its flags, in which the user's values win, and its threads' scheduling."""
 
 import os
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 RANK_AS_SEQUENCE_NUMBER = "GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER"
 LAZY_INIT = "TORCH_GLOO_LAZY_INIT"
@@ -34,3 +35,19 @@ def rank_as_sequence_number(enable: bool) -> Iterator[None]:
         finally:
             if ours and RANK_AS_SEQUENCE_NUMBER not in os.environ:
                 os.unsetenv(RANK_AS_SEQUENCE_NUMBER)
+
+
+@contextmanager
+def threads_that_do_not_preempt() -> Iterator[None]:
+    """Threads that are started in the block keep their share of the processor, but do not push in when they wake.
+
+    Gloo's socket thread spins while a sender holds a connection's lock. If it has just pushed that very sender off
+    its core, it spins for a whole time slice, which is longer than a small step.
+    """
+    with ExitStack() as stack:
+        if sys.platform == "linux":
+            with suppress(OSError):  # a sandbox may forbid it
+                if os.sched_getscheduler(0) == os.SCHED_OTHER:  # 0 is this thread alone
+                    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                    stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield

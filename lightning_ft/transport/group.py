@@ -20,11 +20,8 @@ from torch.distributed import Store
 
 from lightning_ft.transport import gloo_flags
 from lightning_ft.transport.channel import Channel, GroupBroken, describe_failure
-from lightning_ft.transport.records import RecordStore, delete_records
-from lightning_ft.transport.scheduling import threads_that_do_not_preempt
+from lightning_ft.transport.records import RecordStore
 from lightning_ft.transport.sockets import Address, shut_connections, stand_in_for
-
-__all__ = ["Channel", "Group", "GroupBroken", "delete_records"]
 
 T = TypeVar("T")
 
@@ -226,7 +223,7 @@ class Group:
             options = gloo._Options()
             keep_alive += [records, options]
             flag.enter_context(gloo_flags.rank_as_sequence_number(fast))
-            with threads_that_do_not_preempt():
+            with gloo_flags.threads_that_do_not_preempt():
                 options._devices = [_create_device(gloo, host, lazy=self._lazy)]
             options._threads = 1
             # Long on purpose: a slow peer is no failure, and `stand_in_for` ends the wait for a dead one.

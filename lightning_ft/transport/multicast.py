@@ -5,7 +5,7 @@ Without a full mesh, the ranks on the way pass them on, holding one batch at a t
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +16,7 @@ _BATCH_BYTES = 64 << 20
 """Each costs a round trip, and as much memory on a rank that passes it on or stages it for a GPU."""
 
 
-@dataclass(frozen=True)
-class Parcel:
+class Parcel(NamedTuple):
     """What every rank knows of one flat tensor."""
 
     dtype: torch.dtype

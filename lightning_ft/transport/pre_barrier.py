@@ -1,23 +1,25 @@
 """A barrier for plain `torch.distributed` scripts whose timeout really fires, and names who is missing."""
 
 import errno
+import ipaddress
 import os
 import socket
 import threading
 import time
 from contextlib import suppress
 from datetime import timedelta
+from typing import NamedTuple
 
 from torch.distributed import DistError, Store, TCPStore
 
 from lightning_ft.deadlines import Overdue, TimedCalls
-from lightning_ft.durations import Duration, to_seconds
 from lightning_ft.errors import ConfigurationError, PreBarrierTimeout
-from lightning_ft.transport.channel import describe_failure
-from lightning_ft.transport.group import Channel, Group, GroupBroken
-from lightning_ft.transport.launch_variables import LaunchVariables
+from lightning_ft.settings import Duration, to_seconds
+from lightning_ft.transport.channel import Channel, GroupBroken, describe_failure
+from lightning_ft.transport.group import Group
 from lightning_ft.transport.roll_call import RollCall
 
+_NAMES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _GRACE_S = 0.9  # past the timeout: once to fetch the verdict, once for gloo after a last-moment arrival
 _RECONNECT_PAUSE_S = 0.05
 _PROBE_TIMEOUT_S = 5.0
@@ -25,6 +27,54 @@ _RELEASE_PATIENCE_S = 3.0
 # Later than our own deadline: a store call that gave up just as the script exits would abort the interpreter.
 _STORE_TIMEOUT_MARGIN_S = 60.0
 _LONGEST_TIMEOUT_S = 365 * 86400.0
+
+
+class LaunchVariables(NamedTuple):
+    """The variables of torch.distributed's `env://`, checked."""
+
+    rank: int
+    size: int
+    host: str
+    port: int
+    agent_hosts_store: bool
+    """Whether torchrun's agent hosts the store. Otherwise rank 0 does."""
+
+    @classmethod
+    def read(cls) -> "LaunchVariables":
+        if unset := [name for name in _NAMES if not os.environ.get(name, "").strip()]:
+            raise ConfigurationError(
+                f"pre_barrier() needs {', '.join(unset)} in the environment. "
+                "Start the script with torchrun, or set the variables as for init_method='env://'."
+            )
+        size = _read_integer("WORLD_SIZE", 1, 2**31 - 1)
+        rank, port = _read_integer("RANK", 0, size - 1), _read_integer("MASTER_PORT", 1, 65535)
+        return cls.of(rank, size, os.environ["MASTER_ADDR"].strip(), port)
+
+    @classmethod
+    def of(cls, rank: int, size: int, host: str, port: int) -> "LaunchVariables":
+        """For launchers that do not set the variables, such as Lightning's own and SLURM."""
+        return cls(
+            rank=rank,
+            size=size,
+            host="127.0.0.1" if host.lower() == "localhost" else host,
+            port=port,
+            agent_hosts_store=os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+        )
+
+    @property
+    def is_loopback(self) -> bool:
+        """A name never counts: many machines resolve their own to loopback, while other machines can reach it."""
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return False
+
+
+def _read_integer(name: str, lowest: int, highest: int) -> int:
+    value = os.environ[name].strip()
+    if not value.isdecimal() or not lowest <= int(value) <= highest:
+        raise ConfigurationError(f"{name}={value!r}: expected a whole number from {lowest} to {highest}.")
+    return int(value)
 
 
 def pre_barrier(timeout: Duration = 300) -> None:
@@ -89,14 +139,7 @@ class _PreBarrier:
                 socket.create_connection((launch.host, launch.port), _PROBE_TIMEOUT_S).close()
                 store = TCPStore(launch.host, launch.port, timeout=self._store_timeout)
                 if time.monotonic() < self._deadline:
-                    call = RollCall(
-                        store,
-                        launch.rank,
-                        launch.size,
-                        timeout=self._timeout,
-                        deadline=self._deadline,
-                        setting=self._setting,
-                    )
+                    call = RollCall(store, launch.rank, launch.size, self._timeout, self._deadline, self._setting)
                     return store, call.attend()
             time.sleep(_RECONNECT_PAUSE_S)
         raise PreBarrierTimeout(self._describe_silent_store())

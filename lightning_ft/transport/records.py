@@ -4,8 +4,8 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from datetime import timedelta
+from typing import NamedTuple
 
 from torch.distributed import Store
 
@@ -20,8 +20,7 @@ class Cancelled(Exception):
     """A wait for the store was called off."""
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(NamedTuple):
     """What we need of gloo's private format: a host name and a `sockaddr`, each after its length, then numbers."""
 
     listener: Address

@@ -15,6 +15,10 @@ from lightning_ft.transport import memory
 Subtree = tuple[int, int]
 """The shards under one node of the tree: from the first number up to, but without, the second."""
 
+_Sums = Mapping[Subtree, list[Tensor]]
+_Pieces = Mapping[Subtree, Tensor]
+_Holdings = Sequence[Sequence[Subtree]]
+
 _ROUND_BYTES = 8 << 20
 """Little enough to be summed while it is still in the processor's cache."""
 
@@ -102,16 +106,10 @@ class Reducer:
         """Whether somebody has kept a view of the last sum, as an optimizer may of the previous gradient."""
         return [memory.references(total) for total in self.totals] != self._own_references
 
-    def reduce(
-        self,
-        transport: Transport,
-        own: Mapping[Subtree, list[Tensor]],
-        holdings: Sequence[Sequence[Subtree]],
-        factors: Sequence[float],
-    ) -> None:
+    def reduce(self, transport: Transport, own: _Sums, holdings: _Holdings, factors: Sequence[float]) -> None:
         """Fills each of `totals` with its sum times its factor. Change none of the tensors until the next all-gather.
 
-        `holdings` lists each rank's blocks in ascending order; shards in none are left out.
+        `holdings` lists each rank's subtrees in ascending order; shards in none are left out.
         """
         if self._ordered and transport.size > 1:
             self._reduce_ordered(transport, own, holdings, factors)
@@ -122,14 +120,8 @@ class Reducer:
             )
             transport.all_reduce(torch.view_as_real(total) if total.is_complex() else total)
 
-    def _reduce_ordered(
-        self,
-        transport: Transport,
-        own: Mapping[Subtree, list[Tensor]],
-        holdings: Sequence[Sequence[Subtree]],
-        factors: Sequence[float],
-    ) -> None:
-        """In each round a rank receives its share of every block and sums these. The sums travel with the next."""
+    def _reduce_ordered(self, transport: Transport, own: _Sums, holdings: _Holdings, factors: Sequence[float]) -> None:
+        """In each round a rank receives its share of every subtree and sums these. The sums travel with the next."""
         rank = transport.rank
         peers = [peer for peer in range(transport.size) if peer != rank]
         remote = [(peer, subtree) for peer in peers for subtree in holdings[peer]]
@@ -176,7 +168,7 @@ class Reducer:
         return [shares[first : first + ranks] for first in range(0, count, ranks)]
 
     def _inbox(self, number: int, share: Sequence[_Cut]) -> list[Tensor]:
-        """Room for one block's part of a share. Every round uses the same memory."""
+        """Room for one subtree's part of a share. Every round uses the same memory."""
         sizes = [(cut.stop - cut.start) * self.totals[cut.flat].itemsize for cut in share]
         spans = [-(-size // 64) * 64 for size in sizes]  # aligned for any dtype
         if share and (number not in self._inboxes or len(self._inboxes[number]) < sum(spans)):
@@ -188,9 +180,7 @@ class Reducer:
         return tensors
 
 
-def _sum_into(
-    out: Tensor, shards: int, kept: Mapping[Subtree, Tensor], disposable: Mapping[Subtree, Tensor], factor: float
-) -> None:
+def _sum_into(out: Tensor, shards: int, kept: _Pieces, disposable: _Pieces, factor: float) -> None:
     """Sums the pieces along the tree, and scales the result. Those in `disposable` may be overwritten."""
     total = _subtotal((0, shards), kept, disposable, out)
     if total is None:
@@ -203,7 +193,7 @@ def _sum_into(
 
 
 def _subtotal(
-    subtree: Subtree, kept: Mapping[Subtree, Tensor], disposable: Mapping[Subtree, Tensor], target: Tensor | None
+    subtree: Subtree, kept: _Pieces, disposable: _Pieces, target: Tensor | None
 ) -> tuple[Tensor, bool] | None:
     """The sum of the pieces within `subtree`, if any, and whether it may be overwritten."""
     if subtree in kept or subtree in disposable:

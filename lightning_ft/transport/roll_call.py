@@ -3,7 +3,7 @@
 import socket
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import count, groupby
 
 from torch.distributed import Store
@@ -24,7 +24,7 @@ class RollCall:
     second time after all have arrived, so that a name left behind by a dead or frozen process does not count.
     """
 
-    def __init__(self, store: Store, rank: int, size: int, *, timeout: float, deadline: float, setting: str) -> None:
+    def __init__(self, store: Store, rank: int, size: int, timeout: float, deadline: float, setting: str) -> None:
         """`deadline` is on the clock of `time.monotonic`. `timeout` and its name, `setting`, are for the error."""
         self._store = store
         self._rank = rank
@@ -56,10 +56,7 @@ class RollCall:
         self._store.append(f"{prefix}/{stage}/names", name)  # type: ignore[attr-defined]
         if self._store.add(f"{prefix}/{stage}/count", 1) == self._size:
             self._store.set(everyone, "")
-        wait_until(
-            lambda: self._store.check([everyone]) or self._store.check([verdict]) or time.monotonic() > self._deadline,
-            threading.Event(),
-        )
+        _poll(lambda: self._store.check([everyone]) or self._store.check([verdict]), self._deadline)
         if self._store.check([everyone]):
             return True
         lines = self._store.get(f"{prefix}/{stage}/names").splitlines()
@@ -74,12 +71,12 @@ class RollCall:
             return False
         self._store.add(f"{prefix}/informed", 1)
         if self._rank == 0:  # the store may go down with this rank, so let the others read the verdict first
-            until = time.monotonic() + _LINGER_S
-            wait_until(
-                lambda: self._store.add(f"{prefix}/informed", 0) >= len(hosts) or time.monotonic() > until,
-                threading.Event(),
-            )
+            _poll(lambda: self._store.add(f"{prefix}/informed", 0) >= len(hosts), time.monotonic() + _LINGER_S)
         raise PreBarrierTimeout(message)
+
+
+def _poll(is_done: Callable[[], bool], deadline: float) -> None:
+    wait_until(lambda: is_done() or time.monotonic() > deadline, threading.Event())
 
 
 def describe_absence(

@@ -15,11 +15,10 @@ import pytest
 
 from lightning_ft.cli import coordinator as command
 from lightning_ft.cli.main import main
-from lightning_ft.coordinator import expiry
-from lightning_ft.coordinator.expiry import KeyExpiry
+from lightning_ft.coordinator import tcp
 from lightning_ft.coordinator.interface import CoordinatorUnavailable
-from lightning_ft.coordinator.rendezvous import Rendezvous
-from lightning_ft.coordinator.tcp import StoreServer
+from lightning_ft.coordinator.store_client import StoreClient
+from lightning_ft.coordinator.tcp import KeyExpiry, StoreServer
 from tests.cluster.servers import Standalone
 from tests.harness import wait_until
 
@@ -71,7 +70,7 @@ def test_a_host_may_be_a_name_and_a_value_megabytes(embedded, client):
 
 
 def test_a_rendezvous_agrees_with_torchs_client(embedded):
-    with closing(Rendezvous(embedded.address, 30)) as store:
+    with closing(StoreClient(embedded.address, 30)) as store:
         store.set("complete", "")
         store.set("0", b"\0record")
         assert (store.add("count", 2), embedded.store.add("count", 1), store.add("count", -4)) == (2, 3, -1)
@@ -83,7 +82,7 @@ def test_a_rendezvous_agrees_with_torchs_client(embedded):
 
 
 def test_a_rendezvous_gives_up_on_a_frozen_server():
-    with Standalone() as server, closing(Rendezvous(server.address, 0.1)) as store:
+    with Standalone() as server, closing(StoreClient(server.address, 0.1)) as store:
         server.freeze()
         with pytest.raises(OSError, match=r"127\.0\.0\.1:\d+.*timed out"):
             store.set("key", b"a")
@@ -122,7 +121,7 @@ def test_deleted_keys_are_swept_and_writes_beside_the_sweep_are_kept(embedded):
 
 def test_the_command_sweeps(client, monkeypatch):
     monkeypatch.setattr(command, "_SWEEP_EVERY_S", 0.01)
-    monkeypatch.setattr(expiry, "RETENTION_S", 0.05)
+    monkeypatch.setattr(tcp, "RETENTION_S", 0.05)
     with Standalone() as server:
         coordinator = client(server.url())
         assert coordinator.swap("key", None, b"a") == b"a"

@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_ft.engine.backlog import Backlog
+from lightning_ft.engine.policy import Backlog
 
 SIZE = 5
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)

@@ -3,8 +3,8 @@ import io
 import pytest
 import torch
 
-from lightning_ft.engine.host_copy import HostCopier
 from lightning_ft.transport import digests
+from lightning_ft.transport.memory import HostCopier
 
 WORDS = 5 * 2048 + 3
 

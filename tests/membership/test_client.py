@@ -9,10 +9,9 @@ from msgspec.structs import replace
 from lightning_ft.membership import recovery
 from lightning_ft.membership.client import CallIsOver, MembershipClient
 from lightning_ft.membership.controller import Controller
-from lightning_ft.membership.probing import Answer
+from lightning_ft.membership.failure_detector import Answer
 from lightning_ft.membership.records import Ending, Host, Machine, RunSpec, Start, State
-from lightning_ft.membership.sealing import Sealer
-from lightning_ft.membership.storage import STATE, machine_key
+from lightning_ft.membership.sealing import STATE, Sealer, machine_key
 from lightning_ft.membership.views import ReplicaId, Report, SlotStatus, View
 from simulation.scenario import draw
 from tests.membership.test_sealing import Keys

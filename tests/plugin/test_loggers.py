@@ -114,9 +114,9 @@ def test_a_successor_that_is_a_round_behind_doubles_no_row(tmp_path, unharmed, m
     def split(member, purpose, contribution):
         outcome = all_gather(member, purpose, contribution)
         if purpose == "the agreement on the step of epoch 1, batch 3":
-            if member.replica_id.slot == 0:
+            if member.id.slot == 0:
                 wait_until(lambda: misses.fired and passed.fired)
-            elif member.replica_id.slot == 2:
+            elif member.id.slot == 2:
                 passed()
             elif misses():
                 wait_until(lambda: kill.once.fired)

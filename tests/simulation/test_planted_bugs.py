@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from lightning_ft.engine.member import Member
 from lightning_ft.membership import recovery
 from lightning_ft.membership.failure_detector import FailureDetector
-from lightning_ft.membership.storage import STATE
-from lightning_ft.transport.group import GroupBroken
+from lightning_ft.membership.sealing import STATE
+from lightning_ft.transport.channel import GroupBroken
 from simulation.coordinator import Client
 from simulation.scenario import Fault, Kind, Point, draw
 from simulation.world import simulate

@@ -27,7 +27,7 @@ def first_evictions(*replicas, watchdog=None, elapsed_s=0.5):
     for tick in range(1, 201):
         samples = {ReplicaId(slot, 0): replica(tick) for slot, replica in enumerate(replicas)}
         if evictions := watchdog.observe(elapsed_s, samples, training=True):
-            return tick, [eviction.replica_id.slot for eviction in evictions]
+            return tick, [eviction.id.slot for eviction in evictions]
     return None
 
 

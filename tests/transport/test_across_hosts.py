@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.distributed import FileStore
 
-from lightning_ft.transport.group import Group, GroupBroken
+from lightning_ft.transport.channel import GroupBroken
+from lightning_ft.transport.group import Group
 from tests.cluster.network import Network
 from tests.transport.processes import FOREVER_S, PATIENCE_S, await_condition, tell
 

@@ -11,7 +11,8 @@ import torch
 from lightning_ft.errors import PreBarrierTimeout
 from lightning_ft.transport import nccl
 from lightning_ft.transport.backend import GradientBackend
-from lightning_ft.transport.group import Group, GroupBroken
+from lightning_ft.transport.channel import GroupBroken
+from lightning_ft.transport.group import Group
 from lightning_ft.transport.reduction import Reducer
 from tests.transport.processes import FOREVER_S, PATIENCE_S, signal_self, tell
 from tests.transport.stand_in import StandIn

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from lightning_ft.transport import gloo_flags
-from lightning_ft.transport.group import Group, GroupBroken
+from lightning_ft.transport.channel import GroupBroken
+from lightning_ft.transport.group import Group
 from lightning_ft.transport.records import Record
 from tests.transport.processes import FOREVER_S, WatchedStore, await_resources, resources, signal_self, tell
 from tests.transport.store_traffic import measure

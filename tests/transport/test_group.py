@@ -10,7 +10,9 @@ import time
 import pytest
 import torch
 
-from lightning_ft.transport.group import Group, GroupBroken, delete_records
+from lightning_ft.transport.channel import GroupBroken
+from lightning_ft.transport.group import Group
+from lightning_ft.transport.records import delete_records
 from tests.transport.processes import (
     FOREVER_S,
     PATIENCE_S,

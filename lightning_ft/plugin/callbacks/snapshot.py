@@ -37,7 +37,7 @@ class Snapshot(SnapshotSchedule, Callback):
     """Writes Lightning checkpoints that are whole or absent, from one process, and at the end of training.
 
     Args:
-        dirpath: A local or mounted folder, or `s3://bucket/folder`, that holds no other run's snapshots.
+        dirpath: A local or mounted folder, or an `s3://`, `gs://` or `abfs://` URL, with no other run's snapshots.
         every_n_steps: Save at each multiple of this many optimizer steps.
         train_time_interval: Save after the first optimizer step that ends this long after the last snapshot; seconds
             or a `timedelta`. 10 minutes if `every_n_steps` is not given either.

@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from types import FrameType
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
@@ -25,11 +24,6 @@ class _RankAndSize:
 
 
 def stand_in_for_default_group() -> None:
-    _answer_rank_and_size()
-    _warn_of_fallbacks()
-
-
-def _answer_rank_and_size() -> None:
     stock = distributed_c10d._get_default_group
 
     def default_group() -> object:
@@ -43,6 +37,7 @@ def _answer_rank_and_size() -> None:
         )
 
     Patch.DEFAULT_GROUP.replace(default_group)
+    _warn_of_fallbacks()
 
 
 def _warn_of_fallbacks() -> None:
@@ -55,7 +50,7 @@ def _warn_of_fallbacks() -> None:
         if is_torch and caller.f_back is not None:
             caller = caller.f_back
         place = (caller.f_code.co_filename, caller.f_lineno)
-        if place not in warned and _is_unaware(caller):
+        if place not in warned and caller.f_globals.get("__name__", "").partition(".")[0] not in _AWARE:
             warned.add(place)
             warnings.warn_explicit(
                 f"{place[0]}:{place[1]} asks for the default process group, and FaultTolerantStrategy has none, so "
@@ -67,7 +62,3 @@ def _warn_of_fallbacks() -> None:
         return stock.fget(cls)
 
     Patch.WORLD.replace(property(world, stock.fset))
-
-
-def _is_unaware(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] not in _AWARE

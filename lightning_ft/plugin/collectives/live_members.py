@@ -1,21 +1,23 @@
 """`barrier`, `broadcast`, `reduce` and `all_gather` for Lightning and for the user's hooks, among the live members."""
 
+import copy
+import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from lightning.fabric.utilities.apply_func import convert_to_tensors
 from lightning.pytorch import LightningModule, Trainer
+from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.distributed import ReduceOp
 
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Member
 from lightning_ft.errors import ConfigurationError, ReplicaFailed
-from lightning_ft.plugin.collectives.gathering import join_collections, join_tensors
 from lightning_ft.plugin.patches import Patch
 
 T = TypeVar("T")
@@ -52,7 +54,7 @@ class Collectives:
         """The members without which an outcome would be partial, and how many shards each has evaluated."""
         self.expected: set[int] = set()
         """The same members, once it is too late to evaluate their shards again."""
-        self._trainer = trainer
+        self.trainer = trainer
         self.member = member
         self._log = log
         self._replaying = False
@@ -87,7 +89,7 @@ class Collectives:
                 self.after_guard.pop()()
 
     def gather(self, call: str, contribute: Callable[[], T]) -> dict[int, T]:
-        hook = self._trainer.lightning_module._current_fx_name
+        hook = self.trainer.lightning_module._current_fx_name
         purpose = f"{call} in {hook}" if hook else call
         if self.guard is not None:
             self.guard(purpose)
@@ -159,7 +161,7 @@ class Collectives:
         stock = LightningModule.all_gather
 
         def all_gather(module: LightningModule, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
-            if module is not self._trainer.lightning_module or (sync_grads and torch.is_grad_enabled()):
+            if module is not self.trainer.lightning_module or (sync_grads and torch.is_grad_enabled()):
                 return stock(module, data, group, sync_grads)
             data = convert_to_tensors(data, device=module.device)
             return join_collections(data, self._parts("all_gather", data))
@@ -171,7 +173,7 @@ class Collectives:
         if missing := sorted(self.expected - outcome.keys()):
             self.expected = set()
             self._log.announce(
-                f"{call} in {self._trainer.lightning_module._current_fx_name} lacks "
+                f"{call} in {self.trainer.lightning_module._current_fx_name} lacks "
                 f"what the lost replicas {missing} had collected. Gather in the epoch's end hook, which is repeated "
                 "after a loss"
             )
@@ -201,3 +203,41 @@ def _operation_name(operation: ReduceOp | str | None) -> str:
         if not isinstance(operation, str) and (operation is None or operation == getattr(ReduceOp, name.upper())):
             return name
     raise ConfigurationError(f"reduce_op={operation!r}: expected one of {', '.join(_FOLDS)}.")
+
+
+def join_tensors(parts: list[Tensor]) -> Tensor:
+    """One row for each live member. Parts of unequal length share one row."""
+    if all(part.shape == parts[0].shape for part in parts):
+        return torch.stack(parts)
+    filled = [part for part in parts if part.numel()] or parts[:1]
+    if any(part.dim() == 0 or part.shape[1:] != filled[0].shape[1:] for part in filled):
+        raise ConfigurationError(
+            f"all_gather got tensors of shapes {[tuple(part.shape) for part in parts]}. They may differ in their "
+            "first dimension only."
+        )
+    return torch.cat(filled).unsqueeze(0)
+
+
+def join_collections(own: Any, parts: list[Any]) -> Any:
+    """Lists of unequal length are chained, and each tensor in them gets one row. Other leaves stay this member's."""
+    if isinstance(own, Tensor):
+        return join_tensors(parts)
+    if isinstance(own, MutableMapping):
+        joined = copy.copy(own)
+        for key in dict.fromkeys(key for part in parts for key in part):
+            values = [part[key] for part in parts if key in part]
+            joined[key] = join_collections(own.get(key, values[0]), values)
+        return joined
+    if isinstance(own, list | tuple):
+        if all(len(part) == len(own) for part in parts):
+            items = [join_collections(item, [part[i] for part in parts]) for i, item in enumerate(own)]
+        else:
+            items = [apply_to_collection(item, Tensor, torch.unsqueeze, 0) for part in parts for item in part]
+        return type(own)(*items) if hasattr(own, "_fields") else type(own)(items)
+    if dataclasses.is_dataclass(own) and not isinstance(own, type):
+        duplicate = copy.copy(own)
+        for name in (field.name for field in dataclasses.fields(own)):
+            value = join_collections(getattr(own, name), [getattr(part, name) for part in parts])
+            object.__setattr__(duplicate, name, value)
+        return duplicate
+    return own

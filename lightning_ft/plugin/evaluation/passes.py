@@ -7,20 +7,20 @@ from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_ft.data.fingerprints import fingerprint
 from lightning_ft.data.seeds import Seeds
 from lightning_ft.data.shards import Pass, ShardedLoader
 from lightning_ft.data.streams import END
-from lightning_ft.engine.evaluation import evaluate_shards
+from lightning_ft.engine.evaluation import Held, evaluate_shards
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.plugin.accessors import callbacks_of, user_callbacks
 from lightning_ft.plugin.collectives.live_members import Collectives, ShardsLost
 from lightning_ft.plugin.evaluation.undo import Undo
 from lightning_ft.plugin.loaders import Source
+from lightning_ft.transport.digests import fingerprint
 
 T = TypeVar("T")
 
@@ -28,12 +28,12 @@ T = TypeVar("T")
 class EvaluationPass(Generic[T]):
     """What the evaluation loops have in common: reading shards, and an end hook that is repeated after a loss."""
 
-    def __init__(self, trainer: Trainer, seeds: Seeds, collectives: Collectives) -> None:
-        self._trainer = trainer
+    def __init__(self, collectives: Collectives, seeds: Seeds) -> None:
+        self._trainer = collectives.trainer
         self._seeds = seeds
         self._collectives = collectives
         self._member = collectives.member
-        self._held: dict[int, dict[int, tuple[int, T]]] = {}
+        self._held: dict[int, Held[T]] = {}
         """By loader and shard, the slot that has whatever the user's steps collected, and its result."""
 
     def check_streams(self, sources: list[Source]) -> None:

@@ -48,7 +48,7 @@ class _Prediction(_PredictionLoop):
         self._data_fetcher = _select_data_fetcher(self.trainer, RunningStage.PREDICTING)
         self.epoch_batch_indices = [[] for _ in self.sources]
         self._predictions = [[] for _ in self.sources]
-        self.current_pass = EvaluationPass(self.trainer, self.seeds, self.collectives)
+        self.current_pass = EvaluationPass(self.collectives, self.seeds)
         self.current_pass.check_streams(self.sources)
         self.on_run_start()
         everything: list[list[Any]] = []

@@ -32,7 +32,7 @@ _Scores = tuple[Tally, dict[str, State]]
 
 def install(loop: _EvaluationLoop, seeds: Seeds, collectives: Collectives) -> None:
     Patch.EVALUATION_LOOP.change_class(loop, _Evaluation, seeds=seeds, collectives=collectives, sources=[])
-    loop._results = SharedResults(False, loop.trainer, collectives)
+    loop._results = SharedResults(False, collectives)
     collectives.gather_collections_whole()
     count_inherited_states_once(loop.trainer)
 
@@ -67,7 +67,7 @@ class _Evaluation(_EvaluationLoop):
         if self.skip:
             return []
         self.reset()
-        self.current_pass = EvaluationPass(self.trainer, self.seeds, self.collectives)
+        self.current_pass = EvaluationPass(self.collectives, self.seeds)
         self.current_pass.check_streams(self.sources)
         self.seeds.reseed("evaluation start", self.trainer.global_step)
         self.on_run_start()
@@ -84,9 +84,8 @@ class _Evaluation(_EvaluationLoop):
     @override
     def on_save_checkpoint(self) -> dict[str, Any]:
         # A checkpoint that is saved in a hook may come just before the metrics are reset.
-        between_steps = (
-            self.trainer.state.fn == TrainerFn.FITTING and self.trainer.lightning_module._current_fx_name is None
-        )
+        trainer = self.trainer
+        between_steps = trainer.state.fn == TrainerFn.FITTING and trainer.lightning_module._current_fx_name is None
         return {"metrics": export_common_states(self.trainer)} if between_steps and self.trainer.training else {}
 
     @override

@@ -59,9 +59,8 @@ class CheckpointFailover:
         """Lightning looks before the round, so the loss of the leader would read as "no", and a file be overwritten."""
 
         def look() -> bool:
-            return (
-                trainer.is_global_zero and self._callback._fs.exists(filepath) and not self._redoes(filepath, trainer)
-            )
+            exists = trainer.is_global_zero and self._callback._fs.exists(filepath)
+            return exists and not self._redoes(filepath, trainer)
 
         return any(self._collectives.gather("looking for a checkpoint", look).values())
 

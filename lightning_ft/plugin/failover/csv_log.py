@@ -15,7 +15,7 @@ from lightning.pytorch.loggers.csv_logs import ExperimentWriter
 from lightning.pytorch.utilities import rank_zero_only
 from typing_extensions import override
 
-from lightning_ft.plugin.failover.overlap import Overlap, Row, Verdict, tells_rows_apart
+from lightning_ft.plugin.failover.continuation import Overlap, Row, Verdict, tells_rows_apart
 from lightning_ft.plugin.patches import Patch
 
 _END_OF_ROW = b"\r\n"
@@ -36,9 +36,9 @@ def pin(logger: CSVLogger, *, creates: bool) -> None:
     writer.save()  # Or else every leader would write the rows that the caller has logged so far.
 
 
-def unpin(logger: CSVLogger) -> None:
+def unpin(logger: object) -> None:
     """Gives the caller Lightning's own writer back, which trusts its memory, and so is told what the files hold."""
-    if (writer := logger._experiment) is not None:
+    if (writer := logger._experiment if isinstance(logger, CSVLogger) else None) is not None:
         vars(writer).pop("follows_another_run", None)
     if isinstance(writer, SharedWriter):
         with suppress(OSError):  # It must not hide how the run has ended.

@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from torch import Tensor
 
-from lightning_ft.plugin.failover import csv_log, tensorboard_log, trackers
+from lightning_ft.plugin.failover import csv_log, pins, tensorboard_log
 from lightning_ft.plugin.failover.continuation import Continuation, ReadableLog
 from lightning_ft.plugin.patches import Patch
 
@@ -46,9 +46,9 @@ class LoggerFailover:
             self._continuation = Continuation(log, marks)
             self._continuation.take_over(rounds, fresh=fresh, first=first)
         elif isinstance(self._logger, MLFlowLogger):
-            trackers.open_mlflow(self._logger)
+            pins.open_mlflow(self._logger)
         elif isinstance(self._logger, WandbLogger):
-            self._opens_wandb = trackers.is_opened_by_leader(self._logger)
+            self._opens_wandb = pins.is_opened_by_leader(self._logger)
         kept, self._kept = self._kept, []
         for call in kept:
             call()
@@ -86,7 +86,7 @@ class LoggerFailover:
             if self._continuation:
                 self._continuation.close()
             elif self._opens_wandb and isinstance(self._logger, WandbLogger):
-                trackers.finish_wandb(self._logger)
+                pins.finish_wandb(self._logger)
         elif name != "save":
             self._dirty = True
         elif not self._continuation:

@@ -4,8 +4,8 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -14,14 +14,13 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_ft.plugin.accessors import callbacks_of, set_logging_rank
 from lightning_ft.plugin.collectives.live_members import Collectives
-from lightning_ft.plugin.failover import loggers, pins
+from lightning_ft.plugin.failover import csv_log, loggers, pins
 from lightning_ft.plugin.failover.checkpoints import CheckpointFailover, WholeFileIO
 from lightning_ft.plugin.failover.progress_bar import ProgressBarFailover
 from lightning_ft.plugin.failover.saved_config import guard_saved_config
 
 
-@dataclass(frozen=True)
-class Pins:
+class Pins(NamedTuple):
     """Where a run logs, whoever leads."""
 
     run: str
@@ -40,15 +39,16 @@ def pinned_loggers(trainer: Trainer, *, creates: bool) -> Iterator[Pins]:
     try:
         yield Pins(secrets.token_hex(6), time.time(), pins.settle(trainer.loggers, creates=creates))
     finally:
-        pins.release(trainer.loggers)
+        for logger in trainer.loggers:
+            csv_log.unpin(logger)
 
 
 class RankZeroFailover:
     """Makes this replica rank zero for loggers, checkpoints and the progress bar, from the view in which it leads."""
 
-    def __init__(self, trainer: Trainer, collectives: Collectives, folder: Path, *, continues_logs: bool) -> None:
+    def __init__(self, collectives: Collectives, folder: Path, *, continues_logs: bool) -> None:
         """`folder` is for the marks. `continues_logs`: the logs may hold this run's rows from before this replica."""
-        self._trainer = trainer
+        self._trainer = trainer = collectives.trainer
         self._collectives = collectives
         self._member = member = collectives.member
         self._folder = folder
@@ -59,7 +59,7 @@ class RankZeroFailover:
         # Not the slot: a follower in slot 0 must not pass for rank zero.
         set_logging_rank(member.slot or member.size)
         self._loggers = [loggers.LoggerFailover(logger, lambda: collectives.alone) for logger in trainer.loggers]
-        self._progress_bar = ProgressBarFailover(trainer)
+        self.progress_bar = ProgressBarFailover(trainer)
         self._checkpoints = [callback for callback in callbacks_of(trainer) if isinstance(callback, ModelCheckpoint)]
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = WholeFileIO()
@@ -74,14 +74,10 @@ class RankZeroFailover:
         guard_saved_config(self._trainer, self._collectives, resumes=self._continues_logs)
         self._on_view()
 
-    def between_steps(self) -> None:
-        """Runs at each step boundary."""
-        self._progress_bar.between_steps()
-
     def flush(self, status: str) -> None:
         """Runs when this replica leaves, or the run is stopped."""
         if self._leads:
-            self._progress_bar.leave()
+            self.progress_bar.leave()
             for logger in self._loggers:
                 logger.leave(status)
 
@@ -98,7 +94,7 @@ class RankZeroFailover:
         for index, logger in enumerate(self._loggers):
             marks = folder / f".{run}.{generation}.{index}.marks"
             logger.take_over(marks, rounds, self._checkpoints, fresh=first and not self._continues_logs, first=first)
-        self._progress_bar.take_over()
+        self.progress_bar.take_over()
 
     def _before_round(self) -> None:
         if self._leads:

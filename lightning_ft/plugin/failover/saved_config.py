@@ -30,12 +30,7 @@ def guard_saved_config(trainer: Trainer, collectives: Collectives, *, resumes: b
 
 
 def _setup(
-    callback: Any,
-    collectives: Collectives,
-    resumes: bool,
-    trainer: Trainer,
-    pl_module: LightningModule,
-    stage: str,
+    callback: Any, collectives: Collectives, resumes: bool, trainer: Trainer, pl_module: LightningModule, stage: str
 ) -> None:
     already_saved, callback.already_saved = callback.already_saved, True
     if already_saved or collectives.alone:

@@ -11,7 +11,7 @@ import numpy as np
 from lightning.fabric.loggers.tensorboard import _TENSORBOARD_AVAILABLE
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lightning_ft.plugin.failover.overlap import Overlap, Row, Verdict, tells_rows_apart
+from lightning_ft.plugin.failover.continuation import Overlap, Row, Verdict, tells_rows_apart
 from lightning_ft.plugin.patches import Patch
 
 _RECORD_HEADER = struct.Struct("<QI")  # The length of the event, and that length's checksum.

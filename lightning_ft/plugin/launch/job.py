@@ -1,4 +1,4 @@
-"""What a supervisor has each of its replicas run."""
+"""One call of `fit`, `validate`, `test` or `predict`: what each replica runs, and what it asks of other machines."""
 
 import os
 from collections.abc import Callable
@@ -8,13 +8,26 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.distributed import _suggested_max_num_threads
 from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_ft.data.seeds import RandomState
-from lightning_ft.ipc.config import ReplicaConfig
+from lightning_ft.engine.policy import uses_ordered_reduction
+from lightning_ft.errors import ConfigurationError
+from lightning_ft.ipc.config import ReplicaConfig, Restart
 from lightning_ft.ipc.link import Link
+from lightning_ft.membership.records import RunSpec
+from lightning_ft.membership.sealing import MAX_REPLICAS
+from lightning_ft.plugin.accessors import snapshot_callback
 from lightning_ft.plugin.replica import Replica
 from lightning_ft.plugin.setup_record import Origins
+from lightning_ft.settings import Settings
+from lightning_ft.snapshots.format import Entry
+from lightning_ft.supervisor.calls import Assignment, Calls
 from lightning_ft.supervisor.placement import Placement
+from lightning_ft.transport.backend import uses_nccl
+
+_SHARED_TRAINER_ARGUMENTS = ("max_epochs", "max_steps", "accumulate_grad_batches", "precision")
+_SHARED_SETTINGS = ("min_replicas", "init_sync", "batch_policy", "heartbeat_timeout")
 
 
 class TorchSettings:
@@ -58,7 +71,7 @@ class Job:
     continues_logs: bool
 
     def __call__(self, config: ReplicaConfig, link: Link) -> None:
-        trainer, slot = self.trainer, config.replica_id.slot
+        trainer, slot = self.trainer, config.id.slot
         local_rank = self.placement.local_rank_offset + slot % self.placement.block_size
         sizes = {"WORLD_SIZE": trainer.world_size, "LOCAL_WORLD_SIZE": trainer.num_devices}
         os.environ.update({name: str(n) for name, n in {"RANK": slot, "LOCAL_RANK": local_rank, **sizes}.items()})
@@ -67,3 +80,44 @@ class Job:
         strategy._local_rank = local_rank
         strategy._replica = replica = Replica(trainer, config, link, self.origins, continues_logs=self.continues_logs)
         replica.run(self.function)
+
+
+def assignment_for(
+    trainer: Trainer, placement: Placement, settings: Settings, calls: Calls, ckpt_path: object
+) -> Assignment:
+    size, fitting = placement.size, trainer.state.fn == TrainerFn.FITTING
+    if size > MAX_REPLICAS:
+        raise ConfigurationError(f"devices * num_nodes is {size}, and at most {MAX_REPLICAS} replicas are supported.")
+    if (settings.initial_replicas or 0) > size:
+        raise ConfigurationError(
+            f"initial_replicas={settings.initial_replicas} is more than the run's {size} replicas. Lower it, or raise "
+            "devices or num_nodes."
+        )
+    device = trainer.strategy.root_device
+    options = {
+        "the trainer's function": trainer.state.fn and trainer.state.fn.value,
+        **{name: getattr(trainer, name) for name in _SHARED_TRAINER_ARGUMENTS},
+        **{name: getattr(settings, name) for name in _SHARED_SETTINGS},
+        "reduction": "ordered" if uses_ordered_reduction(settings, size, device) else "native",
+        "accelerator": device.type,
+        "process_group_backend": "nccl" if uses_nccl(device, settings.process_group_backend) else "gloo",
+    }
+    # An evaluation loses nothing by starting again.
+    can_restart = not fitting or snapshot_callback(trainer) is not None
+    described = tuple((name, str(value)) for name, value in options.items())
+    return Assignment(
+        RunSpec(size, placement.block_size, calls.count, fitting, can_restart, described),
+        node=placement.node if calls.block is None else calls.block,
+        needed=min(settings.initial_replicas or size, (calls.machines or size) * placement.block_size),
+        checkpoint=_recency_of(ckpt_path) if fitting else (0, 0),
+        hosts_coordinator=placement.hosts_coordinator,
+        alone=placement.url is None,
+    )
+
+
+def _recency_of(ckpt_path: object) -> tuple[int, ...]:
+    """Only a snapshot's name tells its step. Other checkpoints have to be the same on all machines."""
+    if not ckpt_path:
+        return -1, 0
+    entry = Entry.parse(os.path.basename(str(ckpt_path)), str(ckpt_path))
+    return Restart.at(entry).recency if entry else (0, 0)

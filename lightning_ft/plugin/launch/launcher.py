@@ -25,19 +25,16 @@ from lightning_ft.plugin.accessors import callbacks_of, set_logging_rank, snapsh
 from lightning_ft.plugin.failover.rank_zero import pinned_loggers
 from lightning_ft.plugin.launch import handback, refusals
 from lightning_ft.plugin.launch.cluster import placement_of
-from lightning_ft.plugin.launch.job import Job, TorchSettings
-from lightning_ft.plugin.launch.run_spec import assignment_for
+from lightning_ft.plugin.launch.job import Job, TorchSettings, assignment_for
 from lightning_ft.plugin.namespaces import refuse_old_objects
 from lightning_ft.plugin.patches import check_patches
 from lightning_ft.plugin.setup_record import Origins
 from lightning_ft.plugin.state.checkpointer import SHUFFLE_SEED
 from lightning_ft.settings import Settings
-from lightning_ft.supervisor.assignment import Assignment, Finish
-from lightning_ft.supervisor.calls import Calls, calls_with, read_token
+from lightning_ft.supervisor.calls import Assignment, Calls, Finish, calls_with, read_token
 from lightning_ft.supervisor.placement import Placement
 from lightning_ft.supervisor.processes import Starter
-from lightning_ft.supervisor.signals import forwarded_to
-from lightning_ft.supervisor.supervisor import Supervisor
+from lightning_ft.supervisor.supervisor import Supervisor, forwarded_to
 from lightning_ft.supervisor.system import System
 
 
@@ -91,7 +88,7 @@ class Launcher(_Launcher):
             origins = Origins(torch.initial_seed(), os.environ.get(SHUFFLE_SEED), pins)
             job = Job(trainer, work, placement, TorchSettings(trainer.num_devices), origins, continues_logs)
             known, starter = handback.landmarks(trainer), Starter(job, fork=self._forks(trainer))
-            supervise = functools.partial(self._supervise, trainer, starter, events, sealer)
+            supervise = functools.partial(self._supervise, job, starter, events, sealer)
             return handback.unpack(trainer, known, _see_through(supervise, placement, assignment, calls))
 
     def _place(self, trainer: Trainer) -> Placement:
@@ -105,18 +102,12 @@ class Launcher(_Launcher):
         )
 
     def _supervise(
-        self,
-        trainer: Trainer,
-        starter: Starter,
-        events: EventLog,
-        sealer: Sealer,
-        placement: Placement,
-        assignment: Assignment,
+        self, job: Job, starter: Starter, events: EventLog, sealer: Sealer, placement: Placement, assignment: Assignment
     ) -> Finish:
-        snapshot = snapshot_callback(trainer)
+        snapshot = snapshot_callback(job.trainer)
         find_restart = functools.partial(Restart.find, snapshot.folder if snapshot else None)
         with closing(System(placement, self._settings, starter, find_restart)) as system:
-            spec, function = assignment.spec, TrainerFn(trainer.state.fn).value
+            spec, function = assignment.spec, TrainerFn(job.trainer.state.fn).value
             slots = list(spec.slots_of(assignment.node)) if assignment.node in spec.blocks else []
             details = {"function": function, "size": spec.size, "host": system.host.name, "pid": os.getpid()}
             events.write("launch", replica=min(slots, default=0), incarnation=0, step=0, slots=slots, **details)

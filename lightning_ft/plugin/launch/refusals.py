@@ -103,7 +103,5 @@ def check_optimizers(trainer: Trainer) -> None:
 
 
 def _sync_batch_norm(subject: str) -> str:
-    return (
-        f"{subject} needs every replica in each forward pass, so a survivor cannot compute a lost one's batch. "
-        "Use BatchNorm or GroupNorm."
-    )
+    reason = "needs every replica in each forward pass, so a survivor cannot compute a lost one's batch"
+    return f"{subject} {reason}. Use BatchNorm or GroupNorm."

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from typing import Any, TypedDict
 
 import torch
-from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection, _ResultMetric
 from torch import Tensor
 
@@ -53,10 +52,10 @@ class _Agreement(str):
 class SharedResults(_ResultCollection):
     """Takes the place of Lightning's collection of logged values, whose reductions need every rank."""
 
-    def __init__(self, training: bool, trainer: Trainer, collectives: Collectives) -> None:
+    def __init__(self, training: bool, collectives: Collectives) -> None:
         super().__init__(training)
-        self._trainer = trainer
         self._collectives = collectives
+        self._module = collectives.trainer.lightning_module
         self._tally: Tally | None = None
         self._calls: dict[str, tuple[dict[str, Any], bool]] = {}
         self._hook_keys: set[str] = set()
@@ -224,14 +223,14 @@ class SharedResults(_ResultCollection):
         if key not in self:
             options = dict(logged["call"])
             fx, name, attribute = options.pop("fx"), options.pop("name"), options["metric_attribute"]
-            value = self._trainer.lightning_module.get_submodule(attribute) if attribute else torch.zeros(())
+            value = self._module.get_submodule(attribute) if attribute else torch.zeros(())
             own_index, self.dataloader_idx = self.dataloader_idx, options.pop("dataloader_idx")
             super().log(fx, name, value, batch_size=1, **options)
             self.dataloader_idx = own_index
             self._calls[key] = (logged["call"], logged["synced"])
         result: _ResultMetric = self[key]
         if not result.is_tensor and "value" not in vars(result):
-            result.value = self._trainer.lightning_module.get_submodule(logged["call"]["metric_attribute"])
+            result.value = self._module.get_submodule(logged["call"]["metric_attribute"])
         result._update_count += 1
         result._computed = None
         result.has_reset = False

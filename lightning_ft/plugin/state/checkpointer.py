@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from lightning.pytorch import Trainer
 from lightning.pytorch.trainer import call
 from torch import Tensor
 
@@ -22,7 +21,7 @@ from lightning_ft.plugin.state.checkpoint import copy_containers, dump, load, se
 from lightning_ft.plugin.state.destinations import donors_tensors, joiners_destinations
 from lightning_ft.plugin.state.progress import move_within_epoch, set_epoch, settle_progress
 from lightning_ft.plugin.state.start_edits import StartEdits
-from lightning_ft.plugin.training.batch_hooks import hooks_of
+from lightning_ft.plugin.training.hooks import hooks_of
 from lightning_ft.plugin.training.trainable import LightningTrainable
 from lightning_ft.transport.digests import digest
 
@@ -33,15 +32,13 @@ _HYPERPARAMETER_KEYS = ("hyper_parameters", "hparams_name", "hparams_type")
 class Checkpointer:
     """The engine's `Checkpointable`."""
 
-    def __init__(
-        self, trainer: Trainer, collectives: Collectives, seeds: Seeds, log: ReplicaLog, trainable: LightningTrainable
-    ) -> None:
+    def __init__(self, collectives: Collectives, seeds: Seeds, log: ReplicaLog, trainable: LightningTrainable) -> None:
         self.in_epoch = False
         """Whether the loops are about to enter an epoch that has begun already."""
         self.epoch_starts: list[tuple[int, int]] = []
         """The epochs whose start hooks have run, each with the step at which they did."""
-        self.start_edits = StartEdits(trainer, log)
-        self._trainer = trainer
+        self.start_edits = StartEdits(collectives.trainer, log)
+        self._trainer = collectives.trainer
         self._collectives = collectives
         self._seeds = seeds
         self._log = log
@@ -203,9 +200,8 @@ class Checkpointer:
             feed.restore_bookmarks(section["bookmarks"].get(trainer.global_rank, []))
         elif not feed.has_streams:
             # The sampler deals the shuffled samples out in turn, so those seen so far are the first of that order.
-            position = (
-                position * section["world_size"] * (section["batch_size"] or 1) // (size * (feed.batch_size or 1))
-            )
+            seen = position * section["world_size"] * (section["batch_size"] or 1)
+            position = seen // (size * (feed.batch_size or 1))
             move_within_epoch(trainer, min(position, int(trainer.num_training_batches) - 1))
         return is_alike
 

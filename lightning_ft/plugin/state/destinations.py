@@ -71,12 +71,9 @@ def _converts_its_state(part: nn.Module) -> bool:
     if part._state_dict_hooks or part._load_state_dict_pre_hooks or part._load_state_dict_post_hooks:
         return True
     methods = ("state_dict", "_save_to_state_dict", "load_state_dict", "_load_from_state_dict", "set_extra_state")
-    return any(not _home_of(getattr(part, name)).startswith("torch.nn.modules.") for name in methods)
+    homes = (getattr(getattr(part, name), "__module__", None) or "" for name in methods)
+    return not all(home.startswith("torch.nn.modules.") for home in homes)
 
 
 def _overrides(instance: object, base: type, names: tuple[str, ...]) -> bool:
     return any(getattr(getattr(instance, name), "__func__", None) is not getattr(base, name) for name in names)
-
-
-def _home_of(method: object) -> str:
-    return getattr(method, "__module__", None) or ""

@@ -4,34 +4,27 @@ from collections.abc import Collection
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils._pytree import tree_unflatten
 
-from lightning_ft.data.fingerprints import fingerprint
 from lightning_ft.data.seeds import Seeds
 from lightning_ft.data.shards import Pass, ShardedLoader
 from lightning_ft.data.streams import END, Bookmark, Stream
 from lightning_ft.engine.log import ReplicaLog
-from lightning_ft.engine.member import Member
 from lightning_ft.errors import ConfigurationError
+from lightning_ft.plugin.collectives.live_members import Collectives
 from lightning_ft.plugin.loaders import Source
+from lightning_ft.transport.digests import fingerprint
 
 
 class TrainingFeed:
     """Takes the place of Lightning's data fetcher, and also loads other replicas' batches."""
 
     def __init__(
-        self,
-        trainer: Trainer,
-        member: Member,
-        seeds: Seeds,
-        log: ReplicaLog,
-        combined: CombinedLoader,
-        sources: list[Source],
+        self, collectives: Collectives, seeds: Seeds, log: ReplicaLog, combined: CombinedLoader, sources: list[Source]
     ) -> None:
-        self._trainer = trainer
-        self._member = member
+        self._trainer = trainer = collectives.trainer
+        self._member = collectives.member
         self._seeds = seeds
         self._log = log
         self._combined = combined
@@ -116,10 +109,8 @@ class TrainingFeed:
         if isinstance(source, Stream):
             if distance := source.distance_to(epoch, position):
                 way_round = "" if source.bookmark else "; torchdata's StatefulDataLoader can save most of that"
-                self._log.say(
-                    f"replica {shard} reads and discards {distance} batches "
-                    f"of its stream before training goes on{way_round}"
-                )
+                what = f"reads and discards {distance} batches of its stream"
+                self._log.say(f"replica {shard} {what} before training goes on{way_round}")
             return source.batch(epoch, position, last=position + 1 >= self.length)
         current = Pass(epoch, self._seeds.derive("training data", epoch, index))
         if self._combined._mode == "max_size" and position >= len(source.plan(shard, current)):

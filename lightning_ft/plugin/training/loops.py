@@ -13,29 +13,17 @@ from lightning.pytorch.trainer import call
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_ft.data.seeds import Seeds
 from lightning_ft.errors import ConfigurationError
-from lightning_ft.plugin.collectives.live_members import Collectives
 from lightning_ft.plugin.loaders import take_sources
-from lightning_ft.plugin.metrics.health_figures import show_in_progress_bar
 from lightning_ft.plugin.patches import Patch
 from lightning_ft.plugin.training.fitting import Fitting
 from lightning_ft.plugin.training.trainable import LightningTrainable
 
 
-def install(
-    fit_loop: _FitLoop,
-    fitting: Fitting,
-    seeds: Seeds,
-    collectives: Collectives,
-    *,
-    start: Callable[[], None],
-    after_boundary: Callable[[], None],
-) -> None:
-    """`start` runs after `on_train_start`."""
+def install(fit_loop: _FitLoop, fitting: Fitting) -> None:
     loop, trainable = fit_loop.epoch_loop, fitting.trainable
-    Patch.FIT_LOOP.change_class(fit_loop, _Fit, fitting=fitting, seeds=seeds, start=start)
-    Patch.EPOCH_LOOP.change_class(loop, _Epoch, fitting=fitting, collectives=collectives, after_boundary=after_boundary)
+    Patch.FIT_LOOP.change_class(fit_loop, _Fit, fitting=fitting)
+    Patch.EPOCH_LOOP.change_class(loop, _Epoch, fitting=fitting)
     Patch.AUTOMATIC.change_class(loop.automatic_optimization, _Automatic, trainable=trainable)
     Patch.MANUAL.change_class(loop.manual_optimization, _Manual, trainable=trainable)
     Patch.EVALUATION_LOOP.replace(trainable.with_agreed_buffers()(loop.val_loop.run), on=loop.val_loop, name="run")
@@ -44,8 +32,6 @@ def install(
 
 class _Fit(_FitLoop):
     fitting: Fitting
-    seeds: Seeds
-    start: Callable[[], None]
 
     @override
     def setup_data(self) -> None:
@@ -63,13 +49,13 @@ class _Fit(_FitLoop):
     @override
     def reset(self) -> None:
         super().reset()
-        self.seeds.reseed("train start")
+        self.fitting.seeds.reseed("train start")
 
     @override
     def on_run_start(self) -> None:
         with self.fitting.checkpointer.start_edits.watching():
             super().on_run_start()
-        self.start()
+        self.fitting.start()
 
     @override
     def on_advance_start(self) -> None:
@@ -86,13 +72,13 @@ class _Fit(_FitLoop):
         trainable, when = self.fitting.trainable, f"the end of epoch {self.trainer.current_epoch}"
         trainable.end_epoch()
         trainable.results.agree_on_hook_values(when)
-        self.seeds.reseed("epoch end", self.trainer.current_epoch)
+        self.fitting.seeds.reseed("epoch end", self.trainer.current_epoch)
         with _after_module_hook("on_train_epoch_end", lambda: trainable.results.agree_on_hook_values(when)):
             super().on_advance_end()
 
     @override
     def on_run_end(self) -> None:
-        self.seeds.reseed("train end")
+        self.fitting.seeds.reseed("train end")
         super().on_run_end()
         self.fitting.engine.finish()
 
@@ -104,8 +90,6 @@ class _Fit(_FitLoop):
 
 class _Epoch(_TrainingEpochLoop):
     fitting: Fitting
-    collectives: Collectives
-    after_boundary: Callable[[], None]
 
     @override
     def reset(self) -> None:
@@ -120,11 +104,9 @@ class _Epoch(_TrainingEpochLoop):
 
     @override
     def advance(self, data_fetcher: Any) -> None:
-        trainable, engine = self.fitting.trainable, self.fitting.engine
+        trainable = self.fitting.trainable
         if not trainable.step.window:
-            engine.between_steps()
-            show_in_progress_bar(self.trainer, engine.health)
-            self.after_boundary()
+            self.fitting.between_steps()
         trainable.expects_own_batch = True
         super().advance(trainable.feed)  # type: ignore[arg-type]
 
@@ -132,7 +114,7 @@ class _Epoch(_TrainingEpochLoop):
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         due = super()._should_check_val_fx(data_fetcher)
         by_the_clock = getattr(self.trainer, "_val_check_time_interval", None) is not None
-        return self.collectives.broadcast(due, 0) if by_the_clock else due
+        return self.fitting.collectives.broadcast(due, 0) if by_the_clock else due
 
 
 class _Automatic(_AutomaticOptimization):

@@ -3,31 +3,28 @@
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch import Trainer
 from lightning.pytorch.trainer import call
 from torch import Tensor
 
 from lightning_ft.data.seeds import Seeds
-from lightning_ft.engine.backlog import Window
 from lightning_ft.engine.log import ReplicaLog
-from lightning_ft.engine.policy import Policy
+from lightning_ft.engine.policy import Policy, Window
 from lightning_ft.engine.step import Step
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.plugin.collectives.live_members import Collectives
 from lightning_ft.plugin.metrics.logged_values import SharedResults, Tally
+from lightning_ft.plugin.patches import Patch
 from lightning_ft.plugin.state.progress import back_at_batch
-from lightning_ft.plugin.training.backward import AfterBackwardHooks, before_each_update
-from lightning_ft.plugin.training.batch_hooks import BatchStartHooks
 from lightning_ft.plugin.training.buffers import Changes, StepBuffers
 from lightning_ft.plugin.training.feed import TrainingFeed
+from lightning_ft.plugin.training.hooks import AfterBackwardHooks, BatchStartHooks
 from lightning_ft.transport.backend import GradientBackend
 
 
-@dataclass(frozen=True)
-class _Effects:
+class _Effects(NamedTuple):
     tally: Tally
     buffers: Changes | None
     hooks_edit_batches: bool
@@ -40,19 +37,13 @@ class LightningTrainable:
     _buffers: StepBuffers
 
     def __init__(
-        self,
-        trainer: Trainer,
-        collectives: Collectives,
-        seeds: Seeds,
-        log: ReplicaLog,
-        policy: Policy,
-        backend: GradientBackend,
+        self, collectives: Collectives, seeds: Seeds, log: ReplicaLog, policy: Policy, backend: GradientBackend
     ) -> None:
+        self._trainer = trainer = collectives.trainer
         self.step = Step(self, collectives.member, policy, backend, log)
-        self.results = SharedResults(True, trainer, collectives)
+        self.results = SharedResults(True, collectives)
         self.batch_hooks = BatchStartHooks(trainer)
         self.expects_own_batch = False
-        self._trainer = trainer
         self._member = collectives.member
         self._collectives = collectives
         self._seeds = seeds
@@ -62,7 +53,8 @@ class LightningTrainable:
         self._stale_gradients = self._standing_in = False
         self._reseeds = 0
         self._after_backward = AfterBackwardHooks(trainer, lambda: bool(self.step.window) and self._reduces_in_backward)
-        before_each_update(trainer, self._share_random_numbers)
+        self._after_closure = trainer.precision_plugin._after_closure
+        Patch.BEFORE_UPDATE.replace(self._before_update, on=trainer.precision_plugin)
 
     @contextmanager
     def own_batch(self, position: int) -> Iterator[None]:
@@ -120,7 +112,7 @@ class LightningTrainable:
             return
         if self._reduces_in_backward:
             self.step.reduce()
-            self._share_random_numbers()
+            self._reseed_within_batch("all")
             self._after_backward.release()
         else:
             self.step.skip_reduction()
@@ -205,9 +197,10 @@ class LightningTrainable:
         with self.results.tallying(self._tally), self._collectives.guarded(self._allow_collective):
             yield
 
-    def _share_random_numbers(self) -> None:
+    def _before_update(self, *args: Any, **kwargs: Any) -> None:
         """A manual update happens inside the batch, and noise that is added to it has to be the same everywhere."""
         self._reseed_within_batch("all")
+        self._after_closure(*args, **kwargs)
 
     def _reseed_within_batch(self, whose: int | str) -> None:
         if self.step.window and self.is_manual:

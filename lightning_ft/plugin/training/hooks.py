@@ -1,4 +1,4 @@
-"""`on_train_batch_start` fires once a batch on each replica, unless it edits the batch: then adopted ones need it."""
+"""Runs the user's hooks within a step so that they see what they would under DDP, whoever computes a batch."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -9,13 +9,14 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from lightning_ft.plugin.accessors import user_callbacks
+from lightning_ft.plugin.patches import Patch
 
 _HOOK = "on_train_batch_start"
 _DEEPEST_NESTING = 4
 
 
 class BatchStartHooks:
-    """Watches whether the hooks edit a batch, and runs them for another replica's."""
+    """`on_train_batch_start` fires once a batch on each replica. If it edits the batch, adopted ones need it too."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -59,3 +60,26 @@ def _parts(value: Any, depth: int = 0) -> Iterator[tuple[object, int]]:
         children = value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values()
         for child in value.values() if isinstance(value, dict) else children:
             yield from _parts(child, depth + 1)
+
+
+class AfterBackwardHooks:
+    """Holds `on_after_backward` back until the gradient is reduced, since users clip, check and log it there."""
+
+    def __init__(self, trainer: Trainer, reduction_follows: Callable[[], bool]) -> None:
+        plugin = trainer.precision_plugin
+        self._trainer = trainer
+        self._reduction_follows = reduction_follows
+        self._stock = plugin.post_backward
+        self._held: Tensor | None = None
+        Patch.AFTER_BACKWARD.replace(self._post_backward, on=plugin)
+
+    def release(self) -> None:
+        loss, self._held = self._held, None
+        if loss is not None:
+            self._stock(loss, self._trainer.lightning_module)
+
+    def _post_backward(self, loss: Tensor, module: Any) -> Tensor:
+        if not self._reduction_follows():
+            return self._stock(loss, module)
+        self._held = loss.detach()
+        return self._held
