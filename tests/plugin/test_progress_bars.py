@@ -8,7 +8,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar, TQDMPr
 from packaging.version import Version
 from torch.utils.data import DataLoader
 
-from tests.harness import KillIn, Net, Points, fit
+from lightning_ft import Snapshot, latest_snapshot
+from tests.harness import KillIn, Net, Points, assert_bit_equal, fit
 
 
 class Recorded:
@@ -104,3 +105,12 @@ def test_a_disabled_bar_stays_disabled(tmp_path):
     bar.disable()
     assert fit_with(tmp_path, bar, KillIn(tmp_path, 0, 2), max_epochs=1).events("lost")
     assert not (tmp_path / "shown").exists()
+
+
+@pytest.mark.parametrize("bar", [TQDMProgressBar, RichProgressBar])
+def test_a_finished_run_resumes_with_a_bar(tmp_path, bar):
+    def train():
+        callbacks, newest = [bar(), Snapshot(tmp_path / "snapshots")], latest_snapshot(tmp_path / "snapshots")
+        return fit(tmp_path, max_epochs=1, enable_progress_bar=True, callbacks=callbacks, ckpt_path=newest)
+
+    assert_bit_equal(train(), train())

@@ -2,38 +2,43 @@
 
 import dataclasses
 from random import Random
+from unittest import mock
 
 from msgspec.structs import replace
 
+from lightning_ft.engine import audit
+from lightning_ft.engine.commit import Gradients
+from lightning_ft.engine.healing import Healer
+from lightning_ft.engine.interfaces import SECTION
 from lightning_ft.engine.member import Member
+from lightning_ft.engine.state import ReplicaState
+from lightning_ft.engine.step import Step
 from lightning_ft.membership import recovery
 from lightning_ft.membership.failure_detector import FailureDetector
 from lightning_ft.membership.sealing import STATE
+from lightning_ft.transport.buckets import Buckets
 from lightning_ft.transport.channel import GroupBroken
+from lightning_ft.transport.memory import HostCopier
 from simulation.coordinator import Client
 from simulation.scenario import Fault, Kind, Point, draw
 from simulation.world import simulate
 
 MOST_SEEDS = 400
+KILL = Fault(Kind.KILL_REPLICA, 0.5, Point.COMPUTING, 0.0)
 
 
-def scenario_with(seed, machines, faults):
+def scenario_with(seed, machines, faults, **more):
     scenario = draw(Random(seed))
-    settings = dataclasses.replace(scenario.settings, min_replicas=1, initial_replicas=None, max_respawns=10)
-    shape = {
-        "machines": machines,
-        "block_size": 1,
-        "spares": 0,
-        "embedded": False,
-        "snapshot_every": 3,
-        "evaluates": False,
-    }
-    return dataclasses.replace(scenario, **shape, settings=settings, train_until=2.5, faults=tuple(faults))
+    policy = {"batch_policy": "fixed", "reduction": "native"} | more
+    settings = dataclasses.replace(scenario.settings, min_replicas=1, initial_replicas=None, max_respawns=10, **policy)
+    shape = {"machines": machines, "block_size": 1, "spares": 0, "embedded": False}
+    program = {"snapshot_every": 3, "evaluates": False, "obstacle": None, "train_until": 2.5}
+    return dataclasses.replace(scenario, **shape, **program, settings=settings, faults=tuple(faults))
 
 
-def assert_caught(monkeypatch, promise, *faults, machines=3):
+def assert_caught(monkeypatch, promise, *faults, machines=3, **settings):
     for seed in range(MOST_SEEDS):
-        scenario = scenario_with(seed, machines, faults)
+        scenario = scenario_with(seed, machines, faults, **settings)
         if (simulate(seed, scenario=scenario).violation or "").startswith(promise):
             monkeypatch.undo()
             assert simulate(seed, scenario=scenario).violation is None
@@ -96,11 +101,81 @@ def test_silence_taken_for_death_after_the_coordinator_restarts(monkeypatch):
 def test_an_unverified_joiner_as_donor(monkeypatch):
     compare_rounds = Member._compare_rounds
 
-    def count_as_healed_once_seated(self):
+    def count_as_healed_once_in_a_view(self):
         outcome = compare_rounds(self)
         self.mark_healed()
         return outcome
 
-    monkeypatch.setattr(Member, "_compare_rounds", count_as_healed_once_seated)
+    def offer_what_it_has(self):
+        checkpoint = self._state.save(for_peer=True)
+        checkpoint[SECTION]["snapshot_unconfirmed"] = False
+        return self._admission(checkpoint)
+
+    monkeypatch.setattr(Member, "_compare_rounds", count_as_healed_once_in_a_view)
+    monkeypatch.setattr(Healer, "join", offer_what_it_has)
     faults = (Fault(Kind.KILL_REPLICA, 0.4, None, 0.0), Fault(Kind.KILL_REPLICA, 0.4, Point.TRANSFER, 0.0))
     assert_caught(monkeypatch, "one history", *faults)
+
+
+def test_a_commit_that_divides_by_the_world_size_whoever_took_part(monkeypatch):
+    factors = Buckets.factors
+    monkeypatch.setattr(Buckets, "factors", lambda self, weight: factors(self, self._shards))
+    assert_caught(monkeypatch, "every batch once", KILL, batch_policy="elastic")
+
+
+def test_a_takeover_that_leaves_the_lost_shard_out(monkeypatch):
+    monkeypatch.setattr(Step, "_take_over_lost_shards", lambda self, effects: effects)
+    assert_caught(monkeypatch, "every batch once", KILL)
+
+
+def test_a_takeover_of_only_the_last_accumulated_batch(monkeypatch):
+    take_over = Step._take_over_lost_shards
+
+    def only_the_last(self, effects):
+        with mock.patch.object(self, "window", self.window[-1:]):
+            return take_over(self, effects)
+
+    monkeypatch.setattr(Step, "_take_over_lost_shards", only_the_last)
+    assert_caught(monkeypatch, "every batch once", KILL)
+
+
+def test_a_takeover_that_adds_the_lost_shard_out_of_order(monkeypatch):
+    bank = Gradients.bank
+
+    def onto_its_own(self, shard, weight=1):
+        bank(self, shard, weight)
+        subtrees, own = self._layout.sums.subtrees, (self._member.slot, self._member.slot + 1)
+        if shard != self._member.slot and {own, (shard, shard + 1)} <= subtrees.keys():
+            subtrees[own][0].add_(subtrees.pop((shard, shard + 1))[0])
+
+    monkeypatch.setattr(Gradients, "bank", onto_its_own)
+    assert_caught(monkeypatch, "the same bits", KILL, machines=4, reduction="ordered")
+
+
+def test_an_admission_that_does_not_load_what_it_received(monkeypatch):
+    load = ReplicaState.load
+    monkeypatch.setattr(
+        ReplicaState, "load", lambda self, state, from_peer: from_peer or load(self, state, from_peer=False)
+    )
+    assert_caught(monkeypatch, "one history", KILL)
+
+
+def test_an_admission_that_forgets_the_batches_that_are_owed(monkeypatch):
+    load = ReplicaState.load
+
+    def forgetful(self, checkpoint, *, from_peer):
+        load(self, checkpoint, from_peer=from_peer)
+        self._step.backlog.windows.clear()
+
+    monkeypatch.setattr(ReplicaState, "load", forgetful)
+    assert_caught(monkeypatch, "every batch once", KILL, batch_policy="elastic")
+
+
+def test_an_audit_that_names_nobody(monkeypatch):
+    monkeypatch.setattr(audit, "odd_ones_out", lambda digests, step: [])
+    assert_caught(monkeypatch, "audits", Fault(Kind.DRIFT, 0.5, None, 0.0))
+
+
+def test_a_snapshot_that_is_written_from_the_live_weights(monkeypatch):
+    monkeypatch.setattr(HostCopier, "copy", lambda self, state: state)
+    assert_caught(monkeypatch, "snapshots", Fault(Kind.DELAYS, 0.1, None, 0.0))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from simulation.__main__ import main
-from simulation.scenario import Kind, Point
+from simulation.scenario import MANUAL, Kind, Point
 from simulation.world import simulate
 
 SCHEDULES = 2500
@@ -24,6 +24,10 @@ def test_the_promises_hold_under_every_kind_of_fault():
     assert not violations, "see `python -m simulation --trace SEED`"
     assert all(counts[kind.value] for kind in Kind)
     assert all(counts[f"struck {point.value}"] for point in Point)
+    policies = ("fixed, with no obstacle", "elastic, with no obstacle", "auto, with a stream", f"auto, with {MANUAL}")
+    assert all(counts[f"steps under {policy}"] for policy in policies)
+    assert all(counts[f"{event} events"] for event in ("healed", "snapshot", "dropped", "diverged"))
+    assert counts["batches of other replicas"] > counts["batches made up"] > 0
     assert (min(sizes), max(sizes)) == (2, 64)
 
 
