@@ -1,21 +1,26 @@
-"""docs/compatibility.md is only as true as the tests that it names."""
+"""Every row of docs/compatibility.md is backed by tests, which compatibility.yaml names."""
 
 import re
 from pathlib import Path
 
+import yaml
+
 TESTS = Path(__file__).parents[1]
+BACKING = yaml.safe_load(Path(__file__).with_name("compatibility.yaml").read_text(encoding="utf-8"))
 
 
-def rows():
-    """The rows of every table that has a column of tests."""
+def features():
+    """The first cell of each row, in every table of the page."""
     text = (TESTS.parent / "docs" / "compatibility.md").read_text(encoding="utf-8")
-    tables = re.findall(r"^\|.*\| tests \|\n\|[-|]+\n((?:\|.*\n)+)", text, re.MULTILINE)
-    return [row for table in tables for row in table.splitlines()]
+    bodies = re.findall(r"^\|[-:| ]+\n((?:\|.*\n?)+)", text, re.MULTILINE)
+    return [row.split("|")[1].strip() for body in bodies for row in body.splitlines()]
 
 
-def test_each_row_names_tests_that_exist():
+def test_each_row_has_tests():
+    assert features() == [feature for feature, names in BACKING.items() if names]
+
+
+def test_each_named_test_exists():
     sources = (file.read_text(encoding="utf-8") for file in TESTS.rglob("test_*.py"))
     defined = {name for source in sources for name in re.findall(r"^def (test_\w+)", source, re.MULTILINE)}
-    named = {row: re.findall(r"`(test_\w+)`", row.split("|")[-2]) for row in rows()}
-    assert named and not [row for row, names in named.items() if not names]
-    assert not {name for names in named.values() for name in names} - defined
+    assert not {name for names in BACKING.values() for name in names} - defined
