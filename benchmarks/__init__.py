@@ -1,1 +1,1 @@
-"""Measurements, as ratios taken side by side in one run: `python -m benchmarks`. docs/performance.md has the method."""
+"""Measurements, as ratios taken side by side in one run: `python -m benchmarks`. README.md has the method."""

@@ -1,4 +1,4 @@
-"""The results as a table, for a terminal or for docs/performance.md."""
+"""The results as a table, for a terminal or for results.md."""
 
 from benchmarks.findings import Outcome, Results, Row
 

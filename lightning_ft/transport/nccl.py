@@ -1,4 +1,7 @@
-"""NCCL, set up so that a lost peer ends a collective and not this process."""
+"""NCCL, set up so that a lost peer ends a collective and not this process.
+
+The calls follow torch 2.13's headers. What `abort`, `wait` and the watchdog do was read in its source, never run.
+"""
 
 import math
 import os

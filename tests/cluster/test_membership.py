@@ -165,14 +165,14 @@ def test_those_that_do_not_fit_are_turned_away_and_disturb_nothing(tmp_path, ser
         "max_epochs is 5 there, and 6 here": {"max_epochs": 6},
         "LIGHTNING_FT_TOKEN is set there, and not here": {"environment": {}},
         "it has another LIGHTNING_FT_TOKEN": {"environment": {"LIGHTNING_FT_TOKEN": "a guess"}},
-        "it speaks protocol version 1, and this machine 2": {},
+        f"it speaks protocol version {sealing.PROTOCOL}, and this machine {sealing.PROTOCOL + 1}": {},
     }
     with Hosts(tmp_path, 2, 1, coordinator=server.url(), initial_replicas=1) as hosts:
         hosts.start(0, environment=TOKEN)
         hosts.throttle.run_to(3)
         for host, (reason, options) in enumerate(misfits.items(), start=2):
             with monkeypatch.context() as patch:
-                patch.setattr(sealing, "PROTOCOL", 1 + ("protocol" in reason))
+                patch.setattr(sealing, "PROTOCOL", sealing.PROTOCOL + ("protocol" in reason))
                 hosts.start(host, node=1, **{"environment": TOKEN, **options})
             assert hosts.exit_codes(host) == [1]
             assert "TurnedAway: This machine cannot join the run" in hosts.console(host)

@@ -119,8 +119,8 @@ def test_deleted_keys_are_swept_and_writes_beside_the_sweep_are_kept(embedded):
     assert embedded.store.list_keys() == ["lightning_ft/v1/run"]
 
 
-def test_the_command_sweeps(client, monkeypatch):
-    monkeypatch.setattr(command, "_SWEEP_EVERY_S", 0.01)
+def test_the_command_expires_keys(client, monkeypatch):
+    monkeypatch.setattr(command, "_EXPIRE_EVERY_S", 0.01)
     monkeypatch.setattr(tcp, "RETENTION_S", 0.05)
     with Standalone() as server:
         coordinator = client(server.url())
