@@ -3,7 +3,7 @@
 from collections import Counter
 from functools import partial
 
-from lightning_ft.errors import FaultToleranceError
+from lightning_ft.errors import FaultToleranceError, UnrelatedFailure
 from lightning_ft.membership.client import CallIsOver
 from simulation.cluster import Cluster
 from simulation.oracle import Oracle
@@ -57,7 +57,7 @@ class Scheduler:
             finish = site.supervisor.run()
         except CallIsOver:
             self._exits(site, "too late")
-        except (FaultToleranceError, FileNotFoundError, SystemExit) as error:
+        except (FaultToleranceError, UnrelatedFailure, FileNotFoundError, SystemExit) as error:
             self._kernel.note(f"raises {error!r}")
             self._exits(site, "stopped" if type(error) is SystemExit else "failed")
         else:

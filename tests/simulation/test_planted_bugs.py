@@ -13,9 +13,12 @@ from lightning_ft.engine.interfaces import SECTION
 from lightning_ft.engine.member import Member
 from lightning_ft.engine.state import ReplicaState
 from lightning_ft.engine.step import Step
+from lightning_ft.engine.training import Training
 from lightning_ft.membership import recovery
+from lightning_ft.membership.controller import Controller
 from lightning_ft.membership.failure_detector import FailureDetector
 from lightning_ft.membership.sealing import STATE
+from lightning_ft.supervisor import worker_pool
 from lightning_ft.transport.buckets import Buckets
 from lightning_ft.transport.channel import GroupBroken
 from lightning_ft.transport.memory import HostCopier
@@ -27,11 +30,11 @@ MOST_SEEDS = 400
 KILL = Fault(Kind.KILL_REPLICA, 0.5, Point.COMPUTING, 0.0)
 
 
-def scenario_with(seed, machines, faults, **more):
+def scenario_with(seed, machines, faults, block_size=1, spares=0, **more):
     scenario = draw(Random(seed))
     policy = {"batch_policy": "fixed", "reduction": "native"} | more
     settings = dataclasses.replace(scenario.settings, min_replicas=1, initial_replicas=None, max_respawns=10, **policy)
-    shape = {"machines": machines, "block_size": 1, "spares": 0, "embedded": False}
+    shape = {"machines": machines, "block_size": block_size, "spares": spares, "embedded": False}
     program = {"snapshot_every": 3, "evaluates": False, "obstacle": None, "train_until": 2.5}
     return dataclasses.replace(scenario, **shape, **program, settings=settings, faults=tuple(faults))
 
@@ -179,3 +182,49 @@ def test_an_audit_that_names_nobody(monkeypatch):
 def test_a_snapshot_that_is_written_from_the_live_weights(monkeypatch):
     monkeypatch.setattr(HostCopier, "copy", lambda self, state: state)
     assert_caught(monkeypatch, "snapshots", Fault(Kind.DELAYS, 0.1, None, 0.0))
+
+
+# Bugs that the code once had, and that random schedules reach once in tens of thousands.
+
+
+def test_the_holder_that_is_asked_to_save_has_only_just_been_healed(monkeypatch):
+    abandon = Training.abandon
+
+    def join(self):
+        self._boundary.enter()
+        self.has_started = True
+
+    monkeypatch.setattr(Training, "join", join)
+    monkeypatch.setattr(Training, "abandon", lambda self: abandon(self) or True)
+    faults = (
+        Fault(Kind.FREEZE_COORDINATOR, 0.55, Point.TRANSFER, 1.4),
+        Fault(Kind.PARTIAL_COLLECTIVE, 0.55, Point.HEALED, 0.0),
+        Fault(Kind.STOP_SIGNAL, 1.0, None, 0.0),
+    )
+    assert_caught(monkeypatch, "no step lost", KILL, *faults, machines=1, block_size=2)
+
+
+def test_the_holder_that_is_asked_to_save_is_a_step_behind(monkeypatch):
+    monkeypatch.setattr(worker_pool, "sorted", lambda slots, key: slots, raising=False)
+    faults = (
+        Fault(Kind.FREEZE_COORDINATOR, 0.5, None, 1.4),
+        Fault(Kind.PARTIAL_COLLECTIVE, 0.6, Point.REDUCTION, 0.0),
+        Fault(Kind.STOP_SIGNAL, 0.9, None, 0.0),
+    )
+    assert_caught(monkeypatch, "no step lost", *faults, machines=1, block_size=2, reduction="ordered")
+
+
+def test_a_spare_stands_in_at_an_emptied_coordinator_for_the_frozen_last_holder(monkeypatch):
+    call_the_roll = Controller._call_the_roll
+
+    def with_vacancies(self, state, present):
+        successor = call_the_roll(self, state, present)
+        return successor if successor.view else replace(successor, vacant=self._vacancies(()))
+
+    monkeypatch.setattr(Controller, "_call_the_roll", with_vacancies)
+    faults = (
+        Fault(Kind.POWER_OFF, 0.7, None, 0.2),
+        Fault(Kind.PAUSE_MACHINE, 0.9, None, 1.6),
+        Fault(Kind.EMPTY_COORDINATOR, 0.9, None, 0.0),
+    )
+    assert_caught(monkeypatch, "no step lost", *faults, machines=1, block_size=2, spares=1)

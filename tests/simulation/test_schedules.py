@@ -31,18 +31,6 @@ def test_the_promises_hold_under_every_kind_of_fault():
     assert (min(sizes), max(sizes)) == (2, 64)
 
 
-FOUND_IN_LONG_RUNS = {
-    "the holder that is asked to save has only just been healed": 6523,
-    "the holder that is asked to save is a step behind": 18321,
-    "a spare stands in, at an emptied coordinator, for the frozen last holder": 29565,
-}
-
-
-@pytest.mark.parametrize("seed", FOUND_IN_LONG_RUNS.values(), ids=FOUND_IN_LONG_RUNS)
-def test_schedules_that_once_failed(seed):
-    assert simulate(seed).violation is None
-
-
 def test_a_seed_replays_alike_in_another_process():
     command = [sys.executable, "-m", "simulation", "--trace", "7"]
     root, environment = Path(__file__).parents[2], {**os.environ, "PYTHONHASHSEED": "1"}
