@@ -53,7 +53,7 @@ class _Schedule(SnapshotSchedule):
         return self._site.now()
 
     def _new_run(self) -> str:
-        return "simulated"
+        return self._site.cluster.new_id().removeprefix("#")
 
 
 class Program:
