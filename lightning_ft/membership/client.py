@@ -153,7 +153,7 @@ class MembershipClient:
         if control.spec.call == self._spec.call:
             return remembers and not control.remembers
         # It has restarted the program, or has missed the end of its call.
-        return control.spec.call < self._spec.call and (control.stamp is None or (remembers and not control.remembers))
+        return control.spec.call < self._spec.call and (control.stamp is None or not control.remembers)
 
     def _object_to(self, control: ControllerRecord | Unreadable) -> None:
         """The controller is alive, and its run is not this machine's."""

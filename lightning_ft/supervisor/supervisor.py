@@ -100,6 +100,10 @@ class Supervisor:
         admits = state is not None and state.joiners_waiting and self._client.away_since is None
         pool.signal(joiners_waiting=admits, stop=reconciler.is_stopping)
         if state is not None and state.ending:
+            if state.ending.outcome == "stopped" and not state.start and self._spec.fitting and self._spec.can_restart:
+                pool.listen()  # Training may have begun since the records that this was decided on.
+                if pool.start:
+                    pool.save_last_commit(TICK_S)
             return state.ending
         if self._leaves and not pool.done:
             self._leave()

@@ -31,6 +31,17 @@ def test_the_promises_hold_under_every_kind_of_fault():
     assert (min(sizes), max(sizes)) == (2, 64)
 
 
+FOUND_IN_LONG_RUNS = {
+    "a spare that missed the end of fit is the first at the evaluation's embedded coordinator": 11996,
+    "a stop is decided on a record from before training began": 15300,
+}
+
+
+@pytest.mark.parametrize("seed", FOUND_IN_LONG_RUNS.values(), ids=FOUND_IN_LONG_RUNS)
+def test_schedules_that_once_failed(seed):
+    assert simulate(seed).violation is None
+
+
 def test_a_seed_replays_alike_in_another_process():
     command = [sys.executable, "-m", "simulation", "--trace", "7"]
     root, environment = Path(__file__).parents[2], {**os.environ, "PYTHONHASHSEED": "1"}
