@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 OLDEST_LIGHTNING := lightning==2.4.0
 CORE_TESTS := tests/faults/test_kills.py tests/faults/test_resume.py tests/faults/test_start.py \
-	tests/faults/test_bugs.py tests/plugin/test_evaluation.py
+	tests/faults/test_bugs.py tests/plugin/test_evaluation.py tests/plugin/test_patches.py
 # Many tests spend their time waiting for a timeout to fire, so even two cores have room for three.
 PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 

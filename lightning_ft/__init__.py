@@ -45,9 +45,11 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """These are imported when they are first used, so that the command line loads no torch."""
+    if name in import_hook.MOVED:
+        return import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{'transport.pre_barrier' if name == 'pre_barrier' else 'plugin'}"), name)
+    return getattr(import_hook.load("transport.pre_barrier" if name == "pre_barrier" else "plugin"), name)
 
 
 def __dir__() -> list[str]:

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-_MOVED = {
+MOVED = {
     "strategy": "plugin.strategy",
     "guarded_ddp": "plugin.guarded_ddp",
     "callbacks": "plugin.callbacks",
@@ -32,35 +33,40 @@ _MOVED = {
 class _ImportHook(MetaPathFinder, Loader):
     """A finder for `sys.meta_path`, and the loader of the old names."""
 
+    _is_searching = False  # Python holds the lock of the module that is looked for.
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        if name == "lightning":
-            return self._lightning_and_then_the_plugin(path)
+        if name == "lightning" and not self._is_searching:
+            return self._lightning_and_then_the_plugin()
         package, _, module = name.partition(".")
-        is_moved = package == "lightning_ft" and module in _MOVED
-        return ModuleSpec(name, self, is_package=True) if is_moved else None
+        return ModuleSpec(name, self, is_package=True) if package == "lightning_ft" and module in MOVED else None
 
     def exec_module(self, module: ModuleType) -> None:
-        moved = import_module(f"lightning_ft.{_MOVED[module.__name__.partition('.')[2]]}")
+        moved = load(MOVED[module.__name__.partition(".")[2]])
         vars(module).update({name: value for name, value in vars(moved).items() if not name.startswith("__")})
 
-    def _lightning_and_then_the_plugin(self, path: Sequence[str] | None) -> ModuleSpec | None:
-        others = (finder.find_spec("lightning", path) for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, others), None)
+    def _lightning_and_then_the_plugin(self) -> ModuleSpec | None:
+        self._is_searching = True
+        try:
+            spec: Any = find_spec("lightning")
+        finally:
+            self._is_searching = False
         if spec is not None and spec.loader is not None:
-            loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                del loader.exec_module
-                execute(module)
-                import_module("lightning_ft.plugin")
-
-            loader.exec_module = exec_module
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (
+                execute(module),
+                module.__name__ == "lightning" and load("plugin"),
+            )
         return spec
 
 
+def load(module: str) -> ModuleType:
+    if module.startswith("plugin"):
+        import_module("lightning")  # First, as in the hook, or two threads could each hold the other's lock.
+    return import_module(f"lightning_ft.{module}")
+
+
 def install() -> None:
-    if not any(isinstance(finder, _ImportHook) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _ImportHook())
+    sys.meta_path[:] = [_ImportHook(), *(finder for finder in sys.meta_path if type(finder).__module__ != __name__)]
     if {"lightning", "pytorch_lightning"} & sys.modules.keys():
-        import_module("lightning_ft.plugin.namespaces").explain_strategy_names("fault_tolerant", "guarded_ddp")
+        load("plugin.namespaces").explain_strategy_names("fault_tolerant", "guarded_ddp")

@@ -2,7 +2,7 @@
 
 A patch whose target was renamed would not fail: it would be ignored, and the run would be wrong. So the targets are
 checked at the start. Patches are made in replicas, which end with the call. The caller's process gets `CSV_WRITER` and
-`CSV_DELETION` alone, and only during the call.
+`CSV_DELETION` only during the call. `COUNTS_AS_DDP` is made on import, and concerns our own class alone.
 """
 
 import functools
@@ -74,6 +74,7 @@ class Patch(Enum):
     # Set-up
     LAUNCHER = f"{_PL}.strategies:Strategy", "_configure_launcher ._launcher", "start replicas under a supervisor"
     DDP_WRAPPER = f"{_PL}.strategies:DDPStrategy", "_setup_model setup_distributed", "guard DDP's start"
+    COUNTS_AS_DDP = f"{_PL}.strategies:DDPStrategy", "", "pass for a strategy that takes a compiled model"
     PREPARE_DATA = _DATA, "prepare_data", "leave it to the supervisor"
     SAMPLER = _DATA, "_prepare_dataloader", "predict whole batches"
     CALLBACKS = f"{_CONNECTORS}.callback_connector:_CallbackConnector", "_attach_model_callbacks", "attach them once"
@@ -99,6 +100,8 @@ class Patch(Enum):
     METRICS = _LOGGING, "._callback_metrics ._logged_metrics ._progress_bar_metrics ._first_loop_iter", "carry them on"
     LAST_SAVE = _CHECKPOINT, "._last_global_step_saved ._last_checkpoint_saved", "have joiners save when others do"
     DEFERRED_SAVE = _CHECKPOINT, "._defer_save_until_validation", "have joiners save when others do"
+    BAR = f"{_PL}.callbacks:ProgressBar", "._trainer", "show a new leader's progress"
+    STEP_VALUE = f"{_CONNECTORS}.logger_connector.result:_ResultMetric", "._forward_cache", "log a step's value"
     CSV_FOLDER = f"{_PL}.loggers:CSVLogger", "._name ._version ._experiment", "log where the first leader did"
     BOARD_FOLDER = f"{_PL}.loggers:TensorBoardLogger", "._name ._version ._experiment", "log where the first leader did"
     WANDB_RUN = f"{_PL}.loggers:WandbLogger", "._id ._experiment", "continue the first leader's run"

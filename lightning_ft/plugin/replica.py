@@ -1,4 +1,4 @@
-"""A replica: the user's trainer, wired to the quorum, running `fit`, `validate`, `test` or `predict`."""
+"""A replica: the user's trainer, wired to the engine, running `fit`, `validate`, `test` or `predict`."""
 
 import os
 from collections.abc import Callable

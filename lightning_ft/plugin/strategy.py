@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
-from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy, StrategyRegistry
+from lightning.pytorch.strategies import ParallelStrategy, StrategyRegistry
 from torch import Tensor
 from torch.distributed import ReduceOp
 from typing_extensions import override
@@ -293,8 +293,7 @@ class FaultTolerantStrategy(ParallelStrategy):
             action()
 
 
-# Lightning accepts a compiled model only under strategies that it knows.
-DDPStrategy.register(FaultTolerantStrategy)
+Patch.COUNTS_AS_DDP.owner.register(FaultTolerantStrategy)
 StrategyRegistry.register(
     FaultTolerantStrategy.strategy_name,
     FaultTolerantStrategy,

@@ -2,13 +2,10 @@
 
 import functools
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import Any
 
 from lightning_ft.report import timeline, wording
 from lightning_ft.report.model import History, Launch
-
-if TYPE_CHECKING:
-    import jinja2
 
 _COMMON_CAUSES = 8
 
@@ -30,7 +27,7 @@ def _as_text(value: object) -> object:
 
 
 @functools.cache
-def _templates() -> "jinja2.Environment":
+def _templates() -> Any:
     import jinja2  # Here, so that `status` does not wait for it.
 
     templates = jinja2.Environment(

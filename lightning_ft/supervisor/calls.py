@@ -21,7 +21,7 @@ class Assignment:
     checkpoint: tuple[int, ...] = (0, 0)
     """How recent the checkpoint is that this machine's founders start from."""
     hosts_coordinator: bool = False
-    alone: bool = False
+    is_private: bool = False
     """Whether no other machine can take part."""
 
 

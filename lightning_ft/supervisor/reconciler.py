@@ -41,7 +41,7 @@ class Reconciler:
         self._settings = settings
         self._events = events
         self._sealer = sealer
-        self._private_key = secrets.token_bytes(32) if assignment.alone else None
+        self._private_key = secrets.token_bytes(32) if assignment.is_private else None
         self._interrupted_view = -1
         self._search: Future[Restart] | None = None
         self._search_began = 0.0

@@ -11,6 +11,8 @@ from torch.distributed import Store
 from lightning_ft.errors import ConfigurationError, PreBarrierTimeout
 from lightning_ft.transport.records import wait_until
 
+Ranks = Iterable[int]
+
 _START_AGAIN = "again"
 _MOST_CLASHES = 3
 _LINGER_S = 0.5
@@ -80,11 +82,7 @@ def _poll(is_done: Callable[[], bool], deadline: float) -> None:
 
 
 def describe_absence(
-    missing: Iterable[int],
-    present: Iterable[int],
-    timeout: float,
-    hosts: Iterable[str] = (),
-    setting: str = "pre_barrier_timeout",
+    missing: Ranks, present: Ranks, timeout: float, hosts: Iterable[str] = (), setting: str = "pre_barrier_timeout"
 ) -> str:
     """The message of a `PreBarrierTimeout`. `hosts` are those of the present ranks, `setting` names the timeout."""
     absent, arrived, names = set(missing), set(present), sorted(set(hosts))
@@ -96,7 +94,7 @@ def describe_absence(
     )
 
 
-def format_ranks(ranks: Iterable[int]) -> str:
+def format_ranks(ranks: Ranks) -> str:
     """Writes runs of three or more as ranges: "0-4, 6, 7"."""
     parts = []
     for _, pairs in groupby(enumerate(sorted(set(ranks))), key=lambda pair: pair[1] - pair[0]):

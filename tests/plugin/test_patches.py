@@ -4,6 +4,7 @@ import csv
 import importlib
 import inspect
 import sys
+from pathlib import Path
 
 import lightning
 import pytest
@@ -31,7 +32,7 @@ def parts(tmp_path, wandb, mlflow):
     """An instance of every owner that has names on its instances."""
     for patch in Patch:
         importlib.import_module(patch.module_name)
-    trainer, model = make_trainer(tmp_path, enable_checkpointing=True), Net()
+    trainer, model = make_trainer(tmp_path, enable_checkpointing=True, enable_progress_bar=True), Net()
     model.score = torchmetrics.MeanMetric()
     trainer.strategy.connect(model)
     trackers = [WandbLogger(save_dir=tmp_path, offline=True), MLFlowLogger(tracking_uri=f"file:{tmp_path}")]
@@ -161,3 +162,19 @@ def test_the_callers_own_csv_writer_goes_on_where_the_replicas_stopped(tmp_path)
         rows = list(csv.DictReader(file))
     assert [int(row["step"]) for row in rows if row["train_loss_step"]] == [0, 1, 2, 3, 4]
     assert (rows[-2]["train_loss_step"], rows[-1]["afterwards"]) == ("0.5", "1.5")
+
+
+def test_the_callers_own_csv_writer_keeps_all_hyperparameters(tmp_path):
+    class WithAPath(Net):
+        def __init__(self, data=tmp_path):
+            super().__init__()
+            self.save_hyperparameters()
+
+    logger = CSVLogger(tmp_path)
+    logger.log_hyperparams({"before": 1})
+    fit(tmp_path, Net, logger=logger, max_epochs=1)
+    assert "before: 1" in (file := Path(logger.log_dir, "hparams.yaml")).read_text()
+    fit(tmp_path, WithAPath, logger=logger, max_epochs=1)
+    logger.log_hyperparams({"after": 2})
+    logger.save()
+    assert all(part in file.read_text() for part in ("before: 1", tmp_path.name, "after: 2"))

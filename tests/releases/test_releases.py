@@ -63,6 +63,22 @@ def test_any_import_registers_the_strategies_names(tmp_path, imports):
     assert "FaultTolerantStrategy GuardedDDPStrategy" in run_python(tmp_path, "-c", f"{imports}; {program}").stdout
 
 
+@pytest.mark.parametrize(
+    "program",
+    [
+        "import lightning_ft as ft; assert ft.strategy.FaultTolerantStrategy and ft.callbacks.snapshot.Snapshot",
+        "import sys, lightning_ft; [sys.modules.pop(name) for name in list(sys.modules) if 'lightning_ft' in name]; "
+        "import lightning_ft, lightning",
+        "import sys, threading, lightning_ft; threading.Thread(target=__import__, args=['lightning']).start()\n"
+        "while 'lightning' not in sys.modules: pass\n"
+        "lightning_ft.FaultTolerantStrategy()",
+    ],
+    ids=["submodules as attributes", "imported anew", "from two threads"],
+)
+def test_lazy_imports_break_no_way_of_importing(tmp_path, program):
+    assert "Traceback" not in run_python(tmp_path, "-c", program).stderr
+
+
 @pytest.mark.parametrize("kind", ["automatic", "manual"])
 def test_hooks_run_under_the_same_seeds(tmp_path, release, kind):
     assert programs.seeds(tmp_path, kind) == recorded(release, "seeds")[kind]

@@ -18,7 +18,7 @@ _SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "leave": signal.SI
 
 
 class InjectedFault(UnrelatedFailure):
-    pass
+    """What a fault of the kind "raise" raises."""
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,7 @@ class Continuation:
         self._last_round: int | None = None
         self._unmarked = False
 
-    def take_over(self, rounds: int, *, fresh: bool, first: bool) -> None:
+    def lead(self, rounds: int, *, fresh: bool, first: bool) -> None:
         self._log.open(fresh=fresh)
         position = self._marks.load(rounds)
         if position is not None:

@@ -3,13 +3,14 @@
 import csv
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import yaml
 from lightning.fabric.loggers.csv_logs import _ExperimentWriter
 from lightning.fabric.utilities.cloud_io import get_filesystem
-from lightning.pytorch.core.saving import load_hparams_from_yaml, save_hparams_to_yaml
+from lightning.pytorch.core.saving import save_hparams_to_yaml
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.loggers.csv_logs import ExperimentWriter
 from lightning.pytorch.utilities import rank_zero_only
@@ -30,9 +31,11 @@ def pin(logger: CSVLogger, *, creates: bool) -> None:
     opened = logger._experiment is not None
     # Lightning's writer deletes metrics.csv when it is made, and a subclass of the logger may make its own.
     with Patch.CSV_DELETION.replaced(lambda writer: None):
-        writer = logger._experiment or logger.experiment
+        writer: Any = logger._experiment or logger.experiment
     kind = SharedWriter if type(writer) is ExperimentWriter else type(writer)
     Patch.CSV_WRITER.change_class(writer, kind, follows_another_run=not opened)
+    if creates and writer.hparams:  # Lightning 2.4 keeps them in memory until it saves.
+        writer.log_hparams(dict(writer.hparams))
     writer.save()  # Or else every leader would write the rows that the caller has logged so far.
 
 
@@ -75,7 +78,7 @@ class SharedWriter(ExperimentWriter):
     @override
     def log_hparams(self, params: dict[str, Any]) -> None:
         path = os.path.join(self.log_dir, self.NAME_HPARAMS_FILE)
-        self._recall_hparams()
+        self._recall_hparams(yaml.full_load)
         self.hparams.update(params)
         self._fs.makedirs(self.log_dir, exist_ok=True)
         save_hparams_to_yaml(_draft_of(path), self.hparams)
@@ -104,14 +107,13 @@ class SharedWriter(ExperimentWriter):
 
     def recall(self) -> None:
         rank_zero_only(self._fs.makedirs)(self.log_dir, exist_ok=True)
-        self._recall_hparams()
+        self._recall_hparams(yaml.unsafe_load)  # This run has written it, and Lightning 2.4 would overwrite it.
         self.metrics_keys, _ = self._inspect()
 
-    def _recall_hparams(self) -> None:
+    def _recall_hparams(self, load: Callable[[bytes], Any]) -> None:
         path = os.path.join(self.log_dir, self.NAME_HPARAMS_FILE)
-        if self._fs.isfile(path):
-            with suppress(Exception):  # It may name classes, which the YAML loader refuses to build.
-                self.hparams = {**self.hparams, **load_hparams_from_yaml(path, use_omegaconf=False)}
+        with suppress(Exception):  # It may be absent, or name classes that the loader does not build.
+            self.hparams = {**self.hparams, **load(self._fs.cat_file(path))}
 
     def _inspect(self) -> tuple[list[str], bool]:
         """The file's columns, and whether its last row is whole."""

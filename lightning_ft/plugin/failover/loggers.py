@@ -36,15 +36,13 @@ class LoggerFailover:
         for name in Patch.LOGGER.names:
             Patch.LOGGER.replace(functools.partial(self._call, name, getattr(logger, name)), on=logger, name=name)
 
-    def take_over(
-        self, marks: Path, rounds: int, checkpoints: list[ModelCheckpoint], *, fresh: bool, first: bool
-    ) -> None:
+    def lead(self, marks: Path, rounds: int, checkpoints: list[ModelCheckpoint], *, fresh: bool, first: bool) -> None:
         """`first`: no leader has logged anything since the launch. `fresh`: nor did this run before the launch."""
         self._leads = True
         self._unannounced = [] if first else checkpoints
         if log := _readable(self._logger):
             self._continuation = Continuation(log, marks)
-            self._continuation.take_over(rounds, fresh=fresh, first=first)
+            self._continuation.lead(rounds, fresh=fresh, first=first)
         elif isinstance(self._logger, MLFlowLogger):
             pins.open_mlflow(self._logger)
         elif isinstance(self._logger, WandbLogger):

@@ -20,7 +20,7 @@ class ProgressBarFailover:
         self._bar = bar if getattr(bar, "is_enabled", True) else None
         self._due = False
 
-    def take_over(self) -> None:
+    def lead(self) -> None:
         trainer, bar = self._trainer, self._bar
         if bar is None or getattr(bar, "_trainer", None) is None or trainer.state.finished:
             return

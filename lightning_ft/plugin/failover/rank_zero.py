@@ -93,8 +93,8 @@ class RankZeroFailover:
             stale.unlink(missing_ok=True)
         for index, logger in enumerate(self._loggers):
             marks = folder / f".{run}.{generation}.{index}.marks"
-            logger.take_over(marks, rounds, self._checkpoints, fresh=first and not self._continues_logs, first=first)
-        self.progress_bar.take_over()
+            logger.lead(marks, rounds, self._checkpoints, fresh=first and not self._continues_logs, first=first)
+        self.progress_bar.lead()
 
     def _before_round(self) -> None:
         if self._leads:

@@ -111,7 +111,7 @@ def assignment_for(
         needed=min(settings.initial_replicas or size, (calls.machines or size) * placement.block_size),
         checkpoint=_recency_of(ckpt_path) if fitting else (0, 0),
         hosts_coordinator=placement.hosts_coordinator,
-        alone=placement.url is None,
+        is_private=placement.url is None,
     )
 
 

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.strategies.launchers.launcher import _Launcher
+from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric
 from lightning.pytorch.trainer.states import TrainerFn
 from typing_extensions import override
 
@@ -153,14 +154,14 @@ def _see_through(
 def _parts_of(trainer: Trainer) -> list[object]:
     loops = [*vars(trainer.fit_loop).values(), *vars(trainer.fit_loop.epoch_loop).values()]
     users = [*callbacks_of(trainer), *trainer.loggers, *trainer.lightning_module.modules()]
-    return [trainer, trainer.strategy, *vars(trainer).values(), *loops, *users]
+    return [trainer, trainer.strategy, *vars(trainer).values(), *loops, *users, _ResultMetric(_Metadata("", ""), True)]
 
 
 def _alone(placement: Placement, assignment: Assignment) -> tuple[Placement, Assignment]:
     """This machine's replicas take all the shards, as they would if the other machines were lost."""
     node, needed = assignment.node % placement.nodes, placement.block_size
     private = dataclasses.replace(placement, url=None, hosts_coordinator=False, listen_address=None)
-    return private, dataclasses.replace(assignment, node=node, needed=needed, hosts_coordinator=False, alone=True)
+    return private, dataclasses.replace(assignment, node=node, needed=needed, hosts_coordinator=False, is_private=True)
 
 
 def _end_untrained(over: CallIsOver, assignment: Assignment) -> NoReturn:
