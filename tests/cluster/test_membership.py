@@ -247,3 +247,14 @@ def test_a_program_that_validates_fits_and_tests_survives_a_machines_restart(tmp
         assert "repeats it alone" in hosts.console(0)
         scores = [torch.load(hosts.folder(host) / "outcome.pt")["afterwards"] for host in (0, 1)]
         assert scores == [validate(reference.trainer, reference.model)] * 2
+
+
+def test_a_supervisor_that_sleeps_through_the_end_still_gets_its_replicas_result(tmp_path, server, two):
+    with Hosts(tmp_path, 2, 1, coordinator=server.url()) as hosts:
+        hosts.start()
+        hosts.throttle.run_to(two.trainer.global_step - 1)
+        hosts.signal(1, signal.SIGSTOP)
+        hosts.throttle.allow()
+        assert hosts.exit_codes(0) == [0]
+        hosts.signal(1, signal.SIGCONT)
+        hosts.assert_finished(two)
