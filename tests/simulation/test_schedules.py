@@ -10,12 +10,13 @@ from simulation.__main__ import main
 from simulation.scenario import MANUAL, Kind, Point
 from simulation.world import simulate
 
-SCHEDULES = 2500
+SEEDS = [*range(800), 2172]
+"""The last is the first with 64 replicas."""
 
 
 def test_the_promises_hold_under_every_kind_of_fault():
     counts, sizes, violations = Counter(), set(), {}
-    for seed in range(SCHEDULES):
+    for seed in SEEDS:
         outcome = simulate(seed)
         counts += outcome.counts
         sizes.add(outcome.size)

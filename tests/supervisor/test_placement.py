@@ -63,7 +63,18 @@ def layout(placement):
 
 
 def test_a_lone_supervisor_stays_on_loopback():
-    assert placed({}, devices=4, num_nodes=1) == Placement(4, 4, 0, 0, None, False, False, "127.0.0.1", "lo")
+    assert placed({}, devices=4, num_nodes=1) == Placement(
+        4,
+        4,
+        0,
+        0,
+        url=None,
+        hosts_coordinator=False,
+        external=False,
+        address="127.0.0.1",
+        interface="lo",
+        listen_address=None,
+    )
 
 
 @pytest.mark.parametrize("variable", ["NODE_RANK", "JOB_COMPLETION_INDEX"])
