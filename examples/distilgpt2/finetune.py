@@ -91,7 +91,6 @@ def finetune(args: argparse.Namespace) -> None:
         callbacks=[
             Snapshot(args.run_dir / "snapshots", every_n_steps=args.snapshot_every, keep=1),  # 1 GB each
             FaultInjector([] if args.kill_at is None else [Fault(replica=0, step=args.kill_at)]),
-            Progress(every_n_steps=1),
         ],
         max_steps=args.steps,
         gradient_clip_val=1.0,
@@ -101,6 +100,7 @@ def finetune(args: argparse.Namespace) -> None:
         enable_progress_bar=False,
         enable_model_summary=False,
     )
+    Progress(every_n_steps=1).add_to(trainer)
     trainer.fit(FineTuner(network, settings), loader, ckpt_path=snapshot)
 
     network.save_pretrained(args.run_dir / "model")
