@@ -53,10 +53,13 @@ class _ImportHook(MetaPathFinder, Loader):
             self._is_searching = False
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (
-                execute(module),
-                module.__name__ == "lightning" and load("plugin"),
-            )
+
+            def exec_module(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == "lightning":  # The loader may serve other modules too.
+                    load("plugin")
+
+            spec.loader.exec_module = exec_module
         return spec
 
 

@@ -2,10 +2,13 @@
 
 import functools
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lightning_ft.report import timeline, wording
 from lightning_ft.report.model import History, Launch
+
+if TYPE_CHECKING:
+    import jinja2
 
 _COMMON_CAUSES = 8
 
@@ -27,7 +30,7 @@ def _as_text(value: object) -> object:
 
 
 @functools.cache
-def _templates() -> Any:
+def _templates() -> "jinja2.Environment":
     import jinja2  # Here, so that `status` does not wait for it.
 
     templates = jinja2.Environment(
