@@ -178,3 +178,15 @@ def test_the_callers_own_csv_writer_keeps_all_hyperparameters(tmp_path):
     logger.log_hyperparams({"after": 2})
     logger.save()
     assert all(part in file.read_text() for part in ("before: 1", tmp_path.name, "after: 2"))
+
+
+def test_a_resume_keeps_the_tags_in_an_old_hparams_file_and_runs_none(tmp_path):
+    fit(tmp_path, max_epochs=1).trainer.save_checkpoint(checkpoint := tmp_path / "first.ckpt")
+    logger = CSVLogger(tmp_path, "csv", version=0)
+    (file := Path(logger.log_dir, "hparams.yaml")).parent.mkdir(parents=True)
+    file.write_text(f"plain: 1\ntagged: !!python/object/apply:os.mkdir ['{tmp_path}/made']\n")
+    fit(tmp_path, logger=logger, max_epochs=2, ckpt_path=checkpoint)
+    logger.log_hyperparams({"after": 2})
+    logger.save()
+    assert not (tmp_path / "made").exists()
+    assert all(part in file.read_text() for part in ("plain: 1", "apply:os.mkdir", f"{tmp_path}/made", "after: 2"))

@@ -3,7 +3,7 @@
 import csv
 import io
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -49,6 +49,21 @@ def unpin(logger: object) -> None:
         Patch.CSV_WRITER.change_class(writer, ExperimentWriter)
 
 
+class _Unbuilt:
+    """A Python object in hparams.yaml. Building it could run any code, so it is only ever written back as it was."""
+
+    def __init__(self, node: yaml.Node) -> None:
+        self.node = node
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads plain values, and takes any other for `_Unbuilt`."""
+
+
+_Loader.add_multi_constructor("", lambda loader, tag, node: _Unbuilt(node))
+yaml.add_representer(_Unbuilt, lambda dumper, value: value.node)
+
+
 class SharedWriter(ExperimentWriter):
     """Trusts the files and not its memory, since other processes write them too, though never at the same time."""
 
@@ -78,7 +93,7 @@ class SharedWriter(ExperimentWriter):
     @override
     def log_hparams(self, params: dict[str, Any]) -> None:
         path = os.path.join(self.log_dir, self.NAME_HPARAMS_FILE)
-        self._recall_hparams(yaml.full_load)
+        self._recall_hparams()
         self.hparams.update(params)
         self._fs.makedirs(self.log_dir, exist_ok=True)
         save_hparams_to_yaml(_draft_of(path), self.hparams)
@@ -107,13 +122,13 @@ class SharedWriter(ExperimentWriter):
 
     def recall(self) -> None:
         rank_zero_only(self._fs.makedirs)(self.log_dir, exist_ok=True)
-        self._recall_hparams(yaml.unsafe_load)  # This run has written it, and Lightning 2.4 would overwrite it.
+        self._recall_hparams()  # Or else the next save would overwrite what the replicas have logged.
         self.metrics_keys, _ = self._inspect()
 
-    def _recall_hparams(self, load: Callable[[bytes], Any]) -> None:
+    def _recall_hparams(self) -> None:
         path = os.path.join(self.log_dir, self.NAME_HPARAMS_FILE)
-        with suppress(Exception):  # It may be absent, or name classes that the loader does not build.
-            self.hparams = {**self.hparams, **load(self._fs.cat_file(path))}
+        with suppress(Exception):  # It may be absent, or not be a mapping.
+            self.hparams = {**self.hparams, **yaml.load(self._fs.cat_file(path), _Loader)}
 
     def _inspect(self) -> tuple[list[str], bool]:
         """The file's columns, and whether its last row is whole."""
