@@ -99,7 +99,7 @@ class Supervisor:
         # An admission needs a view, and so the coordinator.
         admits = state is not None and state.joiners_waiting and self._client.away_since is None
         pool.signal(joiners_waiting=admits, stop=reconciler.is_stopping)
-        if state is not None and state.ending and self._is_ready_for(state.ending, state):
+        if state is not None and state.ending and self._wind_up(state.ending, state):
             return state.ending
         if self._leaves and not pool.done:
             self._leave()
@@ -113,8 +113,8 @@ class Supervisor:
             return Ending("failed", f"Every replica was lost, and: {error}", "ReplicaFailed", resumable=True)
         return self._give_up()
 
-    def _is_ready_for(self, ending: Ending, state: State) -> bool:
-        """The end may have been decided on an old record of this machine, or without one."""
+    def _wind_up(self, ending: Ending, state: State) -> bool:
+        """Returns whether all is in. The end may have been decided on an old record of this machine, or without one."""
         pool, takes_snapshots = self._pool, self._spec.fitting and self._spec.can_restart
         pool.listen()
         if ending.outcome == "stopped" and takes_snapshots and pool.start and not state.start:
