@@ -23,7 +23,7 @@ _STALE_TOKEN = ("invalid auth token", "revision of auth store is old", "user nam
 _NOT_ALLOWED = ("authentication failed", "permission denied", "user name is empty", "CommonName of client")
 _BAD_CERTIFICATE = ("CERTIFICATE_VERIFY_FAILED", "BAD_CERTIFICATE", "CERTIFICATE_REQUIRED", "UNKNOWN_CA")
 _NOT_TLS = "WRONG_VERSION_NUMBER"
-_HUNG_UP = "SSLEOFError"
+_HUNG_UP = ("SSLEOFError", "ConnectionResetError")
 
 
 class EtcdFailure(CoordinatorUnavailable):
@@ -91,7 +91,8 @@ class EtcdCluster:
                 "Check that it serves TLS, and the URL's cacert, cert and key."
             )
         # A member that is going down hangs up in the same way, so this is only a hint.
-        hint = " If it does not serve TLS, use etcd://." if _HUNG_UP in failures else ""
+        hung_up = self._url.scheme == "etcds" and any(words in failures for words in _HUNG_UP)
+        hint = " If it does not serve TLS, use etcd://." if hung_up else ""
         return EtcdFailure(f"The coordinator does not answer: {failures}.{hint}")
 
 

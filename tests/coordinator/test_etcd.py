@@ -1,7 +1,9 @@
 """What only etcd has: several members, leases, TLS and users."""
 
 import os
+import socket
 import sys
+import threading
 from base64 import b64encode
 from contextlib import closing
 
@@ -84,6 +86,24 @@ def test_tls_with_client_certificates(tmp_path, client):
 def test_tls_to_a_plain_server_is_named(tmp_path, client):
     with Etcd(tmp_path) as etcd, pytest.raises((ConfigurationError, CoordinatorUnavailable), match=r"serves? TLS"):
         client(etcd.url().replace("etcd:", "etcds:")).read(["key"])
+
+
+@pytest.mark.parametrize("unread", [socket.MSG_PEEK, 0], ids=["reset", "closed"])
+@pytest.mark.parametrize("scheme", ["etcds", "etcd"])
+def test_either_way_of_hanging_up_on_tls_gets_the_hint(client, scheme, unread):
+    """A plain etcd does one or the other, by how much of the greeting it has read."""
+
+    def hang_up():
+        with server.accept()[0] as connection:
+            connection.recv(2**16, unread)
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(30)
+        (thread := threading.Thread(target=hang_up)).start()
+        with pytest.raises(CoordinatorUnavailable) as raised:
+            client(f"{scheme}://127.0.0.1:{server.getsockname()[1]}/run").read(["key"])
+        thread.join()
+    assert ("serve TLS" in str(raised.value)) == (scheme == "etcds")
 
 
 def test_credentials(tmp_path, client):
