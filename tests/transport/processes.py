@@ -1,5 +1,6 @@
 """Forked processes that tests talk to, kill and freeze."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -28,6 +29,7 @@ class Child:
         self.pid = os.fork()
         if self.pid == 0:
             try:
+                gc.freeze()  # Collecting what earlier tests left would close descriptors that `resources` has counted.
                 os.setpgid(0, 0)
                 theirs.send((function(theirs, *arguments), None))
             except BaseException:
