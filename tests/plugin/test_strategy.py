@@ -1,5 +1,6 @@
 """The strategy as its caller sees it: arguments, what `fit` gives back, and what it leaves behind."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -116,6 +117,7 @@ def test_fit_leaves_the_callers_process_as_it_was(tmp_path):
         handlers = [signal.getsignal(signum) for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)]
         return dict(os.environ), handlers, threading.active_count(), psutil.Process().num_fds()
 
+    gc.collect()  # Earlier runs under ddp have left pipes to it.
     fit(tmp_path, max_epochs=1)  # Lightning's seeding sets variables, and libraries open files on first use.
     before = surroundings()
     fit(tmp_path, callbacks=[FaultInjector([Fault(0, 2)]), AwaitReplacements(3)])

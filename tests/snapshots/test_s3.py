@@ -296,6 +296,7 @@ def test_nothing_piles_up_for_a_fork_to_inherit_and_a_running_event_loop_is_no_o
         return psutil.Process().num_fds(), threading.active_count()
 
     def use():
+        gc.freeze()  # What earlier tests have left to the collector may hold descriptors.
         asyncio.run(as_in_a_notebook(1))  # fsspec's thread and its connection stay, once for the process
         before = held()
         written, found = asyncio.run(as_in_a_notebook(2))
