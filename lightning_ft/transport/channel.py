@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp, Work
 
 from lightning_ft.transport import hypercube
+from lightning_ft.transport.scratch import Scratch
 
 _LENGTH = struct.Struct("!Q")
 _ENTRY = struct.Struct("!IQ")  # a rank, and the length of its payload
@@ -67,6 +68,7 @@ class Channel:
         """The peers that gloo may have been asked to connect to."""
         self.released = threading.Event()
         """Set once the group is broken, and nothing writes into the tensors of abandoned work any more."""
+        self.scratch = Scratch()
         self._contacted: set[int] = set()
         # Gloo spins on a message whose buffer is gone, so all are kept until the peers are known to have them.
         self._posted: list[Work] = []
@@ -81,6 +83,18 @@ class Channel:
         else:
             payloads = self._gather_over_hypercube(payload)
         self._posted.clear()
+        return payloads
+
+    def swap(self, peers: Sequence[int], payload: bytes) -> list[bytes]:
+        """An all-gather with `peers` alone, which are in ascending order. Returns their payloads."""
+        if len(peers) == self.size - 1:
+            # By the same way, so that a peer that is in `all_gather` instead gets an answer that it can read.
+            payloads = self.all_gather(payload)
+            del payloads[self.rank]
+            return payloads
+        earlier = len(self._posted)
+        payloads = self._swap(peers, payload)
+        del self._posted[earlier:]
         return payloads
 
     def transfer(self, sends: Sequence[tuple[int, Tensor]] = (), receives: Sequence[tuple[int, Tensor]] = ()) -> None:
@@ -133,6 +147,7 @@ class Channel:
                 self._gloo.recv([self._nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
         self._contacted.clear()
         self._posted.clear()
+        self.scratch.clear()
         self._gloo = None  # last, because this is the one destructor that lets go of the GIL
         self.released.set()
 
