@@ -61,15 +61,15 @@ class Patch(Enum):
     RESULTS = f"{_CONNECTORS}.logger_connector.result:_ResultCollection", "log reset update_metrics", "log by shard"
     STEP_ROW = _LOGGING, "update_train_step_metrics", "tell a training step's logged row from others"
     LOG_ROW = _LOGGING, "log_metrics", "add the ft/ figures to that row"
-    # Collectives, without a default process group
+    # Lightning's and torchmetrics' collectives
     ALL_GATHER = f"{_PL}:LightningModule", "all_gather", "gather lists of unequal length"
     METRIC_SYNC = "torchmetrics:Metric", "sync ._is_synced ._cache ._computed", "combine all states in one round"
     METRIC_RESET = "torchmetrics:Metric", "reset", "forget the shards' states too"
-    DEFAULT_GROUP = f"{_C10D}:", "_get_default_group", "refuse collectives with advice"
-    WORLD = f"{_C10D}:_WorldMeta", "WORLD", "warn code that would take every replica for rank 0"
+    # The default process group
+    NEW_GROUP = f"{_C10D}:", "_new_process_group_helper _world", "build groups that outlive their members"
+    STORE_BARRIER = f"{_C10D}:", "_store_based_barrier", "let a replacement build its groups alone"
+    OBJECTS = f"{_C10D}:", "_object_to_tensor _tensor_to_object", "open no pickle that the run has not signed"
     # Callers that are recognised by their frames
-    ASKS_RANK = f"{_C10D}:", "get_rank _get_group_size", "answer these two alone, for DistributedSampler(dataset)"
-    ASKS_IF_INITIALIZED = f"{_C10D}:", "is_initialized", "name the line that has asked"
     ASKS_LOG_DIR = f"{_PL}:Trainer", "log_dir", "skip its broadcast, which one replica alone could not make"
     # Set-up
     LAUNCHER = f"{_PL}.strategies:Strategy", "_configure_launcher ._launcher", "start replicas under a supervisor"

@@ -128,7 +128,8 @@ def test_all_that_a_replica_has_patched_is_listed(tmp_path):
             self.patched = sorted(changed(noted["before"], code_in(trainer)))
 
     fit_and_compare(tmp_path, compares := Compares(), noted=noted)
-    assert {"all_gather", "sync", "WORLD", "_after_closure", "file_exists", "add_scalar"} <= set(compares.patched)
+    some = {"all_gather", "sync", "_tensor_to_object", "_after_closure", "file_exists", "add_scalar"}
+    assert some <= set(compares.patched)
     lightnings_own = {"_lightning_module", "log_dict", "__setattr__", "__delattr__"}
     assert set(compares.patched) - {name for _, name in NAMES} - lightnings_own == {"__class__"}
 

@@ -1,64 +1,85 @@
-"""There is no default process group. Code that asks for one gets its rank and the world size, a warning or an error."""
+"""Gives a replica a default process group, and makes every group that the program builds a virtual one."""
 
-import os
-import warnings
+import struct
+import sys
+from collections.abc import Callable
+from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed import distributed_c10d
 
-from lightning_ft.errors import ConfigurationError
+from lightning_ft.codec import Codec
+from lightning_ft.errors import FaultToleranceError
 from lightning_ft.plugin.patches import Patch
+from lightning_ft.transport.operations import Router
+from lightning_ft.transport.virtual_group import Dispatcher, VirtualGroup
 
-# These ask all the time, and cope with the answer.
-_AWARE = ("torch", "lightning", "lightning_ft", "lightning_utilities", "torchmetrics", "torchdata")
-
-
-class _RankAndSize:
-    """Enough of a group for `get_rank()`, `get_world_size()`, and so for `DistributedSampler(dataset)`."""
-
-    def rank(self) -> int:
-        return int(os.environ["RANK"])
-
-    def size(self) -> int:
-        return int(os.environ["WORLD_SIZE"])
+_BACKEND = "lightning_ft"
+_OBJECT_MARK = b"FTO1"
+_OBJECT_HEADER = struct.Struct("<4sQ")
 
 
-def stand_in_for_default_group() -> None:
-    stock = distributed_c10d._get_default_group
+def install_default_group(
+    rank: int, size: int, backend: str, codec: Codec, route: Router, on_rank_read: Callable[[], None]
+) -> None:
+    """Talks to nobody, so a replacement does it while the others train.
 
-    def default_group() -> object:
-        if dist.is_initialized():
-            return stock()
-        if Patch.ASKS_RANK.caller()[1]:
-            return _RankAndSize()
-        raise ConfigurationError(
-            "torch.distributed was asked to use the default process group, and FaultTolerantStrategy has none: such a "
-            "group cannot outlive a member. Use self.all_gather, or trainer.strategy's reduce, broadcast and barrier."
-        )
+    Args:
+        backend: What `get_backend()` says, by which libraries choose their devices and their collectives.
+        route: Is handed each collective of more than one rank, on the thread that calls it.
+        on_rank_read: Is called whenever Python code asks a group for this process's rank.
+    """
+    dispatcher = Dispatcher(rank, route, lambda: None)
+    _build_only_virtual_groups(dispatcher)
+    _send_objects_through(codec)
+    excepthook = sys.excepthook
+    dist.init_process_group(backend, rank=rank, world_size=size, store=dist.HashStore())
+    sys.excepthook = excepthook  # Torch's would put the rank before each line of a replica's own report.
+    dispatcher.on_rank_read = on_rank_read  # Only now, since torch has read the rank itself.
 
-    Patch.DEFAULT_GROUP.replace(default_group)
-    _warn_of_fallbacks()
+
+def _build_only_virtual_groups(dispatcher: Dispatcher) -> None:
+    def create(options: Any, backend_options: object) -> VirtualGroup:
+        return VirtualGroup(dispatcher, options.global_ranks_in_group or range(options.group_size))
+
+    dist.Backend.register_backend(_BACKEND, create, extended_api=True, devices=["cpu", "cuda"])
+    stock: Any = distributed_c10d._new_process_group_helper
+
+    def new_group(size: int, rank: int, ranks: list[int], backend: str, *args: Any, **kwargs: Any) -> Any:
+        if backend == "fake":  # for tracing, and without connections as it is
+            return stock(size, rank, ranks, backend, *args, **kwargs)
+        configuration = str(distributed_c10d.BackendConfig(dist.Backend(backend)))
+        group, store = stock(size, rank, ranks, _BACKEND, *args, **kwargs | {"device_id": None})
+        if isinstance(group, VirtualGroup):
+            group.backend_name = str(backend)
+            distributed_c10d._world.pg_map[group] = (backend, store)
+            distributed_c10d._world.pg_backend_config[group] = configuration
+        return group, store
+
+    Patch.NEW_GROUP.replace(new_group)
+    Patch.STORE_BARRIER.replace(lambda *_, **__: None)
 
 
-def _warn_of_fallbacks() -> None:
-    """`get_rank() if is_initialized() else 0` takes every replica for rank 0 without any error."""
-    # `is_initialized` reads this property, under whichever name it was imported, and torch.compile still knows it.
-    stock, warned = Patch.WORLD.owner.WORLD, set[tuple[str, int]]()
+def _send_objects_through(codec: Codec) -> None:
+    def to_tensor(value: object, device: Any, group: object = None) -> tuple[Tensor, Tensor]:
+        message = codec.dumps(value, name="the object of a collective")
+        data = bytearray(_OBJECT_HEADER.pack(_OBJECT_MARK, len(message)) + message)
+        # A copy, because torch resizes it.
+        tensor = torch.frombuffer(data, dtype=torch.uint8).to(device, copy=True)
+        return tensor, torch.tensor([len(data)], device=device)
 
-    def world(cls: type) -> object:
-        caller, is_torch = Patch.ASKS_IF_INITIALIZED.caller()
-        if is_torch and caller.f_back is not None:
-            caller = caller.f_back
-        place = (caller.f_code.co_filename, caller.f_lineno)
-        if place not in warned and caller.f_globals.get("__name__", "").partition(".")[0] not in _AWARE:
-            warned.add(place)
-            warnings.warn_explicit(
-                f"{place[0]}:{place[1]} asks for the default process group, and FaultTolerantStrategy has none, so "
-                "this code will act as if it ran alone. Use trainer.global_rank and trainer.world_size, or the RANK "
-                "and WORLD_SIZE environment variables, and self.all_gather for collectives.",
-                UserWarning,
-                *place,
+    def to_object(tensor: Tensor, size: object, group: object = None) -> Any:
+        # `size` came in an earlier collective, perhaps from a rank that has been stood in for since.
+        data = tensor.cpu().numpy().tobytes()
+        if len(data) < _OBJECT_HEADER.size or not data.startswith(_OBJECT_MARK):
+            raise FaultToleranceError(
+                "An object collective of torch.distributed received no object. Its source was lost, or has called a "
+                "collective of tensors instead."
             )
-        return stock.fget(cls)
+        length = _OBJECT_HEADER.unpack_from(data)[1]
+        return codec.loads(data[_OBJECT_HEADER.size : _OBJECT_HEADER.size + length])
 
-    Patch.WORLD.replace(property(world, stock.fset))
+    Patch.OBJECTS.replace(to_tensor, name="_object_to_tensor")
+    Patch.OBJECTS.replace(to_object, name="_tensor_to_object")
