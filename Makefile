@@ -45,6 +45,7 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.installed-for-development: $(VENV)/.installed
+$(VENV)/.installed-for-development: $(VENV)/.installed tests/requirements-no-deps.txt
 	$(BIN)/pip install --quiet --editable '.[test,lint]'
+	$(BIN)/pip install --quiet --no-deps -r tests/requirements-no-deps.txt
 	touch $@

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from lightning_ft.errors import ConfigurationError
 
 InitSync = bool | Literal["auto"]
-BatchPolicy = Literal["auto", "fixed", "elastic"]
+BatchPolicy = Literal["auto", "fixed", "elastic", "wait"]
 Reduction = Literal["auto", "ordered", "native"]
 StartMethod = Literal["auto", "fork", "spawn"]
 Duration = float | timedelta
@@ -30,6 +30,8 @@ class Settings:
     heartbeat_timeout: float
     stall_timeout: float
     quorum_timeout: float
+    replacement_timeout: float
+    verify_every: int | None
     pre_barrier: bool
     pre_barrier_timeout: float
     fast_rendezvous: bool
@@ -40,20 +42,26 @@ class Settings:
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Settings":
         given = {field.name: arguments[field.name] for field in fields(cls)}
-        for name, least in (("min_replicas", 1), ("initial_replicas", given["min_replicas"]), ("max_respawns", 0)):
-            if given[name] is not None or name != "initial_replicas":
+        leasts = {"min_replicas": 1, "initial_replicas": given["min_replicas"], "max_respawns": 0, "verify_every": 1}
+        for name, least in leasts.items():
+            if given[name] is not None or name not in ("initial_replicas", "verify_every"):
                 given[name] = check_count(name, given[name], least=least)
         given |= {name: to_seconds(name, given[name]) for name in given if name.endswith("_timeout")}
         return cls(**given)
 
     def __post_init__(self) -> None:
         check_choice("init_sync", self.init_sync, True, False, "auto")
-        check_choice("batch_policy", self.batch_policy, "auto", "fixed", "elastic")
+        check_choice("batch_policy", self.batch_policy, "auto", "fixed", "elastic", "wait")
         check_choice("reduction", self.reduction, "auto", "ordered", "native")
         check_choice("start_method", self.start_method, "auto", "fork", "spawn")
         check_choice("process_group_backend", self.process_group_backend, None, "gloo", "nccl")
         check_choice("pre_barrier", self.pre_barrier, True, False)
         check_choice("fast_rendezvous", self.fast_rendezvous, True, False)
+        if self.verify_every and self.batch_policy == "elastic":
+            raise ConfigurationError(
+                "verify_every commits the right gradient in place of a wrong one, and batch_policy='elastic' would go "
+                "without it. Choose another batch_policy."
+            )
         taken = {signal.SIGKILL, signal.SIGSTOP, signal.SIGINT, signal.SIGCHLD}
         if self.stop_signal is not None and self.stop_signal not in signal.valid_signals() - taken:
             raise ConfigurationError(

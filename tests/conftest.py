@@ -5,6 +5,14 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # Each TCPStore client looks its server up in DNS, even on loopback. This has glibc send no query.
 os.environ["RES_OPTIONS"] = "attempts:0"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+# No library may look for a newer release of itself, or report its use.
+os.environ.update(
+    HF_DATASETS_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_OFFLINE="1",
+    LIGHTLY_DID_VERSION_CHECK="True",
+    LITDATA_DISABLE_VERSION_CHECK="1",
+)
 
 import psutil
 import pytest

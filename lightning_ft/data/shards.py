@@ -8,12 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from lightning_ft.attributes.records import Record, record_of
+from lightning_ft.attributes.walk import Cell, generators_in
 from lightning_ft.data.plans import distributed_sampler_of, plan_batches
+from lightning_ft.data.rank_reads import RankReads
 from lightning_ft.data.seeds import derive, reseed
 from lightning_ft.lifetime import die_with_parent
 
 _Order = tuple[int, Any]
 """A seed, and the indices of one batch."""
+
+_FIRST_WATCHED_BATCHES = 8
+_WATCH_EVERY_N_BATCHES = 61
 
 
 class Pass(NamedTuple):
@@ -23,6 +29,15 @@ class Pass(NamedTuple):
     seed: int
 
 
+class _FromWorker(NamedTuple):
+    """A batch, and what only the process that has loaded it could see."""
+
+    batch: Any
+    has_read_rank: bool
+    generator: str | None
+    """The name of one that it has drawn from, other than the global ones."""
+
+
 class _Batches(Dataset[Any]):
     """Loads a whole batch under its own seed, so that augmentation does not depend on which worker does it."""
 
@@ -30,8 +45,22 @@ class _Batches(Dataset[Any]):
         self.dataset = loader.dataset
         self._collate = loader.collate_fn
         self._batched = loader.batch_sampler is not None
+        self._count = 0
 
-    def __getitem__(self, order: _Order) -> Any:
+    def __getitem__(self, order: _Order) -> _FromWorker:
+        is_watched = self._count < _FIRST_WATCHED_BATCHES or self._count % _WATCH_EVERY_N_BATCHES == 0
+        self._count += 1
+        before = self._generator_states() if is_watched else {}
+        RankReads.take()
+        batch = self.load(order)
+        after = self._generator_states() if is_watched else {}
+        drawn = next((name for name, state in after.items() if before.get(name) != state), None)
+        return _FromWorker(batch, RankReads.take(), drawn)
+
+    def _generator_states(self) -> dict[str, Record]:
+        return {cell.name: record_of(cell.value) for cell in _generators(self.dataset, self._collate)}
+
+    def load(self, order: _Order) -> Any:
         seed, indices = order
         reseed(seed)
         if not self._batched:
@@ -39,6 +68,12 @@ class _Batches(Dataset[Any]):
         if load_many := getattr(self.dataset, "__getitems__", None):
             return self._collate(load_many(indices))
         return self._collate([self.dataset[index] for index in indices])
+
+
+def _generators(dataset: object, collate: object, suffix: str = "") -> Iterator[Cell]:
+    seen: set[int] = set()
+    yield from generators_in(f"dataset{suffix}", dataset, seen)
+    yield from generators_in(f"collate_fn{suffix}", collate, seen)
 
 
 @dataclass(frozen=True)
@@ -90,6 +125,7 @@ class _ShardReader:
         self._pass: Pass | None = None
         self._iterator: Iterator[Any] | None = None
         self._next_position = -1
+        self.workers_generator: str | None = None
         self._workers = None
         if loader.num_workers:
             self._workers = DataLoader(
@@ -113,7 +149,8 @@ class _ShardReader:
             plan = plan_batches(self._source, self._shard, current.epoch, seed, padded=self._padded)
             sharded = distributed_sampler_of(self._source) is not None
             # Without a DistributedSampler the plan covers all the data, and whole batches are dealt out in turn.
-            self._orders.plan = plan if sharded else plan[self._shard :: self._size]
+            padding = plan[:1] * (-len(plan) % self._size) if self._padded else []
+            self._orders.plan = plan if sharded else (plan + padding)[self._shard :: self._size]
             self._orders.seed = derive(current.seed, "samples", self._shard)
             self._pass, self._next_position = current, -1
         return self._orders.plan
@@ -121,12 +158,15 @@ class _ShardReader:
     def batch(self, current: Pass, position: int) -> Any:
         length = len(self.plan(current))
         if self._workers is None:
-            return self._batches[self._orders.order(position)]
+            return self._batches.load(self._orders.order(position))
         if self._iterator is None or position != self._next_position:
             self._iterator = None  # Ends the old workers before new ones start.
             self._orders.first = position
             self._iterator = iter(self._workers)
-        batch = next(self._iterator)
+        batch, has_read_rank, generator = next(self._iterator)
+        self.workers_generator = self.workers_generator or generator
+        if has_read_rank:
+            RankReads.note()
         self._next_position = position + 1
         if self._next_position % length == 0:
             self._iterator = None
@@ -142,6 +182,20 @@ class ShardedLoader:
         self._size = size
         self._padded = padded
         self._readers: dict[int, _ShardReader] = {}
+
+    @property
+    def workers_generator(self) -> str | None:
+        """A generator that lives in the loader's workers, where it can be neither saved nor set."""
+        return next((reader.workers_generator for reader in self._readers.values() if reader.workers_generator), None)
+
+    def generators(self, suffix: str) -> Iterator[Cell]:
+        """Those that this process draws from as it loads."""
+        return iter(()) if self.loader.num_workers else _generators(self.loader.dataset, self.loader.collate_fn, suffix)
+
+    def pad(self) -> None:
+        """From now on all shards have as many batches, as under DDP."""
+        if not self._padded:
+            self._padded, self._readers = True, {}
 
     def plan(self, shard: int, current: Pass) -> list[Any]:
         return self._reader(shard).plan(current)

@@ -1,26 +1,33 @@
 """Loaders that can only be read from front to back, and only by the replica that built them."""
 
-import copy
 import itertools
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_ft.data.seeds import derive, reseed, seeded
+from lightning_ft.data.bookmarks import Bookmark
+from lightning_ft.data.copies import copy_of
+from lightning_ft.data.reader import END, Reader
+from lightning_ft.data.seeds import derive, reseed
+from lightning_ft.data.seeking import Seek, seek_unchecked
 
-END: Any = object()
-"""Stands for the batch after the last."""
+__all__ = ["END", "Bookmark", "Stream"]
 
-Bookmark = tuple[int, int, dict[str, Any]]
-"""An epoch, a position in it, and the loader's `state_dict` there."""
+_NO_BOOKMARK = "the stream was entered in the middle of an epoch without a bookmark to check its place against"
+_OLD_BOOKMARK = "the snapshot is from an earlier release, and has nothing to check the stream's place against"
+_UNCOPIED = "a step was done again on a batch that cannot be copied, and may have edited it the first time"
 
 
-@dataclass
-class _Cursor:
-    epoch: int
-    position: int
-    iterator: Iterator[Any]
-    upcoming: Any = END
+@dataclass(frozen=True)
+class _Answer:
+    """One call of `batch`, and how things stood after it."""
+
+    asked: tuple[int, int]
+    batch: Any
+    is_copy: bool
+    has_more: bool
+    bookmark: Bookmark | None
 
 
 class Stream:
@@ -31,39 +38,68 @@ class Stream:
         self.reason = reason
         """What keeps this loader from being sharded."""
         self.bookmark: Bookmark | None = None
-        """Where the next batch begins. Set it before the first read to spare a stateful loader the way there."""
-        self._seed = seed
-        self._cursor: _Cursor | None = None
+        """Where the next batch begins. Set it before the first read to go on where another process was."""
+        self.has_more = False
+        self.flaw: str | None = None
+        """Why the batches may not be those of an uninterrupted run. It completes "bit-exact: no, because"."""
+        self._later_flaw: str | None = None
+        self._reader = Reader(loader, seed)
+        self._is_entered = False
+        self._marked: tuple[Bookmark | None, bool] | None = None
+        self._kept: list[_Answer] = []
+        self._to_repeat: deque[_Answer] = deque()
 
     def batch(self, epoch: int, position: int, *, last: bool = False) -> Any:
         """Positions must rise within an epoch. With `last`, no batch is read ahead, only to be thrown away.
 
         A replacement may join after the end of its stream. Its last batch then pads the epoch's final step.
         """
-        cursor = self._cursor
-        if cursor is None or cursor.epoch != epoch:
-            cursor = self._cursor = self._open(epoch, position)
-        batch = END
-        while cursor.position <= position and cursor.upcoming is not END:
-            batch, cursor.upcoming = cursor.upcoming, END
-            cursor.position += 1
-            # Only where the next boundary may need it: a loader's state can be slow to get.
-            if cursor.position > position:
-                self._mark(epoch, cursor.position)
-            if not (last and cursor.position > position):
-                self._read_ahead(cursor)
+        while self._to_repeat:
+            if (answer := self._to_repeat.popleft()).asked == (epoch, position):
+                return self._repeat(answer)
+        reader = self._reader
+        if self._marked is not None and not self._kept:
+            self._marked = self.bookmark, self.has_more  # It may have been assigned since the mark.
+        if not self._is_entered:
+            self._enter(epoch, position)
+            self._is_entered = True
+        if reader.epoch != epoch:
+            self.flaw = self.flaw or self._later_flaw
+            reader.open(epoch)
+        batch = reader.advance(position + 1, last=last)
+        self.bookmark, self.has_more = reader.place, reader.upcoming is not END
+        if self._marked is not None:
+            kept = batch if batch is END else copy_of(batch)
+            is_copy = batch is END or kept is not batch or isinstance(batch, int | float | str | bytes | tuple)
+            self._kept.append(_Answer((epoch, position), kept, is_copy, self.has_more, self.bookmark))
         return batch
 
-    def distance_to(self, epoch: int, position: int) -> int:
-        """How many batches the first read has to discard on its way there."""
-        if self._cursor is not None:
-            return 0
-        marked_epoch, marked, _ = self.bookmark or (epoch, 0, None)
-        return position - marked if marked_epoch == epoch and marked <= position else position
+    def mark(self) -> None:
+        """A step begins. Its batches are kept until the next mark."""
+        self._marked, self._kept = (self.bookmark, self.has_more), []
 
-    @property
-    def has_more(self) -> bool:
-        return self._cursor is not None and self._cursor.upcoming is not END
+    def unmark(self) -> None:
+        """The step is committed, and nothing is kept until the next begins."""
+        self._marked, self._kept = None, []
+
+    def rewind(self) -> None:
+        """The step is abandoned, and will ask for its batches again."""
+        if self._marked is not None and self._kept:
+            self.bookmark, self.has_more = self._marked
+            self._to_repeat.extendleft(reversed(self._kept))
+            self._kept = []
+
+    def distance_to(self, epoch: int, position: int) -> int:
+        """How many batches the first read has to discard on its way there. More, if a state turns out not to work."""
+        if self._is_entered:
+            return 0
+        if (bookmark := self._bookmark_before(epoch, position)) is None:
+            return position
+        if isinstance(bookmark, dict):
+            distance, marked = Seek(self._reader, bookmark).distance, (bookmark["epoch"], bookmark["position"])
+        else:
+            distance, marked = 0, bookmark[:2]
+        return distance + position - (marked[1] if marked[0] == epoch else 0)
 
     def whole(self, seed: int) -> Iterator[Any]:
         """All batches, under random numbers that are the same on every replica."""
@@ -75,29 +111,27 @@ class Stream:
                 return
             yield batch
 
-    def _open(self, epoch: int, position: int) -> _Cursor:
-        bookmark = self.bookmark if self._cursor is None else None
-        self._cursor, start = None, 0  # Ends the old workers before new ones start.
-        with seeded(derive(self._seed, epoch)):
-            if bookmark is not None and bookmark[:2] <= (epoch, position):
-                self.loader.load_state_dict(copy.deepcopy(bookmark[2]))  # type: ignore[attr-defined]
-                if bookmark[0] == epoch:
-                    start = bookmark[1]
-                else:
-                    # The state takes effect in an iterator. What outlasts that one carries over into this epoch.
-                    iter(self.loader)
-                    reseed(derive(self._seed, epoch))
-            cursor = _Cursor(epoch, start, iter(self.loader))
-        self._read_ahead(cursor)
-        return cursor
+    def _repeat(self, answer: _Answer) -> Any:
+        self._kept.append(answer)
+        self.bookmark, self.has_more = answer.bookmark, answer.has_more
+        if not answer.is_copy:
+            self.flaw = self.flaw or _UNCOPIED
+        return END if answer.batch is END else copy_of(answer.batch)
 
-    def _read_ahead(self, cursor: _Cursor) -> None:
-        reseed(derive(self._seed, cursor.epoch, cursor.position))
-        cursor.upcoming = next(cursor.iterator, END)
-        if cursor.upcoming is END:
-            self._mark(cursor.epoch + 1, 0)
+    def _bookmark_before(self, epoch: int, position: int) -> Bookmark | None:
+        if (bookmark := self.bookmark) is None:
+            return None
+        marked = (bookmark["epoch"], bookmark["position"]) if isinstance(bookmark, dict) else bookmark[:2]
+        return bookmark if marked <= (epoch, position) else None
 
-    def _mark(self, epoch: int, position: int) -> None:
-        if hasattr(self.loader, "state_dict") and hasattr(self.loader, "load_state_dict"):
-            # A copy, since the state may hold a list that reading ahead changes.
-            self.bookmark = (epoch, position, copy.deepcopy(self.loader.state_dict()))
+    def _enter(self, epoch: int, position: int) -> None:
+        bookmark = self._bookmark_before(epoch, position)
+        if isinstance(bookmark, dict):
+            seek = Seek(self._reader, bookmark)
+            seek.run(for_later_epoch=bookmark["epoch"] < epoch)
+            self.flaw, self._later_flaw = seek.flaw, seek.later_flaw
+        elif bookmark is not None:
+            seek_unchecked(self._reader, bookmark, epoch)
+            self.flaw = _OLD_BOOKMARK
+        elif position:
+            self.flaw = _NO_BOOKMARK

@@ -3,12 +3,14 @@
 import socket
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from lightning_ft.engine.census import Statement
 from lightning_ft.engine.exits import Left
 from lightning_ft.engine.health import Health
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Member
+from lightning_ft.engine.policy import Trait
 from lightning_ft.engine.state import ReplicaState
 from lightning_ft.errors import ReplicasDiverged
 from lightning_ft.membership.views import ReplicaId
@@ -16,20 +18,22 @@ from lightning_ft.membership.views import ReplicaId
 AUDIT_EVERY_N_STEPS = 20
 
 
-class _Statement(NamedTuple):
+class _Entry(NamedTuple):
     """A member's part of an audit."""
 
     id: ReplicaId
     fingerprint: str
-    bookmarks: list[Any]
+    statement: Statement
     pace: tuple[float | None, str]
 
 
 class Auditor:
-    """Compares the members' weights in one round, which also carries their paces and bookmarks."""
+    """Compares the members' weights in one round, which also carries their paces and a census."""
 
     def __init__(self, member: Member, state: ReplicaState, health: Health, log: ReplicaLog) -> None:
         self.last_step = 0
+        self.is_current = False
+        """Whether one has been held at this boundary."""
         self._member = member
         self._state = state
         self._health = health
@@ -41,14 +45,17 @@ class Auditor:
 
     def audit(self) -> None:
         """A replica that the majority contradicts leaves."""
-        member, model, step = self._member, self._state.model, self._state.global_step
-        pace = self._health.own_pace(), socket.gethostname()
-        own = _Statement(member.id, model.fingerprint(), model.bookmarks(), pace)
+        member, state, step = self._member, self._state, self._state.global_step
+        pace, census = (self._health.own_pace(), socket.gethostname()), state.census
+        own = _Entry(member.id, state.model.fingerprint(), census.statement(looks=True, thorough=True), pace)
         outcome = member.gather(f"the audit of step {step}", lambda: own)
-        self.last_step = step
-        self._state.bookmarks |= {slot: each.bookmarks for slot, each in outcome.items() if any(each.bookmarks)}
+        self.last_step, self.is_current, census.is_current = step, True, True
         self._health.compare_paces({each.id: each.pace for each in outcome.values()}, step)
-        if member.slot in odd_ones_out({slot: each.fingerprint for slot, each in outcome.items()}, step):
+        odd = odd_ones_out({slot: each.fingerprint for slot, each in outcome.items()}, step)
+        if odd:
+            state.policy.agree({Trait.INEXACT: f"replica {odd[0]} has diverged, and its gradients were used"})
+        census.take_in({slot: each.statement for slot, each in outcome.items() if slot not in odd})
+        if member.slot in odd:
             self._log.event("diverged")
             raise Left("its weights or learning rates differed from the majority's")
 

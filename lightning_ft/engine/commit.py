@@ -90,9 +90,14 @@ class Gradients:
         offers, totals = member.commit(f"the agreement on {purpose}", attempt)
         layout.buckets.install(totals, functools.reduce(operator.or_, (offer.used for offer in offers.values())))
         layout.buckets.recycle(layout.sums.subtrees.popitem()[1])
-        layout.sums.subtrees.clear()
-        self._layout, self._used, self._weight = None, 0, 0
+        self.discard()
         return {slot: offer.attachment for slot, offer in offers.items()}
+
+    def discard(self) -> None:
+        """Forgets all that is banked."""
+        if self._layout is not None:
+            self._layout.sums.subtrees.clear()
+        self._layout, self._used, self._weight = None, 0, 0
 
     def _current_layout(self) -> _Layout:
         parameters = self._model.parameters()

@@ -13,5 +13,9 @@ class JoinedAtTheEnd(BaseException):
     """Training was over when this replica was healed. All that is left is to give its supervisor the result."""
 
 
+class PhaseLost(BaseException):
+    """The step or other phase under way cannot be finished. All members take it back, and do it again."""
+
+
 class Abandoned(BaseException):
     """No view is coming."""

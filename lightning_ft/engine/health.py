@@ -43,7 +43,10 @@ class Health:
         self._healthy_s.extend(state["healthy_s"])
 
     def step_begins(self) -> None:
+        """A step that is done again began with its first attempt."""
         self._count_losses()
+        if self._step_began is not None:
+            return
         self._step_began, self._waited_before_s = self._now(), self._member.waited_s
         self._step_began_in_view = self._view
 
@@ -70,7 +73,8 @@ class Health:
     def admitting(self) -> Iterator[None]:
         began = self._now()
         yield
-        for name in ("heal_seconds", "lost_seconds", "seconds"):
+        # Within an abandoned step, the time is counted as that step's stall.
+        for name in ("heal_seconds", "lost_seconds", "seconds") if self._step_began is None else ("heal_seconds",):
             self._totals[name] += self._now() - began
 
     def own_pace(self) -> float | None:

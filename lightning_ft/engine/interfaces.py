@@ -2,15 +2,26 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
+from enum import Enum
 from typing import Any, Protocol
 
 from torch import Tensor
 
+from lightning_ft.attributes.records import Record
 from lightning_ft.engine.policy import Window
 
 Checkpoint = dict[str, Any]
 SECTION = "lightning_ft"
 """The key of our part of a checkpoint."""
+
+
+class Phase(Enum):
+    """A stretch of training at whose start a replica can be healed. Snapshots store the names."""
+
+    STEP = "a step"
+    VALIDATION = "a validation"
+    EPOCH_END = "an epoch's last hooks"
+    EPOCH_START = "an epoch's first hooks"
 
 
 class Trainable(Protocol):
@@ -26,6 +37,10 @@ class Trainable(Protocol):
     def is_manual(self) -> bool:
         """Whether it updates its weights within a batch, after `Step.reduce`, rather than after the commit."""
 
+    @property
+    def keeps_gradients(self) -> bool:
+        """Whether a manual model holds gradients that it has not reduced yet."""
+
     def steps_left(self, position: int) -> int:
         """In this epoch, counting the step that begins with the batch at `position`."""
 
@@ -34,6 +49,9 @@ class Trainable(Protocol):
 
     def take_over(self, shard: int, positions: Sequence[int]) -> None:
         """Leaves the gradients and effects that these batches would have left on their own replica."""
+
+    def trying(self, shard: int, positions: Sequence[int]) -> AbstractContextManager[None]:
+        """Within it, the parameters hold those batches' gradients. Afterwards nothing is left of them."""
 
     def make_up(self, windows: Sequence[Window]) -> None:
         """Adds batches that earlier steps went without to this replica's own gradients and effects."""
@@ -48,6 +66,27 @@ class Trainable(Protocol):
         """The data of all others may be closed."""
 
 
+class Rewindable(Protocol):
+    """The model across a phase, and the part of its state that may be this replica's alone."""
+
+    def mark(self, phase: Phase, *, fully: bool) -> None:
+        """A phase begins. Without `fully` it is not expected to be lost, nor to change anything."""
+
+    def unmark(self) -> None: ...
+
+    def rewind(self) -> None:
+        """Goes back to the mark."""
+
+    def look(self, *, thorough: bool) -> Mapping[str, Record]:
+        """The attributes that have ever changed. Unless `thorough`, large ones may be out of date."""
+
+    def matters(self, attribute: str) -> bool:
+        """Whether the weights may depend on it."""
+
+    def bookmarks(self) -> list[Any]:
+        """Where this replica's streams are, which no other can know."""
+
+
 class Checkpointable(Protocol):
     """The model between two steps. Unless they are `alone`, all members save together, so saving may use rounds."""
 
@@ -55,7 +94,10 @@ class Checkpointable(Protocol):
         """It may alias live tensors, and has a `SECTION`, to which the engine adds."""
 
     def load(self, checkpoint: Checkpoint, *, from_peer: bool) -> bool:
-        """Returns whether every shard goes on in mid-epoch, at the very batch where it was saved."""
+        """Returns whether every shard goes on in mid-epoch, at the very batch where it was saved.
+
+        The `SECTION` says at which `phase` to go on, and has each slot's `attributes` and `bookmarks`.
+        """
 
     def named_tensors(self) -> Mapping[str, Tensor]:
         """The large tensors that `save` aliases."""
@@ -65,9 +107,6 @@ class Checkpointable(Protocol):
 
     def fingerprint(self) -> str:
         """Equal on replicas that have not drifted apart."""
-
-    def bookmarks(self) -> list[Any]:
-        """Where this replica's streams are, which no other can know."""
 
     def alone(self) -> AbstractContextManager[None]:
         """Within it, nothing starts a round."""

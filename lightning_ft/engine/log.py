@@ -14,6 +14,10 @@ class ReplicaLog:
         self._member = member
         self._step = step
 
+    @property
+    def step(self) -> int:
+        return self._step()
+
     def event(self, name: str, *, step: int | None = None, **details: object) -> None:
         slot, incarnation = self._member.id
         step = self._step() if step is None else step

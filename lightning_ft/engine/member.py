@@ -6,22 +6,27 @@ the outcome from those ahead, and if nobody completed the round it is attempted 
 
 Members may learn of a new view at different points of the program. So whatever they must do alike has to depend on
 the outcomes of rounds alone, never on `view`.
+
+Within a *phase*, members may also make plain transfers, which fail at different calls on different members, or not at
+all. One that cannot finish the phase breaks the group and says so when the round counts are compared. From then on no
+member completes another round of that phase: each raises `PhaseLost`, and they meet in the first round after it.
 """
 
 import threading
 from collections.abc import Callable
 from enum import IntFlag
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from lightning_ft.codec import Codec
-from lightning_ft.engine.exits import Abandoned
+from lightning_ft.engine.exits import Abandoned, PhaseLost
 from lightning_ft.errors import CollectiveMismatch, QuorumTimeout
 from lightning_ft.ipc.config import ReplicaConfig
 from lightning_ft.ipc.link import Link
 from lightning_ft.ipc.messages import Abandon, Claim, Done, Granted, Leaving, Result, SendResult, Started
-from lightning_ft.membership.views import Report, View
+from lightning_ft.membership.views import Patience, Report, View
 from lightning_ft.transport.channel import Channel, GroupBroken
 from lightning_ft.transport.group import Group
+from lightning_ft.transport.headers import describe_header
 
 T = TypeVar("T")
 Connect = Callable[[View], Group]
@@ -67,6 +72,10 @@ class Member:
         self.on_view: Callable[[], None] = lambda: None
         self.before_round: Callable[[], None] = lambda: None
         self.after_round: Callable[[], None] = lambda: None
+        self.patience: Callable[[], Patience] = lambda: "none"
+        self.in_phase = self.needs_everyone = False
+        self.phase_is_lost = False
+        """Go by this, and not by the exception, which a library may have swallowed or wrapped."""
         self._link = link
         self._connect = connect
         self._view: View | None = None
@@ -75,6 +84,7 @@ class Member:
         self._intact = False
         self.rounds = 0
         self._last_outcome: dict[int, bytes] = {}
+        self._view_of_last_round = -1
         self._held: _Held | None = None
         self._fruitless_views = 0
         self._last_error = ""
@@ -105,6 +115,39 @@ class Member:
     def mark_healed(self) -> None:
         self.healed = self.vitals.holds_state = True
 
+    def begin_phase(self, *, needs_everyone: bool) -> None:
+        """With `needs_everyone`, any change of the view loses it. End it only after a round, or once it is lost."""
+        self.in_phase, self.needs_everyone = True, needs_everyone
+
+    def end_phase(self) -> None:
+        self.in_phase = self.needs_everyone = False
+
+    def need_everyone(self) -> None:
+        self.needs_everyone = True
+        self._check_phase()
+
+    def lose_phase(self, reason: str) -> NoReturn:
+        self.phase_is_lost = True
+        self._give_up_group(GroupBroken(reason))
+        raise PhaseLost
+
+    def transfer(self, work: Callable[[Channel], T]) -> T:
+        """Uses the process group outside any round, in a phase that needs everyone."""
+        self._check_phase()
+        try:
+            return self.run(work)
+        except GroupBroken as error:
+            reason = str(error)
+        self.lose_phase(reason)
+
+    def try_transfer(self, work: Callable[[Channel], T]) -> T | None:
+        """The same where nothing can be done again. After one has failed, so do all until the next round."""
+        try:
+            return self.run(work) if self._intact and self._view_of_last_round == self.view.number else None
+        except GroupBroken as error:
+            self._give_up_group(error)
+            return None
+
     def gather(self, purpose: str, contribute: Callable[[], T], *, admitting: bool = False) -> dict[int, T]:
         """One round: every live member's contribution, by slot.
 
@@ -113,13 +156,17 @@ class Member:
         """
         if admitting:
             self._intact = False
+        self._check_phase()
         while True:
             try:
                 outcome = None if self._intact else self._regroup(admitting)
                 if outcome is None:
+                    if self.in_phase and self.phase_is_lost:
+                        raise PhaseLost
                     contribution = contribute()
                     self.before_round()
                     outcome = self._all_gather(purpose, contribution)
+                    self.phase_is_lost, self._view_of_last_round = False, self.view.number
                 break
             except GroupBroken as error:
                 self._give_up_group(error)
@@ -195,10 +242,17 @@ class Member:
                 except GroupBroken as error:
                     self._give_up_group(error)
 
+    def _check_phase(self) -> None:
+        if self.in_phase and self.phase_is_lost:
+            raise PhaseLost
+        if self.needs_everyone and min(len(self.flags), len(self.view.members)) < self.size:
+            self.lose_phase("a replica is missing")
+
     def _regroup(self, admitting: bool) -> dict[int, bytes] | None:
         """Moves to the next view. Returns the outcome of the current round if a peer has completed it."""
         previous = self._view
-        self._link.send(Report(previous.number if previous else -1, self.healed, self.rounds, admitting))
+        patience = self.patience() if admitting and self._result is None else "none"
+        self._link.send(Report(previous.number if previous else -1, self.healed, self.rounds, admitting, patience))
         view = self._await(View)
         self._count_view(previous, view)
         group = self._connect(view)
@@ -213,17 +267,21 @@ class Member:
         return outcome
 
     def _compare_rounds(self) -> dict[int, bytes] | None:
-        own = (self.rounds, self._held and self._held.view) if self.healed else None
+        held = self._held and self._held.view
+        own = (self.rounds, held, self.phase_is_lost or self.needs_everyone) if self.healed else None
         progress = {slot: s for slot, s in self.exchange("a new view", own).items() if s is not None}
-        furthest = max(rounds for rounds, _ in progress.values())
+        furthest = max(rounds for rounds, _, _ in progress.values())
         if not self.healed:
             self.rounds = furthest
-        if all(rounds == furthest for rounds, _ in progress.values()):
+        # One that is behind first gets its outcome, which may close its phase: then it is the next that is lost.
+        self.phase_is_lost = any(is_lost for rounds, _, is_lost in progress.values() if rounds == furthest)
+        if all(rounds == furthest for rounds, _, _ in progress.values()):
             # A lost member may have committed only if all of these hold the same product; then they must, too.
-            if len({held for _, held in progress.values()}) > 1:
+            if len({held for _, held, _ in progress.values()}) > 1:
                 self._held = None
+            self.phase_is_lost &= self._held is None
             return None
-        source = min(slot for slot, (rounds, _) in progress.items() if rounds == furthest)
+        source = min(slot for slot, (rounds, _, _) in progress.items() if rounds == furthest)
         outcomes = self.exchange("the last round", self._last_outcome if source == self.slot else None)
         return outcomes[source] if self.rounds < furthest else None
 
@@ -234,7 +292,10 @@ class Member:
     def _open(self, purpose: str, outcome: dict[int, bytes]) -> tuple[dict[int, Flag], dict[int, Any]]:
         flags, contributions = {}, {}
         for slot, message in outcome.items():
-            their_purpose, flag, contributions[slot] = self.codec.loads(message)
+            if isinstance(message, bytes) and (call := describe_header(message)):
+                their_purpose, flag = f"torch.distributed's {call}", 0
+            else:
+                their_purpose, flag, contributions[slot] = self.codec.loads(message)
             flags[slot] = Flag(flag)
             if their_purpose != purpose:
                 raise CollectiveMismatch(

@@ -1,11 +1,12 @@
 """What a step does about a lost replica, the reduction that it uses, and which promises then hold."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from enum import Enum
 
 import torch
 
-from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.errors import ConfigurationError
+from lightning_ft.membership.views import Patience
 from lightning_ft.settings import Settings
 from lightning_ft.transport.backend import uses_nccl
 
@@ -25,43 +26,140 @@ def uses_ordered_reduction(settings: Settings, size: int, device: torch.device) 
     return is_cheap or torch.are_deterministic_algorithms_enabled()
 
 
-class Policy:
-    """The batch policy and the reduction. They change only on facts that every member learns in the same step."""
+class Trait(str, Enum):
+    """Something that the program has been seen to do. Each is noted with a clause that says where."""
 
-    def __init__(self, settings: Settings, size: int, device: torch.device, log: ReplicaLog) -> None:
-        self._chosen = settings.batch_policy
-        self._device = device
-        self._log = log
+    COLLECTIVE = "collective"
+    """A step cannot be computed without every rank."""
+    UNSHARED = "unshared"
+    """No replica can compute another's batch, but a step can go without it."""
+    RANKED = "ranked"
+    """Another replica would get other gradients from the same batch."""
+    OWN_STATE = "own state"
+    """The replicas' attributes differ."""
+    CHANGES = "changes"
+    """A step changes more than gradients and buffers."""
+    TALKS = "talks"
+    """Hooks or evaluation steps make collectives."""
+    LISTENS = "listens"
+    """They make some that have no answer without one certain rank."""
+    LATE = "late"
+    """What cannot be done without a lost replica goes on after the update, so the update has to be undoable."""
+    INEXACT = "inexact"
+    """Not a reason to wait: a fault has changed the result, or would."""
+
+
+Findings = dict[Trait, str]
+
+
+class Policy:
+    """The batch policy and the reduction. What the members do alike depends only on traits that they have agreed on."""
+
+    def __init__(self, settings: Settings, size: int, device: torch.device) -> None:
+        self.device = device
         self.ordered = uses_ordered_reduction(settings, size, device)
-        self.obstacle: str | None = None
-        """Why one replica cannot compute another's batch."""
+        self.verify_every = settings.verify_every
+        self.traits: Findings = {}
+        self.goes_without = False
+        """Whether the wait for a replacement has been given up, until all slots are filled again."""
+        self.on_agreement: Callable[[], None] = lambda: None
+        self._chosen = settings.batch_policy
+        self._news: Findings = {}
+        if self.verify_every and self._rounds_freely:
+            raise ConfigurationError(
+                "verify_every compares bits, and GPU kernels round differently each time. Pass "
+                "Trainer(deterministic=True)."
+            )
+
+    @property
+    def news(self) -> Findings:
+        """What this replica has seen, and the others may not know."""
+        return dict(self._news)
+
+    def note(self, trait: Trait, reason: str) -> None:
+        is_alone = trait in (Trait.COLLECTIVE, Trait.UNSHARED)
+        if is_alone and self._chosen == "fixed":
+            raise ConfigurationError(
+                f"batch_policy='fixed' needs survivors to compute a lost replica's batches, which they cannot with "
+                f"{reason}. Use batch_policy='elastic', 'wait' or 'auto'."
+            )
+        if self.verify_every and (is_alone or trait is Trait.RANKED):
+            raise ConfigurationError(
+                f"verify_every needs each replica to compute another's batches, and here it cannot: {reason}. Leave "
+                "verify_every at None."
+            )
+        if trait not in self.traits:
+            self._news.setdefault(trait, f"no replica can stand in for another with {reason}" if is_alone else reason)
+
+    def agree(self, *findings: Findings) -> None:
+        """Every member calls this with the same findings, at the same point."""
+        new = {trait: reason for each in reversed(findings) for trait, reason in each.items()}
+        if new.keys() - self.traits.keys():
+            self.traits = new | self.traits
+            self._news = {trait: reason for trait, reason in self._news.items() if trait not in new}
+            self.on_agreement()
+
+    @property
+    def name(self) -> str:
+        return "wait" if self.waits else "fixed" if self.fixed else "elastic"
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why one replica cannot compute another's batch. All see that at the same call, before they agree on it."""
+        return self.traits.get(Trait.UNSHARED) or self._news.get(Trait.UNSHARED)
 
     @property
     def fixed(self) -> bool:
+        """Whether a step that goes on without a replica takes over its batches."""
         return self.obstacle is None and self._chosen != "elastic"
 
-    def rule_out_takeover(self, obstacle: str, *, announce: bool = False) -> None:
-        if self._chosen == "fixed":
-            raise ConfigurationError(
-                f"batch_policy='fixed' needs survivors to compute a lost replica's batches, which they cannot with "
-                f"{obstacle}. Use batch_policy='elastic' or 'auto'."
-            )
-        if self.obstacle is None:
-            self.obstacle = obstacle
-            if announce:
-                self._log.announce(self.describe())
+    @property
+    def waits(self) -> bool:
+        return self._chosen == "wait" or self.reason_to_wait is not None
 
-    def describe(self) -> str:
-        if self.obstacle:
-            exact = f"no, because a lost replica's batches cannot be redone with {self.obstacle}"
-        elif not self.fixed:
-            exact = "no, because the elastic policy moves a lost replica's batches to later steps"
-        elif self._device.type == "cuda" and not _kernels_are_deterministic():
-            exact = "no, because GPU kernels round differently each time without Trainer(deterministic=True)"
-        else:
-            exact = "yes" if self.ordered else "no, because the native reduction's order depends on who is alive"
-        policy, reduction = "fixed" if self.fixed else "elastic", "ordered" if self.ordered else "native"
-        return f"batch policy: {policy}; reduction: {reduction}; bit-exact: {exact}"
+    @property
+    def reason_to_wait(self) -> str | None:
+        return self._reason_in(self.traits)
+
+    @property
+    def is_about_to_wait(self) -> bool:
+        return self.waits or self._reason_in(self._news) is not None
+
+    @property
+    def patience(self) -> Patience:
+        if self._chosen == "wait" or (self.waits and self.traits.keys() & {Trait.COLLECTIVE, Trait.LISTENS}):
+            return "all"
+        return "replacements" if self.waits and not self.goes_without else "none"
+
+    @property
+    def other_bits(self) -> str | None:
+        """Why a takeover may not give the bits that the lost replica would have."""
+        seen = self._news | self.traits
+        return seen.get(Trait.RANKED) or seen.get(Trait.OWN_STATE)
+
+    @property
+    def flaw(self) -> str | None:
+        """Why the run is not bit-exact."""
+        if self._chosen == "elastic":
+            return "the elastic policy goes on without a lost replica's batches"
+        if self._rounds_freely:
+            return "GPU kernels round differently each time without Trainer(deterministic=True)"
+        if not self.ordered:
+            return "the native reduction's order depends on who is alive"
+        if self._chosen == "fixed" and (reason := self.traits.get(Trait.RANKED) or self.traits.get(Trait.OWN_STATE)):
+            return f"{reason}, and batch_policy='fixed' has one replica stand in for another"
+        return self.traits.get(Trait.INEXACT)
+
+    def _reason_in(self, findings: Findings) -> str | None:
+        calls_for_it = _REASONS_TO_WAIT.get(self._chosen, []) if findings else []
+        return next((findings[trait] for trait in calls_for_it if trait in findings), None)
+
+    @property
+    def _rounds_freely(self) -> bool:
+        return self.device.type == "cuda" and not _kernels_are_deterministic()
+
+
+_REASONS_TO_WAIT = {"auto": [trait for trait in Trait if trait is not Trait.INEXACT], "elastic": [Trait.COLLECTIVE]}
 
 
 def _kernels_are_deterministic() -> bool:

@@ -3,43 +3,66 @@
 Snapshots store it, so its keys are a format: add some with defaults, and change none without raising the version.
 """
 
-from typing import Any
-
+from lightning_ft.engine.claim import Claim
 from lightning_ft.engine.health import Health
-from lightning_ft.engine.interfaces import SECTION, Checkpoint, Checkpointable
-from lightning_ft.engine.policy import Backlog
+from lightning_ft.engine.interfaces import SECTION, Checkpoint, Checkpointable, Phase
+from lightning_ft.engine.policy import Backlog, Trait
 from lightning_ft.engine.step import Step
 
 
 class ReplicaState:
     """What a snapshot holds and a joiner is sent. Resuming and healing load it alike."""
 
-    def __init__(self, model: Checkpointable, step: Step, health: Health) -> None:
+    def __init__(self, model: Checkpointable, step: Step, health: Health, claim: Claim) -> None:
         self.model = model
-        self.bookmarks: dict[int, list[Any]] = {}
-        """Each slot's, as of the last audit."""
+        self.policy = step.policy
+        self.census = step.phases.census
+        self.phase = Phase.STEP
+        """The one that would come next, if the state were saved now."""
         self._step = step
         self._health = health
+        self._claim = claim
 
     @property
     def global_step(self) -> int:
         return self._step.model.global_step
 
     def save(self, *, final: bool = False, for_peer: bool = False) -> Checkpoint:
-        checkpoint, step = self.model.save(final=final, for_peer=for_peer), self._step
+        checkpoint, step, census = self.model.save(final=final, for_peer=for_peer), self._step, self.census
         section = checkpoint[SECTION]
-        section.update(backlog=list(step.backlog.windows), dropped=step.dropped, bookmarks=dict(self.bookmarks))
-        section["health"] = self._health.state_dict()
+        section.update(
+            backlog=list(step.backlog.windows),
+            dropped=step.dropped,
+            health=self._health.state_dict(),
+            phase=self.phase.name,
+            bookmarks=dict(census.bookmarks),
+            attributes={slot: dict(own) for slot, own in census.attributes.items()},
+            inexact=self.policy.traits.get(Trait.INEXACT),
+            claim=self._claim.state_dict(),
+        )
         if for_peer:
-            section["obstacle"] = step.policy.obstacle
+            section["seen"] = (
+                dict(self.policy.traits),
+                self.policy.goes_without,
+                step.phases.steps,
+                set(census.common),
+            )
         return checkpoint
 
     def load(self, checkpoint: Checkpoint, *, from_peer: bool) -> None:
         """The checkpoint may be one that something else wrote."""
-        section, step = checkpoint.get(SECTION, {}), self._step
-        if self.model.load(checkpoint, from_peer=from_peer):
-            step.backlog, self.bookmarks = Backlog(section["backlog"]), section["bookmarks"]
-        step.dropped = section.get("dropped", 0)
+        section, step, census, policy = checkpoint.get(SECTION, {}), self._step, self.census, self.policy
         if from_peer:
-            step.policy.obstacle = section["obstacle"]
+            traits, policy.goes_without, step.phases.steps, common = section["seen"]
+            policy.traits, census.common = dict(traits), set(common)
+            census.attributes = {slot: dict(own) for slot, own in section["attributes"].items()}
+            census.bookmarks = dict(section["bookmarks"])
             self._health.load_state_dict(section["health"])
+        elif section.get("inexact"):
+            policy.traits[Trait.INEXACT] = section["inexact"]
+        if "claim" in section:
+            self._claim.load_state_dict(section["claim"], from_peer=from_peer)
+        if self.model.load(checkpoint, from_peer=from_peer):
+            step.backlog, census.bookmarks = Backlog(section["backlog"]), dict(section["bookmarks"])
+            census.attributes = {slot: dict(own) for slot, own in section.get("attributes", {}).items()}
+        step.dropped = section.get("dropped", 0)

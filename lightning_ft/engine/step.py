@@ -1,24 +1,45 @@
 """A training step: this replica's own batches, the takeover of lost replicas', and what a step has to go without."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+from lightning_ft.engine.census import Statement
 from lightning_ft.engine.commit import Gradients
-from lightning_ft.engine.interfaces import Trainable
+from lightning_ft.engine.interfaces import Phase, Trainable
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Member
-from lightning_ft.engine.policy import Backlog, Policy, Window
+from lightning_ft.engine.phases import Phases
+from lightning_ft.engine.policy import Backlog, Policy, Trait, Window
+from lightning_ft.engine.verification import Verifier
 from lightning_ft.transport.backend import GradientBackend
 
-_Share = tuple[dict[int, Any], list[Window]]
-"""A member's part of a step, besides gradients: the effects of its shards, and the batches that it has made up."""
+
+class _Share(NamedTuple):
+    """A member's part of a step, besides gradients."""
+
+    effects: dict[int, Any]
+    """By shard."""
+    made_up: list[Window]
+    statement: Statement
+    keeps_gradients: bool
 
 
 class Step:
-    """The step under way. The loop calls `add_batch` before each of its own batches, and `commit` after the last."""
+    """The step under way. The loop calls `add_batch` before each of its own batches, and `commit` after the last.
+
+    Once the hooks after the update have run, it calls `finish`.
+    """
 
     def __init__(
-        self, model: Trainable, member: Member, policy: Policy, backend: GradientBackend, log: ReplicaLog
+        self,
+        model: Trainable,
+        member: Member,
+        policy: Policy,
+        phases: Phases,
+        backend: GradientBackend,
+        log: ReplicaLog,
     ) -> None:
+        self.phases = phases
+        self.verifier = Verifier(model, member, policy, log)
         self.model = model
         self.policy = policy
         self.window: list[int] = []
@@ -32,7 +53,7 @@ class Step:
         self._missed_a_reduction: set[int] = set()
         self._unreduced: dict[int, list[int]] = {}
         """By slot, the earlier batches whose gradients a manual model has left on that replica alone."""
-        self._keeps_gradients = False
+        self._keeps_gradients = self._is_late = False
 
     def add_batch(self, position: int) -> None:
         self.window.append(position)
@@ -50,20 +71,55 @@ class Step:
         self._keeps_gradients = True
 
     def commit(self) -> None:
-        """Ends the step. The loop never sees a failed one: it is repeated in here until the live members agree."""
-        model, member = self.model, self._member
+        """Ends the step's batches. Unless it raises `PhaseLost`, it repeats itself until the live members agree."""
+        model, member, phases = self.model, self._member, self.phases
         if made_up := self._due_from_backlog():
             model.make_up(made_up)
         effects = {member.slot: model.take_effects(member.slot)}
+        is_late = phases.is_whole and Trait.LATE in self.policy.traits
+        own = phases.census.statement(looks=not is_late and (self.policy.waits or phases.is_watched))
+
+        def share() -> _Share:
+            self._take_over_lost_shards(effects)
+            return _Share(dict(effects), made_up, own._replace(findings=self.policy.news), model.keeps_gradients)
+
         if model.is_manual:
-            shares = member.gather(self._name, lambda: (effects, made_up))
+            shares = member.commit(f"the agreement on {self._name}", lambda: member.exchange(self._name, share()))
         else:
+            digest = self.verifier.gradients() if self.verifier.is_due else None
             self._gradients.bank(member.slot, weight=1 + len(made_up))
-            shares = self._gradients.commit(self._name, lambda: (self._take_over_lost_shards(effects), made_up))
+            if digest is not None:
+                self.verifier.verify(digest, tuple(self.window))
+            shares = self._gradients.commit(self._name, share)
+        # Gradients that are still on their replicas would be lost with one, so their batches stay undoable.
+        goes_on = phases.is_whole and any(each.keeps_gradients for each in shares.values())
+        self._is_late = is_late and not goes_on
+        statements = {slot: each.statement for slot, each in shares.items()}
+        if is_late or goes_on:
+            self.policy.agree(*(each.findings for each in statements.values()))
+        else:
+            phases.close()
+            phases.census.take_in(statements, of_commit=True)
+            self._has_committed(model.global_step + (not model.is_manual))
         self._settle(list(shares.values()))
-        member.vitals.has_committed = True
-        member.vitals.step = model.global_step + (not model.is_manual)
         self.window, self._missed_a_reduction = [], set()
+
+    def finish(self) -> None:
+        if self._is_late:
+            self.confirm()
+
+    def confirm(self) -> None:
+        """Closes whatever phase is open."""
+        was_step, self._is_late = self.phases.current is Phase.STEP, False
+        self.phases.confirm()
+        if was_step:
+            self._has_committed(self.model.global_step)
+
+    def take_back(self) -> None:
+        self._gradients.discard()
+        self.phases.take_back()
+        self.window, self._missed_a_reduction, self._unreduced = [], set(), {}
+        self._keeps_gradients = self._is_late = False
 
     def end_epoch(self) -> None:
         self.window = []
@@ -77,14 +133,18 @@ class Step:
     def _name(self) -> str:
         return f"the step of epoch {self.model.epoch}, batch {self.window[-1]}"
 
-    def _take_over_lost_shards(self, effects: dict[int, Any]) -> dict[int, Any]:
+    def _has_committed(self, step: int) -> None:
+        self._member.vitals.has_committed, self._member.vitals.step = True, step
+
+    def _take_over_lost_shards(self, effects: dict[int, Any]) -> None:
         """Runs in each view that attempts the step. What an earlier one has computed is kept, in `effects` too."""
         for shard in self._member.view.shards_of(self._member.slot) if self.policy.fixed else ():
             if shard not in effects:
                 self.model.take_over(shard, tuple(self.window))
                 self._gradients.bank(shard)
                 effects[shard] = self.model.take_effects(shard)
-        return dict(effects)
+                if reason := self.policy.other_bits:
+                    self.policy.note(Trait.INEXACT, f"another replica has stood in for {shard}, although {reason}")
 
     def _due_from_backlog(self) -> list[Window]:
         if not self.backlog.windows or self.policy.obstacle:
@@ -93,13 +153,13 @@ class Step:
         return self.backlog.share_of(member.slot, member.live, model.steps_left(self.window[0]), model.global_step)
 
     def _settle(self, shares: list[_Share]) -> None:
-        effects = {shard: effect for by_shard, _ in shares for shard, effect in by_shard.items()}
+        effects = {shard: effect for share in shares for shard, effect in share.effects.items()}
         self.model.apply_effects({shard: effects[shard] for shard in sorted(effects)})
         absent = (set(range(self._member.size)) - effects.keys()) | self._missed_a_reduction
         missed = [(shard, (*self._unreduced.pop(shard, ()), *self.window)) for shard in sorted(absent)]
         for slot in effects.keys() - absent if self._keeps_gradients else ():
             self._unreduced.setdefault(slot, []).extend(self.window)
-        self.backlog.settle((window for _, made_up in shares for window in made_up), missed)
+        self.backlog.settle((window for share in shares for window in share.made_up), missed)
         if self.policy.obstacle:
             self._drop_backlog(self.policy.obstacle)
 
@@ -107,5 +167,7 @@ class Step:
         windows = self.backlog.give_up()
         count = sum(len(positions) for _, positions in windows)
         self.dropped += count
+        if count:
+            self.policy.agree({Trait.INEXACT: f"a batch of the lost replica {windows[0][0]} was dropped"})
         if count and self._member.leads:
             self._log.event("dropped", reason=reason, batches=count, epoch=self.model.epoch, windows=windows)

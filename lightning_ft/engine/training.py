@@ -6,11 +6,14 @@ from collections.abc import Callable
 from lightning_ft.deadlines import BackgroundCall
 from lightning_ft.engine.audit import Auditor
 from lightning_ft.engine.boundary import Boundary
+from lightning_ft.engine.claim import Claim
+from lightning_ft.engine.exits import Stopped
 from lightning_ft.engine.healing import Healer
 from lightning_ft.engine.health import Health
-from lightning_ft.engine.interfaces import SECTION, Checkpoint, Checkpointable
+from lightning_ft.engine.interfaces import SECTION, Checkpoint, Checkpointable, Phase
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Member
+from lightning_ft.engine.policy import Trait
 from lightning_ft.engine.snapshot_writer import CUT_SHORT, InBackground, SnapshotWriter
 from lightning_ft.engine.state import ReplicaState
 from lightning_ft.engine.step import Step
@@ -20,7 +23,10 @@ from lightning_ft.snapshots.schedule import SnapshotSchedule
 
 
 class Training:
-    """A loop calls `found` or `join`; then `between_steps` before each `Step`; and `finish` after the last."""
+    """A loop calls `found` or `join`; then `begin` before each phase; and `finish` after the last.
+
+    If a phase raises while `is_lost`, the loop calls `take_back`, and begins the same phase again.
+    """
 
     def __init__(
         self,
@@ -39,11 +45,13 @@ class Training:
         self._step = step
         self._member = member
         self._log = log
-        self._state = state = ReplicaState(model, step, health)
+        self._claim = Claim(step.policy, member, log)
+        self._state = state = ReplicaState(model, step, health, self._claim)
         self.healer = Healer(member, state, log, now)
         self._snapshots = SnapshotWriter(schedule, member, state, log, in_background) if schedule else None
-        auditor = Auditor(member, state, health, log)
-        self._boundary = Boundary(member, auditor, self.healer, self._snapshots, health, min_replicas)
+        self._auditor = auditor = Auditor(member, state, health, log)
+        self._boundary = Boundary(member, step.policy, auditor, self.healer, self._snapshots, health, log, min_replicas)
+        member.patience = lambda: step.policy.patience
         self._resumes = self._at_boundary = False
 
     def resume(self, checkpoint: Checkpoint, *, after_losing_all: bool) -> None:
@@ -54,6 +62,7 @@ class Training:
         if after_losing_all and "health" in section:
             self.health.load_state_dict(section["health"], lost=self._member.size)
         if section.get(CUT_SHORT):
+            self._step.policy.note(Trait.INEXACT, "the snapshot was written in the middle of a step or a hook")
             self._log.announce(
                 "the snapshot was written while replicas waited for a lost one. A waiting step's batch hooks run "
                 "again, and a waiting validation or epoch's hook does not, so what depends on those may differ from "
@@ -76,33 +85,66 @@ class Training:
                 f"Replicas {others} have resumed from another checkpoint than replica {min(starts)}. Give every "
                 "machine the same file, or resume from a snapshot, of which the newest is taken."
             )
-        if member.leads:
-            say(f"fault tolerance: {member.size} replicas; {self._step.policy.describe()}")
-            if not self._snapshots:
-                say("there is no Snapshot callback, so the run cannot survive the loss of all its replicas")
+        if member.leads and not self._snapshots:
+            say("there is no Snapshot callback, so the run cannot survive the loss of all its replicas")
         member.vitals.step = state.global_step
+        state.census.hold(thorough=False)
+        state.census.is_current = False  # An epoch's start hooks may come before the first boundary.
         self.has_started = True
 
     def join(self) -> None:
         """Waits to be admitted to a run that is under way, and returns healed."""
         self.has_started = self._at_boundary = True
         self._boundary.enter()
+        self._state.census.is_current = True
 
-    def between_steps(self) -> None:
-        self._at_boundary = True
-        self.health.step_has_ended()
-        self._boundary.cross()
-        self._step.close_unused_shards()
-        self.health.step_begins()
-        self._at_boundary = False
+    def begin(self, phase: Phase) -> None:
+        """Other phases than steps count only while the run waits for replacements."""
+        phases, state, is_step = self._step.phases, self._state, phase is Phase.STEP
+        if not (is_step or state.policy.waits):
+            return
+        self._at_boundary, state.phase = True, phase
+        if is_step and not phases.was_lost:
+            self.health.step_has_ended()
+        if not state.census.is_current and (state.policy.waits or phases.was_lost or phases.is_young):
+            state.census.hold(thorough=phases.is_young)
+        if phases.was_lost and self._member.leads:
+            self._log.event("abandoned", place=phase.value)
+        if phases.steps:
+            self._claim.state()
+        try:
+            self._boundary.cross() if is_step else self._boundary.fill_up()
+        except Stopped:
+            self._claim.conclude()
+            raise
+        if is_step:
+            self._step.close_unused_shards()
+            self.health.step_begins()
+        self._at_boundary = self._auditor.is_current = False
+        phases.open(phase)
+
+    @property
+    def is_lost(self) -> bool:
+        return self._member.in_phase and self._member.phase_is_lost
+
+    def take_back(self) -> None:
+        self._step.take_back()
 
     def finish(self) -> None:
-        self._at_boundary = True
+        self._at_boundary, self._state.phase = True, Phase.STEP
         self.health.step_has_ended()
         self._boundary.audit_and_snapshot(wait=True, final=True)
         if self._step.dropped and self._member.leads:
             say(f"{self._step.dropped} batches of lost replicas were dropped; see the event log")
+        self._claim.conclude()
 
     def abandon(self) -> bool:
         """No view is coming. Returns whether the last committed step is saved."""
-        return bool(self._snapshots and self.has_started and self._snapshots.take_alone(at_boundary=self._at_boundary))
+        if not (self._snapshots and self.has_started):
+            return False
+        if self._step.phases.current is not None and self._step.phases.is_whole:
+            self.take_back()
+            self._at_boundary = True
+        elif not self._at_boundary:
+            self._state.phase = Phase.STEP
+        return self._snapshots.take_alone(at_boundary=self._at_boundary)

@@ -107,8 +107,10 @@ class Controller:
         return replace(self._issue(state, decision, {}), latecomers=tuple(sorted(arrived.keys() - founders.keys())))
 
     def _oversee(self, state: State, view: View, present: Machines) -> State:
-        least = 1 if state.stop or any(machine.done for machine in present.values()) else self._settings.min_replicas
-        as_reported = self._next_view(state, rules.statuses_in_view(state, view, self._machines, present, ()), least)
+        patient = not (state.stop or any(machine.done for machine in present.values()))
+        least = self._settings.min_replicas if patient else 1
+        reported = rules.statuses_in_view(state, view, self._machines, present, ())
+        as_reported = self._next_view(state, reported, least, patient=patient)
         broken = isinstance(as_reported, View) or as_reported.obstacle is not Obstacle.UNCHANGED
         absent = self.detector.absentees(state, broken=broken or state.interrupted, elapsed_s=self._elapsed_s)
         members = {b: m for b, m in present.items() if b in state.hosts and b not in absent}
@@ -116,7 +118,9 @@ class Controller:
             return replace(state, ending=ending)
 
         statuses = rules.statuses_in_view(state, view, self._machines, present, absent)
-        decision = self._next_view(state, statuses, least) if absent else as_reported
+        decision = self._next_view(state, statuses, least, patient=patient) if absent else as_reported
+        if isinstance(decision, Wait) and self._gives_up(decision, statuses, present):
+            decision = self._next_view(state, statuses, least)
         # Until the others have reported, an absentee may yet be the last holder, and a spare must not displace it.
         unreported = isinstance(decision, Wait) and decision.obstacle is Obstacle.UNREPORTED
         stores = [machine.host.store for machine in members.values() if machine.start]
@@ -141,7 +145,7 @@ class Controller:
             return replace(issued, joiners_waiting=still_waiting or bool(latecomers), latecomers=latecomers)
         if decision.obstacle is Obstacle.NO_STATE:
             return self._start_again(state)
-        if decision.obstacle is Obstacle.TOO_FEW:
+        if decision.obstacle in (Obstacle.TOO_FEW, Obstacle.INCOMPLETE):
             return self._await_more_replicas(state, decision, statuses)
         # An admission needs a new view, which a member that cannot reach the coordinator would not get.
         admits = bool(waiting) and all(map(self.detector.is_prompt, state.hosts))
@@ -150,8 +154,22 @@ class Controller:
         interrupted = state.interrupted or decision.obstacle is Obstacle.UNREPORTED or (admits and idle)
         return replace(state, joiners_waiting=admits or bool(state.latecomers), interrupted=interrupted)
 
-    def _next_view(self, state: State, statuses: Statuses, least: int) -> View | Wait:
-        return next_view(state.view, statuses, number=state.next_view, generation=state.generation, min_replicas=least)
+    def _next_view(self, state: State, statuses: Statuses, least: int, *, patient: bool = False) -> View | Wait:
+        number, generation = state.next_view, state.generation
+        return next_view(
+            state.view, statuses, number=number, generation=generation, min_replicas=least, patient=patient
+        )
+
+    def _gives_up(self, wait: Wait, statuses: Statuses, present: Machines) -> bool:
+        """Whether members that can go on without a replacement have waited long enough for one."""
+        if wait.patience != "replacements":
+            return False
+        settings, block = self._settings, self._spec.block_size
+        coming = [
+            slot // block in present and (statuses[slot].alive or statuses[slot].replaceable) for slot in wait.slots
+        ]
+        limit_s = max(settings.replacement_timeout, settings.quorum_timeout if any(coming) else 0.0)
+        return self._timed("replacements") >= limit_s
 
     def _vacancies(self, taken: Collection[int]) -> dict[int, str]:
         vacant = {}
@@ -198,10 +216,15 @@ class Controller:
 
     def _await_more_replicas(self, state: State, wait: Wait, statuses: Statuses) -> State:
         settings = self._settings
-        possible = sum(status.alive or status.replaceable for status in statuses) >= settings.min_replicas
+        if wait.patience == "replacements":
+            return replace(state, too_few=True)
+        needed = len(statuses) if wait.patience == "all" else settings.min_replicas
+        possible = sum(status.alive or status.replaceable for status in statuses) >= needed
         if possible and self._timed("too few") < settings.quorum_timeout:
             return replace(state, too_few=True)
-        stop = endings.too_few(self._step(state), wait.slots, settings, replaceable=possible)
+        stop = endings.too_few(
+            self._step(state), wait.slots, settings, replaceable=possible, all_=wait.patience == "all"
+        )
         return replace(state, too_few=True, stop=stop)
 
     def _conclusion(self, state: State, members: Machines, present: Machines) -> Ending | None:

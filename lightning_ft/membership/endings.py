@@ -68,9 +68,10 @@ def start_overdue(message: str, settings: Settings) -> Ending:
     return Ending("failed", message, "PreBarrierTimeout" if settings.pre_barrier else "QuorumTimeout")
 
 
-def too_few(step: int, missing: Collection[int], settings: Settings, *, replaceable: bool) -> Ending:
+def too_few(step: int, missing: Collection[int], settings: Settings, *, replaceable: bool, all_: bool) -> Ending:
+    lack = "The run needs every rank" if all_ else f"Fewer than min_replicas={settings.min_replicas} are left"
     message = (
-        f"Fewer than min_replicas={settings.min_replicas} are left at step {step}: replicas "
+        f"{lack} at step {step}: replicas "
         f"[{format_ranks(missing)}] {'did not come back in time' if replaceable else 'are not replaced any more'} "
         f"(max_respawns={settings.max_respawns}, quorum_timeout={settings.quorum_timeout:g} s). {_SEE_EVENTS}."
     )

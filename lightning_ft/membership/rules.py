@@ -13,13 +13,14 @@ from dataclasses import dataclass
 from enum import Enum
 
 from lightning_ft.membership.records import Machine, Machines, State
-from lightning_ft.membership.views import ReplicaId, Report, SlotStatus, Statuses, View
+from lightning_ft.membership.views import Patience, ReplicaId, Report, SlotStatus, Statuses, View
 
 
 class Obstacle(Enum):
     UNCHANGED = "the current view is intact"
     UNREPORTED = "some replicas have not reported yet"
     TOO_FEW = "fewer than min_replicas are available"
+    INCOMPLETE = "the members wait for replacements"
     NO_STATE = "no live replica holds the state"
 
 
@@ -28,12 +29,13 @@ class Wait:
     obstacle: Obstacle
     slots: tuple[int, ...] = ()
     """Who is awaited."""
+    patience: Patience = "none"
 
 
 def next_view(
-    previous: View | None, statuses: Statuses, *, number: int, generation: int, min_replicas: int
+    previous: View | None, statuses: Statuses, *, number: int, generation: int, min_replicas: int, patient: bool = False
 ) -> View | Wait:
-    """The successor of `previous`, or why there is none yet."""
+    """The successor of `previous`, or why there is none yet. `patient`: whether the members' patience counts."""
     if previous is None or previous.generation != generation:
         return _first_view(number, generation, statuses)
 
@@ -54,8 +56,11 @@ def next_view(
     if between_steps:
         joiners = waiting_joiners(statuses)
         present = {replica.slot for replica in (*holders, *joiners)}
+        missing = tuple(slot for slot in range(len(statuses)) if slot not in present)
         if len(present) < min_replicas:
-            return Wait(Obstacle.TOO_FEW, tuple(slot for slot in range(len(statuses)) if slot not in present))
+            return Wait(Obstacle.TOO_FEW, missing)
+        if patient and missing and (patience := next(iter(holders.values())).patience) != "none":
+            return Wait(Obstacle.INCOMPLETE, missing, patience)
 
     members = tuple(sorted([*holders, *joiners]))
     holder_slots = sorted(replica.slot for replica in holders)

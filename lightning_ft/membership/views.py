@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from lightning_ft.coordinator.url import Endpoint
+
+Patience = Literal["none", "replacements", "all"]
+"""Whom a view between two steps waits for: nobody; missing slots, for a while; or all of them, or the run stops."""
 
 
 class ReplicaId(NamedTuple):
@@ -26,6 +29,7 @@ class Report:
     """How many rounds it has completed."""
     admitting: bool
     """Whether it stands between two steps, where state can be handed to a joiner."""
+    patience: Patience = "none"
 
 
 @dataclass(frozen=True)

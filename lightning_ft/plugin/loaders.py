@@ -53,8 +53,8 @@ class Loaders:
             if sampler is not None and sampler.num_replicas != size:
                 raise ConfigurationError(
                     f"A loader's DistributedSampler has num_replicas={sampler.num_replicas}, but the run has {size} "
-                    "replicas, and torch.distributed.is_initialized() is false in them. Build it in a *_dataloader "
-                    "hook as DistributedSampler(dataset), or leave the sampler to Lightning."
+                    "replicas. Build it in a *_dataloader hook as DistributedSampler(dataset), or leave the sampler "
+                    "to Lightning."
                 )
             if sampler is not None:
                 own = probe(loader, sampler, trainer.global_rank)

@@ -22,7 +22,7 @@ _PL, _LOOPS, _C10D = "lightning.pytorch", "lightning.pytorch.loops", "torch.dist
 _CONNECTORS, _CHECKPOINT = "lightning.pytorch.trainer.connectors", "lightning.pytorch.callbacks:ModelCheckpoint"
 _DATA, _LOGGING = f"{_CONNECTORS}.data_connector:_DataConnector", f"{_CONNECTORS}.logger_connector:_LoggerConnector"
 _SINCE_2_6 = {"_loaded_from_state_dict", "_resuming_from_checkpoint", "reset_restart_stage"}
-_SINCE_2_6 |= {"_defer_save_until_validation", "_val_check_time_interval"}
+_SINCE_2_6 |= {"_defer_save_until_validation", "_val_check_time_interval", "_broadcast_sigterm_tensor"}
 """Older releases of Lightning may lack these, and then have no use for them."""
 
 
@@ -33,13 +33,14 @@ class Patch(Enum):
     FIT_LOOP = (
         f"{_LOOPS}:_FitLoop",
         "setup_data run reset on_run_start on_advance_start on_advance_end on_run_end on_save_checkpoint ._restarting "
-        "reset_restart_stage ._loaded_from_state_dict ._resuming_from_checkpoint ._combined_loader_states_to_load",
+        "done reset_restart_stage ._loaded_from_state_dict ._resuming_from_checkpoint ._combined_loader_states_to_load",
         "start, join or resume training without its restart logic, and seed each hook",
     )
     EPOCH_LOOP = (
         f"{_LOOPS}:_TrainingEpochLoop",
-        "reset on_run_start advance _should_check_val_fx ._results ._batches_that_stepped",
-        "put a boundary before each step, and read batches by shard and position",
+        "done run reset on_run_start advance _should_check_val_fx _broadcast_sigterm_tensor ._results "
+        "._batches_that_stepped",
+        "put a boundary before each step, do a lost one again, and read batches by shard and position",
     )
     AUTOMATIC = f"{_LOOPS}.optimization:_AutomaticOptimization", "_make_closure", "commit inside the closure"
     MANUAL = f"{_LOOPS}.optimization:_ManualOptimization", "advance _on_after_step", "commit after each batch"
@@ -57,8 +58,13 @@ class Patch(Enum):
     # A step
     AFTER_BACKWARD = f"{_PL}.plugins:Precision", "post_backward", "show on_after_backward the reduced gradient"
     BEFORE_UPDATE = f"{_PL}.plugins:Precision", "_after_closure", "give a manual update the same random numbers on all"
-    MODULE_HOOK = f"{_PL}.trainer.call:", "_call_lightning_module_hook", "agree on values before monitors read them"
-    RESULTS = f"{_CONNECTORS}.logger_connector.result:_ResultCollection", "log reset update_metrics", "log by shard"
+    MODULE_HOOK = f"{_PL}.trainer.call:", "_call_lightning_module_hook", "close a phase before monitors run"
+    RESULTS = (
+        f"{_CONNECTORS}.logger_connector.result:_ResultCollection",
+        "log reset update_metrics _get_cache",
+        "log by shard",
+    )
+    ENVIRON = "os:_Environ", "__getitem__", "notice a step that reads RANK"
     STEP_ROW = _LOGGING, "update_train_step_metrics", "tell a training step's logged row from others"
     LOG_ROW = _LOGGING, "log_metrics", "add the ft/ figures to that row"
     # Lightning's and torchmetrics' collectives
@@ -95,8 +101,9 @@ class Patch(Enum):
     SAVE_CONFIG = f"{_PL}.cli:SaveConfigCallback", "setup", "save it on whoever leads, and again after a restart"
     # Private state that is only assigned, or read with a default
     FX_NAME = f"{_PL}:LightningModule", "._current_fx_name", "run a hook under its own name"
+    TOGGLES = f"{_PL}:LightningModule", "._param_requires_grad_state", "forget a lost step's toggled optimizer"
     TRAINER = f"{_PL}:Trainer", "._val_check_time_interval", "have the leader's clock time validation"
-    SYNC_BATCH_NORM = f"{_PL}.strategies:ParallelStrategy", "._layer_sync", "refuse sync_batchnorm"
+    SYNC_BATCH_NORM = f"{_PL}.strategies:ParallelStrategy", "._layer_sync", "convert BatchNorm layers as ddp does"
     METRICS = _LOGGING, "._callback_metrics ._logged_metrics ._progress_bar_metrics ._first_loop_iter", "carry them on"
     LAST_SAVE = _CHECKPOINT, "._last_global_step_saved ._last_checkpoint_saved", "have joiners save when others do"
     DEFERRED_SAVE = _CHECKPOINT, "._defer_save_until_validation", "have joiners save when others do"

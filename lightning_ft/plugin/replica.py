@@ -12,6 +12,7 @@ from torch.distributed import Store
 
 from lightning_ft.codec import Codec
 from lightning_ft.coordinator.store_client import StoreClient
+from lightning_ft.data.rank_reads import RankReads, WatchedEnviron
 from lightning_ft.data.seeds import Seeds
 from lightning_ft.engine.exits import JoinedAtTheEnd, Left, Stopped
 from lightning_ft.engine.initial_sync import sync_initial_state
@@ -28,8 +29,9 @@ from lightning_ft.membership.records import Start
 from lightning_ft.membership.views import View
 from lightning_ft.plugin import setup_record
 from lightning_ft.plugin.accessors import snapshot_callback
-from lightning_ft.plugin.collectives.default_group import stand_in_for_default_group
+from lightning_ft.plugin.collectives.default_group import install_default_group
 from lightning_ft.plugin.collectives.live_members import Collectives
+from lightning_ft.plugin.collectives.routing import Routing
 from lightning_ft.plugin.evaluation import prediction, validation
 from lightning_ft.plugin.failover.rank_zero import RankZeroFailover
 from lightning_ft.plugin.launch import refusals
@@ -74,7 +76,10 @@ class Replica:
         self.fitting = self._patch_loops()
         self._patch_connectors()
         sync_over_live_members(self.collectives)
-        stand_in_for_default_group()
+        backend = "nccl" if self._backend.has_own_backend else "gloo"
+        routing = Routing(self.collectives)
+        install_default_group(self.member.slot, self.member.size, backend, codec, routing, RankReads.note)
+        Patch.ENVIRON.change_class(os.environ, WatchedEnviron)
 
     def run(self, function: Callable[[], Any]) -> None:
         def result() -> bytes:
@@ -115,6 +120,7 @@ class Replica:
         """For founders this is the pre-barrier: the first view is the roll call, and here its gloo group meets."""
         own = self._origins
         self._origins = self._setup.origins if self._setup else self.member.ask_leader("the pre-barrier", lambda: own)
+        self.collectives.began_whole = len(self.member.live) == self.member.size
         self._use_seeds(self._origins.seed, self._origins.shuffle_seed)
         self._failover.adopt_pins(self._origins.logger_pins)
 

@@ -15,6 +15,7 @@ from torch.distributed import ReduceOp
 from typing_extensions import override
 
 from lightning_ft.coordinator.url import CoordinatorUrl
+from lightning_ft.data.rank_reads import RankReads
 from lightning_ft.errors import SnapshotError
 from lightning_ft.plugin.launch.cluster import ranks_of
 from lightning_ft.plugin.launch.launcher import Launcher
@@ -39,13 +40,16 @@ class FaultTolerantStrategy(ParallelStrategy):
         init_sync: `True` sends the leader's initial state to all. `False` sends nothing, and raises if the replicas'
             digests differ. `"auto"` sends only what differs.
         batch_policy: `"fixed"`: survivors compute a lost replica's batches in the same step. `"elastic"`: the step
-            goes without them, and they are made up later in the epoch. `"auto"`: fixed where possible.
+            goes without them, and they are made up later in the epoch. `"wait"`: survivors abandon the step,
+            and do it again with the replacement. `"auto"`: fixed where steps are seen to allow it, otherwise wait.
         reduction: `"ordered"` sums in a fixed order, so that faults change no bit. `"native"` is the backend's
             all-reduce. `"auto"`: ordered on gloo up to 32 replicas, and under `deterministic=True`.
         max_respawns: Replacements in a row, for one slot, that may die before they commit a step. 0: never replace.
         heartbeat_timeout: A frozen replica or a silent machine is dropped after this. A dead one is dropped at once.
         stall_timeout: A live replica that keeps the others waiting, or makes no progress, is dropped after this.
         quorum_timeout: How long to wait for enough replicas, or for a coordinator that does not answer.
+        replacement_timeout: How long `"auto"` waits when no replacement is on its way, before it goes on without.
+        verify_every: Every this many steps, each shard is computed on a second replica too, to find faulty hardware.
         pre_barrier: Whether `pre_barrier_timeout`, rather than `quorum_timeout`, bounds the start.
         pre_barrier_timeout: How long a rank may keep the others waiting before the first step. It holds again for
             each set-up and each collective of NCCL.
@@ -74,6 +78,8 @@ class FaultTolerantStrategy(ParallelStrategy):
         heartbeat_timeout: Duration = 5,
         stall_timeout: Duration = 1800,
         quorum_timeout: Duration = 600,
+        replacement_timeout: Duration = 60,
+        verify_every: int | None = None,
         pre_barrier: bool = True,
         pre_barrier_timeout: Duration = 300,
         fast_rendezvous: bool = True,
@@ -123,16 +129,23 @@ class FaultTolerantStrategy(ParallelStrategy):
     @property
     @override
     def global_rank(self) -> int:
+        RankReads.note()
         return self._replica.member.slot if self._replica else self.node_rank * self._devices + self.local_rank
 
     @property
     @override
     def node_rank(self) -> int:
+        RankReads.note()
         return self._replica.member.slot // self._devices if self._replica else self._own_ranks()[0]
 
     @property
     @override
     def local_rank(self) -> int:
+        RankReads.note()
+        return self._device_index
+
+    @property
+    def _device_index(self) -> int:
         return self._local_rank if self._replica else self._own_ranks()[1]
 
     @property
@@ -159,7 +172,7 @@ class FaultTolerantStrategy(ParallelStrategy):
     @property
     @override
     def root_device(self) -> torch.device:
-        return self.parallel_devices[self.local_rank] if self.parallel_devices else torch.device("cpu")
+        return self.parallel_devices[self._device_index] if self.parallel_devices else torch.device("cpu")
 
     # Set-up
 
@@ -170,6 +183,8 @@ class FaultTolerantStrategy(ParallelStrategy):
 
     @override
     def setup(self, trainer: Trainer) -> None:
+        if self._layer_sync and self.model is not None and self._trainable:
+            self.model = self._layer_sync.apply(self.model)
         super().setup(trainer)
         if self._replica:
             self._replica.after_model_setup()
@@ -180,6 +195,8 @@ class FaultTolerantStrategy(ParallelStrategy):
 
     @override
     def teardown(self) -> None:
+        if self._layer_sync and self.model is not None and self._trainable:
+            self.model = self._layer_sync.revert(self.model)
         # Past ParallelStrategy, whose cluster environment deletes the caller's WORLD_SIZE.
         super(ParallelStrategy, self).teardown()
 

@@ -122,7 +122,8 @@ class Reconciler:
             self._interrupted_view = view.number
             pool.tell_members(messages.Interrupt(view.number))
         if state.too_few:
-            self.reporter.announce(f"waiting for min_replicas={self._settings.min_replicas}")
+            least = self._settings.min_replicas
+            self.reporter.announce(f"waiting for min_replicas={least}" if least > 1 else "waiting for its replacement")
 
     def fill_slots(self, state: State) -> None:
         pool, founds, settings = self.pool, state.current_view is None, self._settings

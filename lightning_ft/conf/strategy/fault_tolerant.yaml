@@ -10,6 +10,8 @@ max_respawns: 10
 heartbeat_timeout: 5
 stall_timeout: 1800
 quorum_timeout: 600
+replacement_timeout: 60
+verify_every: null  # off
 pre_barrier: true
 pre_barrier_timeout: 300
 fast_rendezvous: true

@@ -6,7 +6,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from lightning.fabric.utilities.apply_func import convert_to_tensors
@@ -17,13 +17,15 @@ from torch.distributed import ReduceOp
 
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Member
-from lightning_ft.errors import ConfigurationError, ReplicaFailed
+from lightning_ft.errors import ConfigurationError, ReplicaFailed, UnrelatedFailure
 from lightning_ft.plugin.patches import Patch
+from lightning_ft.transport.roll_call import format_ranks
 
 T = TypeVar("T")
 
-Transcript = dict[tuple[str, str, int], dict[int, Any]]
-"""Outcomes by (stage of the program, purpose, how many of that purpose came before in the stage)."""
+_Key = tuple[str, str, int]
+"""A stage of the program, a purpose, and how many of that purpose came before in the stage."""
+Transcript = dict[_Key, dict[int, Any]]
 
 _FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
@@ -42,24 +44,46 @@ class ShardsLost(BaseException):
     """
 
 
+class Call(NamedTuple):
+    """A collective whose result the program goes on to use."""
+
+    purpose: str
+    has_all_ranks: bool = False
+    """Whether its result has a part for each rank, alive or not, as those of `torch.distributed` do."""
+    source: int | None = None
+
+
 class Collectives:
     """Makes each call one round. A joiner, which runs set-up and past hooks alone, is told the founders' outcomes."""
 
+    EVERYONE = -1
+    """Stands for any slot in the transcript."""
+
     def __init__(self, trainer: Trainer, member: Member, log: ReplicaLog, transcript: Transcript) -> None:
         self.transcript = transcript
-        self.guard: Callable[[str], None] | None = None
+        self.guard: Callable[[Call], None] | None = None
         """Set while a shard is computed, when members make different numbers of calls. It raises, or allows one."""
         self.after_guard: list[Callable[[], None]] = []
         self.required: Counter[int] = Counter()
         """The members without which an outcome would be partial, and how many shards each has evaluated."""
         self.expected: set[int] = set()
         """The same members, once it is too late to evaluate their shards again."""
+        self.is_training = False
+        """Whether steps have begun, which would be lost if the replicas all started again."""
+        self.began_whole = True
+        self.in_lockstep = False
+        """Whether evaluation steps have been seen to make collectives."""
+        self.on_call: Callable[[Call], None] = lambda call: None
+        self.on_shortfall: Callable[[str], None] = lambda cause: None
+        self.on_scores: Callable[[], None] = lambda: None
+        """An evaluation is complete, and loggers and monitoring callbacks come next."""
         self.trainer = trainer
         self.member = member
         self._log = log
         self._replaying = False
         self._stage: str | None = None
         self._counts: Counter[str] = Counter()
+        self._unshared: dict[_Key, Any] = {}
 
     @property
     def alone(self) -> bool:
@@ -79,7 +103,7 @@ class Collectives:
             self.enter_stage(None)
 
     @contextmanager
-    def guarded(self, guard: Callable[[str], None]) -> Iterator[None]:
+    def guarded(self, guard: Callable[[Call], None]) -> Iterator[None]:
         self.guard = guard
         try:
             yield
@@ -88,24 +112,68 @@ class Collectives:
             while self.after_guard:
                 self.after_guard.pop()()
 
-    def gather(self, call: str, contribute: Callable[[], T]) -> dict[int, T]:
+    def purpose_of(self, call: str) -> str:
         hook = self.trainer.lightning_module._current_fx_name
-        purpose = f"{call} in {hook}" if hook else call
+        return f"{call} in {hook}" if hook else call
+
+    def announce(self, call: Call) -> None:
+        """Before it is made. That may be too late for the phase under way, which is then lost."""
         if self.guard is not None:
-            self.guard(purpose)
+            self.guard(call)
+        self.on_call(call)
+
+    def go_without(self, purpose: str, missing: list[int]) -> None:
+        """For a call that ddp would have answered from every rank."""
+        lack = f"{purpose} lacks the part of rank {format_ranks(missing)}"
+        if self.is_training:
+            self.on_shortfall(lack)
+        elif self.began_whole:
+            raise UnrelatedFailure(f"{lack}, so all start again")
+        else:
+            raise ConfigurationError(
+                f"{lack}, which has not started. Such a program has to begin with all its replicas: leave "
+                "initial_replicas at None, and start every machine."
+            )
+
+    def next_key(self, purpose: str) -> _Key:
         key = (self._stage or "", purpose, self._counts[purpose])
         if self._stage:
             self._counts[purpose] += 1
-        codec = self.member.codec
+        return key
+
+    def recall(self, key: _Key) -> dict[int, Any] | None:
+        return self._copy(self.transcript.get(key))
+
+    def record(self, key: _Key, result: object, *, is_common: bool) -> None:
+        """For a result that only this member has, until `share_records`."""
+        if self._stage and is_common:
+            self.transcript[key] = {self.EVERYONE: self._copy(result)}
+        elif self._stage:
+            self._unshared[key] = self._copy(result)
+
+    def share_records(self) -> None:
+        """At the end of a stage."""
+        own, self._unshared = self._unshared, {}
+        for slot, results in self.member.gather(f"the end of {self._stage}", lambda: own).items():
+            for key, result in results.items():
+                self.transcript.setdefault(key, {})[slot] = result
+
+    def gather(self, call: str, contribute: Callable[[], T]) -> dict[int, T]:
+        purpose = self.purpose_of(call)
+        if self.guard is not None:
+            self.guard(Call(purpose))
+        key = self.next_key(purpose)
         if self.alone:
-            recorded = self.transcript.get(key)
-            return codec.loads(codec.dumps(recorded)) if recorded else {self.member.slot: contribute()}
+            return self.recall(key) or {self.member.slot: contribute()}
         outcome = self.member.gather(purpose, contribute)
         self.require_all_in(outcome)
         if self._stage:
-            # A copy, since the caller may change what it is given.
-            self.transcript[key] = codec.loads(codec.dumps(outcome))
+            self.transcript[key] = self._copy(outcome)
         return outcome
+
+    def _copy(self, value: T) -> T:
+        """The caller may change what it is given."""
+        return self.member.codec.loads(self.member.codec.dumps(value))
 
     def require_all_in(self, outcome: dict[int, Any]) -> None:
         if not self.required.keys() <= outcome.keys():
@@ -169,7 +237,14 @@ class Collectives:
         Patch.ALL_GATHER.replace(all_gather)
 
     def _parts(self, call: str, own: T) -> list[T]:
+        # An evaluation's end hook has every shard's part, whoever is alive. Without a hook, the call is Lightning's.
+        in_hook = self.trainer.lightning_module._current_fx_name is not None and self.guard is None
+        may_train = in_hook and self.is_training and self.trainer.training and not self.alone
+        if may_train:
+            self.on_call(Call(self.purpose_of(call)))
         outcome = self.gather(call, lambda: own)
+        if may_train and (absent := [slot for slot in range(self.member.size) if slot not in outcome]):
+            self.go_without(self.purpose_of(call), absent)
         if missing := sorted(self.expected - outcome.keys()):
             self.expected = set()
             self._log.announce(

@@ -48,8 +48,8 @@ class _Prediction(_PredictionLoop):
         self._data_fetcher = _select_data_fetcher(self.trainer, RunningStage.PREDICTING)
         self.epoch_batch_indices = [[] for _ in self.sources]
         self._predictions = [[] for _ in self.sources]
-        self.current_pass = EvaluationPass(self.collectives, self.seeds)
-        self.current_pass.check_streams(self.sources)
+        self.current_pass = EvaluationPass(self.collectives, self.seeds, self.sources)
+        self.current_pass.check_streams()
         self.on_run_start()
         everything: list[list[Any]] = []
 
@@ -58,13 +58,18 @@ class _Prediction(_PredictionLoop):
 
         # A replica that is lost before it has written its predictions leaves them to the survivors.
         written = functools.partial(self.collectives.barrier, "the end of prediction")
-        self.current_pass.run(predict_loaders, "on_predict_epoch_end", written, rewind=lambda: None)
+        self.current_pass.run(predict_loaders, "on_predict_epoch_end", written, self._forget_lost_attempt)
         with self.current_pass.concluded():
             self._on_predict_end()
         self._on_predict_model_train()
         if not self.return_predictions:
             return None
         return everything[0] if len(everything) == 1 else everything
+
+    def _forget_lost_attempt(self) -> None:
+        if self.collectives.member.phase_is_lost:
+            self.epoch_batch_indices = [[] for _ in self.sources]
+            self._predictions = [[] for _ in self.sources]
 
     def _predict_loader(self, index: int) -> list[Any]:
         shards = self.current_pass.share(index, lambda shard: self._predict_shard(index, shard))
@@ -79,12 +84,12 @@ class _Prediction(_PredictionLoop):
         for turn, batch in enumerate(self.current_pass.batches(source, index, shard)):
             # Unique across replicas, so that a survivor's files for an adopted shard do not replace its own.
             position = turn * size + shard
-            if position >= limit:
+            if (turn * size if self.current_pass.in_lockstep else position) >= limit:
                 break
             self.current_pass.enter_batch(index, position, shard)
             self.current_batch_indices = plan[turn] if plan else []
             self._predict_step(batch, position, index, None)
-            if self.return_predictions:
+            if self.return_predictions and position < limit:
                 outputs[position] = self._predictions[index][-1]
         return outputs
 

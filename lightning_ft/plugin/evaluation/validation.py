@@ -67,8 +67,8 @@ class _Evaluation(_EvaluationLoop):
         if self.skip:
             return []
         self.reset()
-        self.current_pass = EvaluationPass(self.collectives, self.seeds)
-        self.current_pass.check_streams(self.sources)
+        self.current_pass = EvaluationPass(self.collectives, self.seeds, self.sources)
+        self.current_pass.check_streams()
         self.seeds.reseed("evaluation start", self.trainer.global_step)
         self.on_run_start()
         self.metrics = ShardMetrics(self.trainer)
@@ -105,6 +105,7 @@ class _Evaluation(_EvaluationLoop):
 
         hook = "on_test_epoch_end" if self.trainer.testing else "on_validation_epoch_end"
         self.current_pass.run(self._evaluate_loaders, hook, lambda: self._results.agree_on_hook_values(hook), rewind)
+        self.collectives.on_scores()
         self.trainer._logger_connector.on_epoch_end()
 
     @override

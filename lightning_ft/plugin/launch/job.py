@@ -27,7 +27,7 @@ from lightning_ft.supervisor.placement import Placement
 from lightning_ft.transport.backend import uses_nccl
 
 _SHARED_TRAINER_ARGUMENTS = ("max_epochs", "max_steps", "accumulate_grad_batches", "precision")
-_SHARED_SETTINGS = ("min_replicas", "init_sync", "batch_policy", "heartbeat_timeout")
+_SHARED_SETTINGS = ("min_replicas", "init_sync", "batch_policy", "heartbeat_timeout", "verify_every")
 
 
 class TorchSettings:

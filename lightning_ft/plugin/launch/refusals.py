@@ -38,8 +38,8 @@ def check_trainer(trainer: Trainer, settings: Settings) -> None:
             f"default_root_dir={trainer.default_root_dir!r}: the event log needs a local or mounted folder. "
             "Give the URL to the logger and to ModelCheckpoint instead."
         )
-    if getattr(trainer.strategy, "_layer_sync", None) is not None:
-        raise ConfigurationError(_sync_batch_norm("sync_batchnorm=True"))
+    if settings.verify_every and trainer.world_size < 2:
+        raise ConfigurationError("verify_every compares replicas, and this run has only one. Raise devices.")
     for callback in callbacks_of(trainer):
         for kind, reason in _REFUSED_CALLBACKS.items():
             if isinstance(callback, kind):
@@ -70,8 +70,6 @@ def check_devices(devices: list[torch.device], settings: Settings) -> None:
 def check_module(module: LightningModule) -> None:
     """In a replica, once the model is complete."""
     for name, part in module.named_modules():
-        if isinstance(part, nn.SyncBatchNorm):
-            raise ConfigurationError(_sync_batch_norm(f"SyncBatchNorm ({name})"))
         if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse and part.weight.requires_grad:
             raise ConfigurationError(
                 f"{name!r} has sparse gradients, which are not reduced. Build it with sparse=False."
@@ -100,8 +98,3 @@ def check_optimizers(trainer: Trainer) -> None:
                 f"{name} trains a tensor that is not a parameter of the LightningModule, so it would be neither "
                 "reduced nor healed. Register it as an nn.Parameter of the module."
             )
-
-
-def _sync_batch_norm(subject: str) -> str:
-    reason = "needs every replica in each forward pass, so a survivor cannot compute a lost one's batch"
-    return f"{subject} {reason}. Use BatchNorm or GroupNorm."

@@ -91,6 +91,13 @@ class SharedResults(_ResultCollection):
         super().reset(metrics, fx)
         self._hook_keys = {key for key in self._hook_keys if not self[key].has_reset}
 
+    @staticmethod
+    def _get_cache(result_metric: _ResultMetric, on_step: bool) -> Tensor | None:
+        """Lightning would advise `sync_dist=True`, which `log` has taken off the call."""
+        if not on_step and result_metric.meta.on_epoch and result_metric.is_tensor and result_metric._computed is None:
+            result_metric.compute()
+        return _ResultCollection._get_cache(result_metric, on_step)
+
     def remember(self) -> Callable[[], None]:
         """Returns a function that takes back all that is logged from now on."""
         saved, hook_keys = {key: dict(vars(result)) for key, result in self.items()}, set(self._hook_keys)

@@ -15,7 +15,7 @@ from lightning_ft.transport.digests import digest
 State = tuple[int, dict[str, Any]]
 """How often a metric was updated, and its states by name."""
 
-_RECORD = "_lightning_ft_shards"
+SHARD_RECORD = "_lightning_ft_shards"
 
 
 @dataclass(frozen=True)
@@ -68,13 +68,13 @@ def is_extremum(metric: Metric) -> bool:
 
 def keep_shard_states(metric: Metric, shards: Mapping[int, State] | None) -> None:
     """Keeps every shard's state beside this member's own, for as long as that stays as it is now."""
-    vars(metric).pop(_RECORD, None)
+    vars(metric).pop(SHARD_RECORD, None)
     if shards is not None:
-        vars(metric)[_RECORD] = _Record(dict(sorted(shards.items())), fingerprint(metric))
+        vars(metric)[SHARD_RECORD] = _Record(dict(sorted(shards.items())), fingerprint(metric))
 
 
 def shard_states(metric: Metric) -> Mapping[int, State] | None:
-    record: _Record | None = vars(metric).get(_RECORD)
+    record: _Record | None = vars(metric).get(SHARD_RECORD)
     return record.shards if record and record.fingerprint == fingerprint(metric) else None
 
 

@@ -9,17 +9,19 @@ from typing import Any
 from lightning.pytorch.trainer import call
 from torch import Tensor
 
+from lightning_ft.attributes.tensors import copies_of
+from lightning_ft.attributes.undo import Undo
 from lightning_ft.data.seeds import Seeds
-from lightning_ft.data.streams import Bookmark
 from lightning_ft.engine.healing import RUN_IS_OVER
-from lightning_ft.engine.interfaces import SECTION, Checkpoint
+from lightning_ft.engine.interfaces import SECTION, Checkpoint, Phase
 from lightning_ft.engine.log import ReplicaLog
+from lightning_ft.engine.policy import Trait
 from lightning_ft.errors import SnapshotError
-from lightning_ft.plugin.accessors import set_logging_rank
+from lightning_ft.plugin.accessors import set_logging_rank, user_callbacks
 from lightning_ft.plugin.collectives.live_members import Collectives
 from lightning_ft.plugin.state.checkpoint import copy_containers, dump, load, section_of
 from lightning_ft.plugin.state.destinations import donors_tensors, joiners_destinations
-from lightning_ft.plugin.state.progress import move_within_epoch, set_epoch, settle_progress
+from lightning_ft.plugin.state.progress import clear_restart_flags, move_within_epoch, set_epoch, settle_progress
 from lightning_ft.plugin.state.start_edits import StartEdits
 from lightning_ft.plugin.training.hooks import hooks_of
 from lightning_ft.plugin.training.trainable import LightningTrainable
@@ -29,12 +31,19 @@ SHUFFLE_SEED = "PL_GLOBAL_SEED"
 _HYPERPARAMETER_KEYS = ("hyper_parameters", "hparams_name", "hparams_type")
 
 
+def entry_of(section: dict[str, Any]) -> Phase | None:
+    phase = Phase[section.get("phase", Phase.STEP.name)]
+    return None if phase is Phase.STEP else phase
+
+
 class Checkpointer:
     """The engine's `Checkpointable`."""
 
     def __init__(self, collectives: Collectives, seeds: Seeds, log: ReplicaLog, trainable: LightningTrainable) -> None:
         self.in_epoch = False
         """Whether the loops are about to enter an epoch that has begun already."""
+        self.entry: Phase | None = None
+        """The phase that they go straight to, if it is not a step."""
         self.epoch_starts: list[tuple[int, int]] = []
         """The epochs whose start hooks have run, each with the step at which they did."""
         self.start_edits = StartEdits(collectives.trainer, log)
@@ -48,8 +57,7 @@ class Checkpointer:
     def save(self, *, final: bool = False, for_peer: bool = False) -> Checkpoint:
         trainer, fit_loop, trainable = self._trainer, self._trainer.fit_loop, self._trainable
         reloads = (fit_loop._last_train_dl_reload_epoch, fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch)
-        checkpoint = dump(
-            trainer,
+        checkpoint = self._dump(
             final=final,
             seed=self._seeds.seed,
             shuffle_seed=os.environ.get(SHUFFLE_SEED),
@@ -60,12 +68,15 @@ class Checkpointer:
             epoch_starts=list(self.epoch_starts),
             logged=trainable.results.export(),
             start_edits=self.start_edits.edits,
+            large_attributes=trainable.own_state.export(),
+            keeps_gradients=trainable.keeps_gradients,
         )
         if for_peer:
             checkpoint[SECTION].update(
                 parameters={name: p.detach() for name, p in trainer.lightning_module.named_parameters()},
                 hooks_edit_batches=trainable.batch_hooks.edited_anywhere,
                 transcript=self._collectives.transcript,
+                computed=sorted(trainable.watch.computed),
             )
         if for_peer and self._collectives.member.codec.runs_no_code:
             # A joiner has its own, and they often hold objects that only a pickle could carry.
@@ -85,7 +96,10 @@ class Checkpointer:
             self.epoch_starts = section.get("epoch_starts") or self._estimate_epoch_starts(in_epoch)
             self._replay_epoch_starts(checkpoint)
             load(trainer, checkpoint)
-        self.in_epoch = settle_progress(trainer)
+        self.in_epoch, self.entry = settle_progress(trainer), entry_of(section)
+        if self.entry is not None:
+            self._load_progress(checkpoint)
+            self.go_back_to(self.entry)
         trainer.fit_loop._combined_loader_states_to_load = []
         if not section:
             self._resume_foreign_checkpoint()
@@ -93,11 +107,17 @@ class Checkpointer:
         if from_peer:
             trainer.should_stop, self.start_edits.edits = section["should_stop"], section["start_edits"]
             self._trainable.batch_hooks.edited_anywhere = section["hooks_edit_batches"]
+            self._trainable.watch.computed = set(section["computed"])
+        self._adopt_attributes(section)
         goes_on_exactly = self._find_position(section)
         if section.get(RUN_IS_OVER):
             # Settling has reopened an epoch that `max_steps` had cut short, as a resume needs.
-            trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
+            self._load_progress(checkpoint)
         return goes_on_exactly
+
+    def go_back_to(self, phase: Phase | None) -> None:
+        self.in_epoch = phase is not Phase.EPOCH_START
+        self.entry = None if phase is Phase.STEP else phase
 
     def named_tensors(self) -> dict[str, Tensor]:
         return donors_tensors(self._trainer)
@@ -109,9 +129,6 @@ class Checkpointer:
     def fingerprint(self) -> str:
         rates = [repr(group.get("lr")) for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
         return f"{digest(self._trainer.lightning_module.parameters())}{rates}"
-
-    def bookmarks(self) -> list[Bookmark | None]:
-        return self._trainable.feed.bookmarks
 
     def alone(self) -> AbstractContextManager[None]:
         return self._collectives.replaying()
@@ -134,6 +151,42 @@ class Checkpointer:
         self._seeds.reseed("epoch start", epoch)
         start_hooks()
         self._collectives.enter_stage(None)
+
+    def _dump(self, **more: object) -> Checkpoint:
+        """Faults decide when this happens, so it must leave no trace. A hook may switch the weights to an average."""
+        trainer, state = self._trainer, self._trainable.own_state
+        if not hooks_of(trainer, "on_save_checkpoint"):
+            return dump(trainer, **more)
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        undo = Undo([trainer.lightning_module, *user_callbacks(trainer), *groups], parameters=False, on_host=True)
+        weights = state.weights()
+        copies = copies_of(weights, weights.keys() - state.untrained().keys(), on_host=True)
+        checkpoint = dump(trainer, **more)
+        undo()
+        for restore in copies.values():
+            restore()
+        return checkpoint
+
+    def _load_progress(self, checkpoint: Checkpoint) -> None:
+        self._trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
+        clear_restart_flags(self._trainer.fit_loop)
+
+    def _adopt_attributes(self, section: dict[str, Any]) -> None:
+        if "attributes" not in section:
+            return
+        slot, by_slot = self._trainer.global_rank, section["attributes"]
+        records = by_slot.get(slot, {})
+        if (size := section["world_size"]) != self._trainer.world_size:
+            first = by_slot.get(0, {}).items()
+            records = {
+                name: r for name, r in first if all(by_slot.get(each, {}).get(name) == r for each in range(size))
+            }
+        lacking = self._trainable.own_state.adopt(records, section["large_attributes"])
+        if lacking := lacking + ["its unreduced gradients"] * section["keeps_gradients"]:
+            self._note_flaw(f"replica {slot} could not be given back {lacking[0]}")
+
+    def _note_flaw(self, cause: str) -> None:
+        self._trainable.step.policy.note(Trait.INEXACT, cause)
 
     def _estimate_epoch_starts(self, in_epoch: bool) -> list[tuple[int, int]]:
         trainer = self._trainer
@@ -183,7 +236,10 @@ class Checkpointer:
                 f"samples, but these have {feed.dataset_lengths}. Resume with the same data, or load only the weights "
                 "with load_from_checkpoint and start a new run."
             )
-        if not is_alike:
+        if is_alike:
+            feed.restore_bookmarks(section["bookmarks"].get(trainer.global_rank, []))
+        else:
+            self._note_flaw("the snapshot is from another number of replicas, or another batch size")
             self._log.announce(
                 f"the snapshot is from {section['world_size']} replicas with batch size {section['batch_size']}, and "
                 f"this run has {size} with {feed.batch_size}: the result will not be bit-equal to an uninterrupted "
@@ -196,9 +252,7 @@ class Checkpointer:
         position = trainer.fit_loop.epoch_loop.batch_progress.current.ready
         # Or else Lightning takes the next batch for the epoch's first, and resets what has been logged.
         trainer._logger_connector._first_loop_iter = False if position else None
-        if is_alike:
-            feed.restore_bookmarks(section["bookmarks"].get(trainer.global_rank, []))
-        elif not feed.has_streams:
+        if not (is_alike or feed.has_streams):
             # The sampler deals the shuffled samples out in turn, so those seen so far are the first of that order.
             seen = position * section["world_size"] * (section["batch_size"] or 1)
             position = seen // (size * (feed.batch_size or 1))

@@ -1,12 +1,13 @@
 """Training batches by shard and position, from one loader or a combination of several."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils._pytree import tree_unflatten
 
+from lightning_ft.attributes.walk import Cell
 from lightning_ft.data.seeds import Seeds
 from lightning_ft.data.shards import Pass, ShardedLoader
 from lightning_ft.data.streams import END, Bookmark, Stream
@@ -31,7 +32,7 @@ class TrainingFeed:
         self._sources = sources
         self._lengths = [sized_len(source.loader) for source in sources]
         self._streams = [source for source in sources if isinstance(source, Stream)]
-        self._compared = False
+        self._compared = self._is_marked = False
         self._length = trainer.num_training_batches
         self.done = False
         if self._streams and len(sources) > 1 and combined._mode != "min_size":
@@ -69,6 +70,36 @@ class TrainingFeed:
     def restore_bookmarks(self, bookmarks: list[Bookmark | None]) -> None:
         for stream, bookmark in zip(self._streams, bookmarks, strict=False):
             stream.bookmark = bookmark
+
+    @property
+    def flaw(self) -> str | None:
+        """Why a replacement may not get the batches that its predecessor would have."""
+        for source in self._sources:
+            if isinstance(source, Stream) and source.flaw:
+                return source.flaw
+            if isinstance(source, ShardedLoader) and (name := source.workers_generator):
+                return f"the loader's workers draw from {name}, a generator that cannot be saved there"
+        return None
+
+    def generators(self) -> Iterator[Cell]:
+        for index, source in enumerate(self._sources):
+            if isinstance(source, ShardedLoader):
+                yield from source.generators(f" {index}" if index else "")
+
+    def mark(self, *, keeps: bool) -> None:
+        """A step begins. With `keeps`, streams keep its batches for a `rewind`."""
+        self._is_marked = keeps
+        for stream in self._streams if keeps else ():
+            stream.mark()
+
+    def unmark(self) -> None:
+        for stream in self._streams if self._is_marked else ():
+            stream.unmark()
+        self._is_marked = False
+
+    def rewind(self) -> None:
+        for stream in self._streams if self._is_marked else ():
+            stream.rewind()
 
     def keep_shards(self, shards: Collection[int]) -> None:
         for source in self._sources:
@@ -134,9 +165,8 @@ class TrainingFeed:
         if len(prints) == len(votes) > 1 and len(set(prints)) == 1:
             raise ConfigurationError(
                 "Every replica's training loader began with the same batch, so all would train on the same data. "
-                "Split the data by trainer.global_rank and trainer.world_size, or by the RANK and WORLD_SIZE "
-                "environment variables, without asking torch.distributed.is_initialized(), which is false here. "
-                "A stream that draws its samples at random needs the rank in its seed."
+                "Split the data by trainer.global_rank and trainer.world_size. A stream that draws its samples at "
+                "random needs the rank in its seed."
             )
         everyone_has_a_batch = all(vote[0] for vote in votes.values())
         empty = [slot for slot, vote in votes.items() if not vote[0]]

@@ -1,28 +1,33 @@
 """One replica's course through `fit`: how Lightning's trainer starts, resumes or joins the engine's training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_ft.data.seeds import Seeds
-from lightning_ft.engine.interfaces import Checkpoint
+from lightning_ft.engine.exits import Abandoned, Left, Stopped
+from lightning_ft.engine.interfaces import Checkpoint, Phase
 from lightning_ft.engine.log import ReplicaLog
-from lightning_ft.engine.policy import Policy
+from lightning_ft.engine.policy import Policy, Trait
 from lightning_ft.engine.training import Training
 from lightning_ft.ipc.config import ReplicaConfig
 from lightning_ft.plugin.accessors import callbacks_of, snapshot_callback
-from lightning_ft.plugin.collectives.live_members import Collectives
+from lightning_ft.plugin.collectives.live_members import Call, Collectives
 from lightning_ft.plugin.loaders import Source
 from lightning_ft.plugin.patches import Patch
 from lightning_ft.plugin.setup_record import SetupRecord, check_data
 from lightning_ft.plugin.state.checkpoint import section_of
-from lightning_ft.plugin.state.checkpointer import Checkpointer
+from lightning_ft.plugin.state.checkpointer import Checkpointer, entry_of
 from lightning_ft.plugin.state.progress import clear_restart_flags, settle_progress
 from lightning_ft.plugin.training.feed import TrainingFeed
 from lightning_ft.plugin.training.trainable import LightningTrainable
 from lightning_ft.transport.backend import GradientBackend
+from lightning_ft.transport.digests import fingerprint
+
+_AFTER_TRAINING = ("on_train_end", "on_fit_end", "teardown")
 
 
 class Fitting:
@@ -32,7 +37,7 @@ class Fitting:
         self, config: ReplicaConfig, collectives: Collectives, seeds: Seeds, log: ReplicaLog, backend: GradientBackend
     ) -> None:
         settings, trainer, member = config.settings, collectives.trainer, collectives.member
-        self._policy = Policy(settings, member.size, backend.device, log)
+        self._policy = Policy(settings, member.size, backend.device)
         self.trainable = LightningTrainable(collectives, seeds, log, self._policy, backend)
         self.checkpointer = Checkpointer(collectives, seeds, log, self.trainable)
         step, schedule = self.trainable.step, snapshot_callback(trainer)
@@ -49,11 +54,13 @@ class Fitting:
         self.on_started: Callable[[], None] = lambda: None
         self.on_boundary: Callable[[], None] = lambda: None
         self._log_health_with_steps()
+        collectives.on_call, collectives.on_scores = self._note_call, self._close_validation
+        collectives.on_shortfall = lambda cause: self._policy.note(Trait.INEXACT, cause)
 
     def use_loaders(self, combined: CombinedLoader, sources: list[Source]) -> None:
         self.trainable.feed = feed = TrainingFeed(self.collectives, self.seeds, self._log, combined, sources)
         if feed.obstacle:
-            self._policy.rule_out_takeover(feed.obstacle, announce=self.engine.has_started)
+            self._policy.note(Trait.UNSHARED, feed.obstacle)
 
     def describe_data(self) -> str | None:
         feed = getattr(self.trainable, "feed", None)
@@ -64,27 +71,67 @@ class Fitting:
     def before_loops(self) -> None:
         trainer = self._trainer
         if self.trainable.is_manual:
-            self._policy.rule_out_takeover("manual optimisation")
+            self._policy.note(Trait.UNSHARED, "manual optimisation")
         clear_restart_flags(trainer.fit_loop)
         if self.resumed is not None:
             settle_progress(trainer)
             section = section_of(self.resumed)
+            self.checkpointer.entry = entry_of(section)
             # As in Lightning, a user who resumes a run that had stopped early wants it to go on.
             trainer.should_stop |= section.get("should_stop", False) and (self._restarted or not section["final"])
 
     def start(self) -> None:
         """After `on_train_start`. A joiner is healed here, so that nobody waits while it sets up."""
-        self.collectives.enter_stage(None)
         if self.setup is None:
+            self.collectives.share_records()
+        self.collectives.enter_stage(None)
+        self.trainable.own_state.begin()
+        if self.setup is None:
+            self._compare_attributes()
             self._resume()
             self.engine.found()
         else:
             check_data(self.setup.data, self.describe_data())
             self.engine.join()
+        self.collectives.is_training = True
         self.on_started()
 
+    def begin(self, phase: Phase) -> None:
+        self.checkpointer.entry = None
+        self.engine.begin(phase)
+
+    def repeat(self, work: Callable[[], None]) -> None:
+        """Runs `work`, which begins and closes phases, again each time that one of them is lost."""
+        while True:
+            try:
+                work()
+                return
+            except (Stopped, Left, Abandoned):
+                raise
+            except BaseException:
+                if not self.engine.is_lost:
+                    raise
+            phase = self.trainable.phases.current
+            self.engine.take_back()
+            self.checkpointer.go_back_to(phase)
+
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        trainer, trainable = self._trainer, self.trainable
+        if trainer.sanity_checking:
+            yield
+        elif trainable.phases.current is Phase.STEP:
+            with trainable.phases.paused(), trainable.with_agreed_buffers():
+                yield
+        else:
+            trainer.training = True  # for whatever is saved at the boundary
+            self.begin(Phase.VALIDATION)
+            trainer.validating = True
+            yield
+            self._close_validation()
+
     def between_steps(self) -> None:
-        self.engine.between_steps()
+        self.begin(Phase.STEP)
         metrics = self.engine.health.metrics()
         shown = metrics if metrics["ft/faults"] else {"ft/live_replicas": metrics["ft/live_replicas"]}
         self._trainer._logger_connector._progress_bar_metrics.update(shown)
@@ -99,6 +146,36 @@ class Fitting:
             callbacks[:] = [callback for callback in everyone if not isinstance(callback, ProgressBar)]
             self._resume()
             callbacks[:] = everyone
+
+    def _close_validation(self) -> None:
+        if self.trainable.phases.current is Phase.VALIDATION:
+            self.trainable.step.confirm()
+
+    def _note_call(self, call: Call) -> None:
+        """Of a collective in a hook or an evaluation step."""
+        trainer, collectives, phases = self._trainer, self.collectives, self.trainable.phases
+        if trainer.lightning_module._current_fx_name in _AFTER_TRAINING or (trainer.training and collectives.guard):
+            return
+        if not (collectives.is_training or trainer.sanity_checking):
+            return
+        reason = f"{call.purpose} needs every replica"
+        if self.trainable.is_past_update:
+            self._policy.note(Trait.LATE, reason)
+        if call.source is not None:
+            self._policy.note(Trait.LISTENS, reason)
+        (phases.note if trainer.training else self._policy.note)(Trait.TALKS, reason)
+
+    def _compare_attributes(self) -> None:
+        """Set-up may have left something that depends on the rank."""
+        state, member = self.trainable.own_state, self.collectives.member
+        own = state.fingerprints()
+        summary = fingerprint(own)
+        if len(set(member.gather("the digest of the attributes", lambda: summary).values())) == 1:
+            return
+        prints = list(member.gather("the attributes' digests", lambda: own).values())
+        names = sorted(name for each in prints for name in each if len({other.get(name) for other in prints}) > 1)
+        state.keep_track_of(names)
+        self._policy.note(Trait.RANKED, f"{names[0]} differs between the replicas")
 
     def _resume(self) -> None:
         checkpoint, self.resumed = self.resumed, None

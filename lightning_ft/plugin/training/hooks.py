@@ -73,6 +73,9 @@ class AfterBackwardHooks:
         self._held: Tensor | None = None
         Patch.AFTER_BACKWARD.replace(self._post_backward, on=plugin)
 
+    def forget(self) -> None:
+        self._held = None
+
     def release(self) -> None:
         loss, self._held = self._held, None
         if loss is not None:

@@ -1,8 +1,8 @@
 """Lightning's training loops, with a boundary before each step and a commit inside it."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 from lightning.fabric.utilities.data import _set_sampler_epoch
@@ -13,6 +13,7 @@ from lightning.pytorch.trainer import call
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_ft.engine.interfaces import Phase
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.plugin.loaders import take_sources
 from lightning_ft.plugin.patches import Patch
@@ -26,12 +27,18 @@ def install(fit_loop: _FitLoop, fitting: Fitting) -> None:
     Patch.EPOCH_LOOP.change_class(loop, _Epoch, fitting=fitting)
     Patch.AUTOMATIC.change_class(loop.automatic_optimization, _Automatic, trainable=trainable)
     Patch.MANUAL.change_class(loop.manual_optimization, _Manual, trainable=trainable)
-    Patch.EVALUATION_LOOP.replace(trainable.with_agreed_buffers()(loop.val_loop.run), on=loop.val_loop, name="run")
+    Patch.EVALUATION_LOOP.replace(fitting.validating()(loop.val_loop.run), on=loop.val_loop, name="run")
     loop._results = trainable.results
+    Patch.MODULE_HOOK.replace(functools.partial(_call_module_hook, fitting, call._call_lightning_module_hook))
 
 
 class _Fit(_FitLoop):
     fitting: Fitting
+
+    @property
+    @override
+    def done(self) -> bool:
+        return self.fitting.checkpointer.entry not in (Phase.VALIDATION, Phase.EPOCH_END) and super().done
 
     @override
     def setup_data(self) -> None:
@@ -64,17 +71,31 @@ class _Fit(_FitLoop):
             for loader in self._combined_loader.flattened if self._combined_loader is not None else ():
                 _set_sampler_epoch(loader, self.trainer.current_epoch)
             return
+        self.fitting.repeat(self._begin_epoch)
         checkpointer.epoch_starts.append((self.trainer.current_epoch, self.trainer.global_step))
-        checkpointer.begin_epoch(super().on_advance_start)
+
+    def _begin_epoch(self) -> None:
+        fitting, start_hooks = self.fitting, super().on_advance_start
+
+        def start() -> None:
+            start_hooks()
+            fitting.collectives.share_records()
+
+        fitting.begin(Phase.EPOCH_START)
+        fitting.checkpointer.begin_epoch(start)
+        fitting.trainable.step.confirm()
+        fitting.trainable.own_state.look(thorough=True)  # A step may set back what these hooks have set.
 
     @override
     def on_advance_end(self) -> None:
-        trainable, when = self.fitting.trainable, f"the end of epoch {self.trainer.current_epoch}"
-        trainable.end_epoch()
-        trainable.results.agree_on_hook_values(when)
+        self.fitting.trainable.end_epoch()
+        self.fitting.repeat(self._end_epoch)
+
+    def _end_epoch(self) -> None:
+        self.fitting.begin(Phase.EPOCH_END)
+        self.fitting.trainable.results.agree_on_hook_values(f"the end of epoch {self.trainer.current_epoch}")
         self.fitting.seeds.reseed("epoch end", self.trainer.current_epoch)
-        with _after_module_hook("on_train_epoch_end", lambda: trainable.results.agree_on_hook_values(when)):
-            super().on_advance_end()
+        super().on_advance_end()
 
     @override
     def on_run_end(self) -> None:
@@ -102,16 +123,39 @@ class _Epoch(_TrainingEpochLoop):
     def on_run_start(self, data_fetcher: Any) -> None:
         """Lightning's fetcher is not used."""
 
+    @property
+    @override
+    def done(self) -> bool:
+        entry = self.fitting.checkpointer.entry
+        return entry is Phase.EPOCH_END or (entry is not Phase.VALIDATION and super().done)
+
+    @override
+    def run(self, data_fetcher: Any) -> None:
+        run_epoch = super().run
+
+        def run_and_close() -> None:
+            run_epoch(data_fetcher)
+            self.fitting.trainable.step.confirm()  # The epoch may have ended within a step.
+
+        self.fitting.repeat(run_and_close)
+
     @override
     def advance(self, data_fetcher: Any) -> None:
         trainable = self.fitting.trainable
-        if not trainable.step.window:
+        if self.fitting.checkpointer.entry is Phase.VALIDATION:
+            return
+        if trainable.phases.current is None:
             self.fitting.between_steps()
-        trainable.expects_own_batch = True
+        trainable.before_batch()
         super().advance(trainable.feed)  # type: ignore[arg-type]
+
+    def _broadcast_sigterm_tensor(self) -> None:
+        """Signals are the supervisor's."""
 
     @override
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
+        if self.fitting.checkpointer.entry is Phase.VALIDATION:
+            return True
         due = super()._should_check_val_fx(data_fetcher)
         by_the_clock = getattr(self.trainer, "_val_check_time_interval", None) is not None
         return self.fitting.collectives.broadcast(due, 0) if by_the_clock else due
@@ -161,14 +205,16 @@ class _Manual(_ManualOptimization):
         self.trainable.after_manual_update()
 
 
-def _after_module_hook(name: str, action: Callable[[], None]) -> AbstractContextManager[None]:
-    """Lightning offers no hook between the module's `on_train_epoch_end` and the callbacks that monitor its values."""
-    stock = call._call_lightning_module_hook
-
-    def call_hook(trainer: Any, hook_name: str, *args: Any, **kwargs: Any) -> Any:
-        output = stock(trainer, hook_name, *args, **kwargs)
-        if hook_name == name:
-            action()
+def _call_module_hook(
+    fitting: Fitting, stock: Callable[..., Any], trainer: Any, hook_name: str, *args: Any, **kwargs: Any
+) -> Any:
+    """Lightning offers no hook between the module's last ones and the loggers and callbacks that use their values."""
+    output, trainable = stock(trainer, hook_name, *args, **kwargs), fitting.trainable
+    if trainer is not fitting.collectives.trainer:
         return output
-
-    return Patch.MODULE_HOOK.replaced(call_hook)
+    if hook_name == "on_train_batch_end":
+        trainable.after_batch()
+    elif hook_name == "on_train_epoch_end":
+        trainable.results.agree_on_hook_values(f"the end of epoch {trainer.current_epoch}")
+        trainable.step.confirm()
+    return output

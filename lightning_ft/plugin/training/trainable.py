@@ -11,16 +11,20 @@ from torch import Tensor
 
 from lightning_ft.data.seeds import Seeds
 from lightning_ft.engine.log import ReplicaLog
-from lightning_ft.engine.policy import Policy, Window
+from lightning_ft.engine.phases import Phases
+from lightning_ft.engine.policy import Policy, Trait, Window
 from lightning_ft.engine.step import Step
 from lightning_ft.errors import ConfigurationError
-from lightning_ft.plugin.collectives.live_members import Collectives
+from lightning_ft.plugin.collectives.live_members import Call, Collectives
 from lightning_ft.plugin.metrics.logged_values import SharedResults, Tally
 from lightning_ft.plugin.patches import Patch
+from lightning_ft.plugin.state.own_state import OwnState
 from lightning_ft.plugin.state.progress import back_at_batch
 from lightning_ft.plugin.training.buffers import Changes, StepBuffers
 from lightning_ft.plugin.training.feed import TrainingFeed
 from lightning_ft.plugin.training.hooks import AfterBackwardHooks, BatchStartHooks
+from lightning_ft.plugin.training.rewind import Rewinder
+from lightning_ft.plugin.training.watch import StepWatch
 from lightning_ft.transport.backend import GradientBackend
 
 
@@ -40,10 +44,16 @@ class LightningTrainable:
         self, collectives: Collectives, seeds: Seeds, log: ReplicaLog, policy: Policy, backend: GradientBackend
     ) -> None:
         self._trainer = trainer = collectives.trainer
-        self.step = Step(self, collectives.member, policy, backend, log)
+        self.own_state = OwnState(trainer, lambda: self.feed.generators())
+        self.phases = Phases(Rewinder(trainer, self.own_state, policy, self), collectives.member, policy)
+        self.watch = StepWatch(self.own_state, self.phases, policy)
+        self.step = Step(self, collectives.member, policy, self.phases, backend, log)
         self.results = SharedResults(True, collectives)
         self.batch_hooks = BatchStartHooks(trainer)
-        self.expects_own_batch = False
+        self.is_past_update = False
+        """Whether a step's gradients are committed, and its last hooks have not ended."""
+        self._expects_own_batch = False
+        self._unreduced: set[Tensor] = set()
         self._member = collectives.member
         self._collectives = collectives
         self._seeds = seeds
@@ -56,8 +66,15 @@ class LightningTrainable:
         self._after_closure = trainer.precision_plugin._after_closure
         Patch.BEFORE_UPDATE.replace(self._before_update, on=trainer.precision_plugin)
 
+    def before_batch(self) -> None:
+        self._expects_own_batch = True
+        self.watch.before_loading(accumulates=bool(self.step.window))
+
     @contextmanager
     def own_batch(self, position: int) -> Iterator[None]:
+        stands_in = not self.phases.is_whole or self.step.verifier.is_due
+        accumulates = bool(self.step.window)
+        self.watch.before_computing(accumulates=accumulates, hooks_edit=self.batch_hooks.edited, stands_in=stands_in)
         if self.step.window:
             self._buffers.resume(position)
         else:
@@ -66,6 +83,7 @@ class LightningTrainable:
         self.step.add_batch(position)
         with self._computing(self._member.slot, position):
             yield
+        self.watch.after_computing(is_last=self._reduces_in_backward, updates=self.is_manual)
         self._seeds.reseed("after the batch", self.epoch, position)
         if not self._reduces_in_backward:
             self._buffers.pause()
@@ -85,8 +103,11 @@ class LightningTrainable:
 
     def after_transfer(self, batch: object) -> None:
         """Lightning has moved a batch to the device. If it is this replica's next, the start hooks come now."""
-        if self.expects_own_batch:
-            self.expects_own_batch = False
+        if self._expects_own_batch:
+            self._expects_own_batch = False
+            self.watch.after_loading()
+            if flaw := self.feed.flaw:
+                self.step.policy.note(Trait.INEXACT, flaw)
             position = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
             self._seeds.reseed("before the batch", self.epoch, position)
             self.batch_hooks.watch(batch)
@@ -112,10 +133,12 @@ class LightningTrainable:
             return
         if self._reduces_in_backward:
             self.step.reduce()
+            self._unreduced.difference_update(self.parameters().values() if self._unreduced else ())
             self._reseed_within_batch("all")
             self._after_backward.release()
         else:
             self.step.skip_reduction()
+            self._unreduced.update(self.parameters().values())
 
     def after_manual_update(self) -> None:
         """What follows, such as the next optimizer's forward pass, draws this shard's own random numbers again."""
@@ -125,16 +148,31 @@ class LightningTrainable:
         position = self.step.window[-1]
         self.before_backward()  # In case there was none.
         self.step.commit()
+        self.is_past_update = True
         # Anything random from here on, such as gradient noise, has to be the same everywhere.
         self._seeds.reseed("after the step", self.epoch, position)
         self._after_backward.release()
+
+    def after_batch(self) -> None:
+        """Its end hooks have run."""
+        self.step.finish()
+        self.is_past_update = False
+
+    def forget_step(self) -> None:
+        """It is lost, wherever it was."""
+        if self.step.window:
+            self._buffers.rewind({})
+        self._after_backward.forget()
+        self._collectives.enter_stage(None)
+        self._unreduced = set()
+        self._expects_own_batch = self._standing_in = self.is_past_update = False
 
     def end_epoch(self) -> None:
         if self.step.window:
             # The epoch was cut short between accumulated batches, which therefore leave no trace.
             self._buffers.resume(self.step.window[-1] + 1)
             self._buffers.undo_batches()
-        self.expects_own_batch = False
+        self._expects_own_batch = False
         self.step.end_epoch()
 
     # Trainable
@@ -151,6 +189,10 @@ class LightningTrainable:
     def is_manual(self) -> bool:
         return not self._trainer.lightning_module.automatic_optimization
 
+    @property
+    def keeps_gradients(self) -> bool:
+        return any(parameter.grad is not None for parameter in self._unreduced)
+
     def steps_left(self, position: int) -> int:
         trainer = self._trainer
         steps = -(-(int(self.feed.length) - position) // trainer.accumulate_grad_batches)
@@ -162,9 +204,16 @@ class LightningTrainable:
         return {name: p for name, p in named if p.requires_grad or (p.grad is not None and not self.is_manual)}
 
     def take_over(self, shard: int, positions: Sequence[int]) -> None:
-        self._stale_gradients = True
-        self._compute_for(shard, positions)
-        self.before_backward()  # In case there was none.
+        with self.watch.standing_in(for_good=True):
+            self._compute_afresh(shard, positions)
+
+    @contextmanager
+    def trying(self, shard: int, positions: Sequence[int]) -> Iterator[None]:
+        with self.watch.standing_in(for_good=False):
+            self._compute_afresh(shard, positions)
+        yield
+        self._tally = {}
+        self._trainer.lightning_module.zero_grad()
 
     def make_up(self, windows: Sequence[Window]) -> None:
         own = self._buffers.changes()
@@ -207,13 +256,18 @@ class LightningTrainable:
             self._reseeds += 1
             self._seeds.reseed("manual", self.epoch, self.step.window[-1], self._reseeds, whose)
 
-    def _allow_collective(self, purpose: str) -> None:
+    def _allow_collective(self, call: Call) -> None:
         if self._standing_in:
             raise ConfigurationError(
-                f"{purpose} was called for a lost replica's batch, where the other replicas cannot answer it. Call it "
-                "for every batch, or in a hook such as on_train_batch_end."
+                f"{call.purpose} was called for a lost replica's batch, where the other replicas cannot answer it. "
+                "Call it for every batch, or in a hook such as on_train_batch_end."
             )
-        self.step.policy.rule_out_takeover(purpose, announce=True)
+        self.phases.note(Trait.COLLECTIVE if call.has_all_ranks else Trait.UNSHARED, call.purpose)
+
+    def _compute_afresh(self, shard: int, positions: Sequence[int]) -> None:
+        self._stale_gradients = True
+        self._compute_for(shard, positions)
+        self.before_backward()  # In case there was none.
 
     def _compute_for(self, shard: int, positions: Sequence[int]) -> None:
         """Runs forward and backward for another replica's batches, as Lightning would have there."""

@@ -1,8 +1,6 @@
 """Takes back what hooks did to the user's objects, so that the hooks can run again."""
 
 import functools
-import sys
-import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,21 +10,25 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_ft.attributes.walk import is_installed, package_of
+
 _DEEPEST_NESTING = 4
 
 
 class Undo:
     """Remembers attributes, containers, arrays and tensors: of the owners, their layers and their own helper objects.
 
-    Weights are included, since a weight-averaging callback swaps them back in the very hook that is repeated.
+    Unlike a `Tracker`, it keeps the very objects, and copies all of them each time.
     """
 
-    def __init__(self, owners: Iterable[object]) -> None:
+    def __init__(self, owners: Iterable[object], *, parameters: bool = True, on_host: bool = False) -> None:
+        self._parameters = parameters
+        self._on_host = on_host
         self._steps: list[Callable[[], None]] = []
         self._seen: set[int] = set()
         self._packages: set[str] = set()
         for owner in owners:
-            self._packages.add(_package_of(type(owner)))
+            self._packages.add(package_of(owner))
             self._remember(owner if isinstance(owner, dict) else vars(owner), 0)
 
     def __call__(self) -> None:
@@ -38,8 +40,9 @@ class Undo:
             return
         self._seen.add(id(value))
         if isinstance(value, Tensor):
-            if value.layout == torch.strided and not value.is_meta:
-                self._steps.append(functools.partial(_restore_tensor, value, value.data, value.detach().clone()))
+            is_wanted = self._parameters or not isinstance(value, nn.Parameter)
+            if is_wanted and value.layout == torch.strided and not value.is_meta:
+                self._steps.append(remember_tensor(value, on_host=self._on_host))
         elif isinstance(value, np.ndarray):
             if value.flags.writeable and not isinstance(value, np.memmap):
                 self._steps.append(functools.partial(np.copyto, value, value.copy()))
@@ -48,7 +51,7 @@ class Undo:
         elif isinstance(value, dict | list | set | deque | tuple):
             contents = dict(value) if isinstance(value, dict) else list(value)
             if not isinstance(value, tuple):
-                self._steps.append(functools.partial(_refill, value, contents))
+                self._steps.append(functools.partial(refill, value, contents))
             for item in contents.values() if isinstance(contents, dict) else contents:
                 self._remember(item, depth + 1)
         elif hasattr(value, "__dict__") and self._is_helper(value):
@@ -56,33 +59,28 @@ class Undo:
 
     def _is_helper(self, value: object) -> bool:
         """Other libraries' objects may stand for files, connections or threads, which cannot be taken back."""
-        package = _package_of(type(value))
+        package = package_of(value)
         if isinstance(value, type | Dataset | DataLoader) or package in ("torch", "lightning", "lightning_ft"):
             return False
-        return package in self._packages or not _is_installed(package)
+        return package in self._packages or not is_installed(package)
 
 
-def _package_of(kind: type) -> str:
-    return kind.__module__.partition(".")[0]
+def remember_tensor(tensor: Tensor, *, on_host: bool = False) -> Callable[[], None]:
+    """Returns a function that puts the tensor's memory and values back."""
+    data = tensor.data
+    values = data.to("cpu", copy=True) if on_host else data.clone()
+
+    def restore() -> None:
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            if tensor.data_ptr() != data.data_ptr():
+                tensor.data = data
+            if not torch.equal(data, on_device := values.to(data.device)):
+                data.copy_(on_device)
+
+    return restore
 
 
-@functools.cache
-def _is_installed(package: str) -> bool:
-    if package in sys.stdlib_module_names:
-        return True
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package != "__main__" and (not file or file.startswith(sysconfig.get_path("purelib")) or "-packages" in file)
-
-
-def _restore_tensor(tensor: Tensor, data: Tensor, values: Tensor) -> None:
-    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        if tensor.data_ptr() != data.data_ptr():
-            tensor.data = data
-        if not torch.equal(data, values):
-            data.copy_(values)
-
-
-def _refill(container: Any, contents: dict[Any, Any] | list[Any]) -> None:
+def refill(container: Any, contents: dict[Any, Any] | list[Any]) -> None:
     # Only if it has changed, since some containers are read-only.
     if isinstance(contents, dict):
         if container.keys() != contents.keys() or any(container[key] is not item for key, item in contents.items()):

@@ -1,0 +1,122 @@
+"""An attribute's value as bytes, which can be compared and sent. Snapshots store records, so they are a format."""
+
+import random
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_ft.codec import Codec
+from lightning_ft.errors import ConfigurationError
+
+Record = tuple[bytes, ...]
+"""A kind, and then the pieces. A list has one for each item, so that one which grows is sent item by item."""
+
+MOST_BYTES = 8 << 20
+"""In a record. Every member keeps every slot's."""
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+CONTAINERS = (list, dict, set, deque)
+
+_MOST_ITEMS = 200_000
+_DATA, _BLANK, _LIST, _GENERATOR, _OBJECT = b"data", b"blank", b"list", b"generator", b"object"
+_PLAIN = Codec(None)
+
+
+def record_of(value: Any, earlier: Record = (), kept: int = 0) -> Record:
+    """`kept`: how many of a list's first items are as they were when `earlier` was made."""
+    with suppress(ConfigurationError, NotImplementedError):  # It is not plain data, or is the system's generator.
+        if isinstance(value, GENERATORS):
+            return _GENERATOR, _PLAIN.dumps(_state_of(value))
+        if isinstance(value, (*CONTAINERS, tuple)) and len(value) > _MOST_ITEMS:
+            return stand_in_for(value)
+        if type(value) is list and value:
+            start = earlier[: kept + 1] if kept and earlier[0] == _LIST else (_LIST,)
+            record = start + tuple(map(_PLAIN.dumps, value[len(start) - 1 :]))
+        elif is_large(value):
+            return stand_in_for(value)
+        else:
+            record = _BLANK if _is_blank(value) else _DATA, _PLAIN.dumps(value)
+        if sum(map(len, record)) <= MOST_BYTES:
+            return record
+    return stand_in_for(value)
+
+
+def stand_in_for(value: Any) -> Record:
+    """For a value that cannot be sent: it only tells whether another process has one of the kind."""
+    size = len(value) if isinstance(value, (*CONTAINERS, tuple)) else tuple(value.shape) if is_large(value) else ""
+    return _OBJECT, f"{type(value).__qualname__}{size}".encode()
+
+
+def is_large(value: object) -> bool:
+    return isinstance(value, Tensor | np.ndarray) and getattr(value, "layout", torch.strided) == torch.strided and (
+        value.nbytes > MOST_BYTES
+    )  # fmt: skip
+
+
+def is_stand_in(record: Record) -> bool:
+    return record[0] == _OBJECT
+
+
+def is_blank(record: Record) -> bool:
+    """Whether it is what a reset leaves on every replica: empty, or zero."""
+    return record[0] == _BLANK
+
+
+def rebuild(record: Record, current: Any = None) -> Any:
+    """The value. If `current` can take it, it is changed in place and returned, since others may refer to it."""
+    if record[0] == _GENERATOR:
+        return _with_state(current, *_PLAIN.loads(record[1]))
+    value: Any = list(map(_PLAIN.loads, record[1:])) if record[0] == _LIST else _PLAIN.loads(record[1])
+    if value.__class__ is not current.__class__:
+        return value
+    if isinstance(value, CONTAINERS):
+        current.clear()
+        (current.update if isinstance(value, dict | set) else current.extend)(value)
+        return current
+    if isinstance(value, Tensor | np.ndarray) and (value.shape, value.dtype) == (current.shape, current.dtype):
+        if isinstance(value, np.ndarray) and current.flags.writeable:
+            current[...] = value
+            return current
+        if isinstance(value, Tensor) and not value.is_sparse and current.is_leaf and current.is_contiguous():
+            with torch.inference_mode(current.is_inference()), torch.no_grad():
+                return current.copy_(value)
+    return value
+
+
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.layout == torch.strided and not value.is_meta and not value.any()
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "iuf" and not value.any()
+    return (isinstance(value, CONTAINERS) or type(value) in (int, float)) and not value
+
+
+def _state_of(generator: Any) -> tuple[str, Any]:
+    if isinstance(generator, torch.Generator):
+        return f"torch {generator.device.type}", generator.get_state()
+    if isinstance(generator, np.random.Generator):
+        return "numpy", generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return "RandomState", generator.get_state(legacy=False)
+    return "random", generator.getstate()
+
+
+def _with_state(current: Any, kind: str, state: Any) -> Any:
+    if kind == "random":
+        generator: Any = current if isinstance(current, random.Random) else random.Random()
+        generator.setstate(state)
+    elif kind.startswith("torch "):
+        generator = current if isinstance(current, torch.Generator) else torch.Generator(kind.removeprefix("torch "))
+        generator.set_state(state)
+    else:
+        bits = {each.__name__: each for each in np.random.BitGenerator.__subclasses__()}[state["bit_generator"]]
+        if kind == "numpy":
+            generator = current if isinstance(current, np.random.Generator) else np.random.Generator(bits())
+            generator.bit_generator.state = state
+        else:
+            generator = current if isinstance(current, np.random.RandomState) else np.random.RandomState(bits())
+            generator.set_state(state)
+    return generator

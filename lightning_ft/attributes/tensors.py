@@ -1,0 +1,35 @@
+"""Weights and other tensors too large for a record. They are compared by digest, and copied only if they change."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from torch import Tensor
+
+from lightning_ft.attributes.undo import remember_tensor
+from lightning_ft.transport.digests import digest
+
+
+class LargeTensors:
+    """Writes through `.data` raise no version counter, so only the values tell."""
+
+    def __init__(self) -> None:
+        self.changed: set[str] = set()
+        self.digests: dict[str, str] = {}
+        """As of the last review."""
+
+    def review(self, tensors: Mapping[str, Tensor]) -> set[str]:
+        """Returns those that differ from their last review."""
+        before, self.digests = self.digests, digests_of(tensors)
+        news = {name for name, own in self.digests.items() if before.get(name, own) != own}
+        self.changed |= news
+        return news
+
+
+def digests_of(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    return {name: digest([tensor]) for name, tensor in tensors.items()}
+
+
+def copies_of(
+    tensors: Mapping[str, Tensor], names: Iterable[str], *, on_host: bool = False
+) -> dict[str, Callable[[], None]]:
+    """For each, a function that puts its present values back."""
+    return {name: remember_tensor(tensors[name], on_host=on_host) for name in names if name in tensors}

@@ -1,0 +1,154 @@
+"""Follows the values of cells from look to look, puts earlier ones back, and takes over another process's."""
+
+import operator
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lightning_ft.attributes.records import CONTAINERS, Record, is_stand_in, rebuild, record_of, stand_in_for
+from lightning_ft.attributes.undo import refill
+from lightning_ft.attributes.walk import SCALARS, Cell
+
+_ABSENT: Record = (b"absent",)
+_SMALL_BYTES = 4096
+
+
+class _Sight(NamedTuple):
+    """A cell as it was last seen."""
+
+    cell: Cell
+    record: Record
+    contents: Any = None
+    """A container's items, by reference."""
+    version: int = 0
+
+
+Sights = Mapping[str, _Sight]
+
+
+class Tracker:
+    """The first look is the baseline, which a replacement has by itself. Only what has changed since is reported."""
+
+    def __init__(self) -> None:
+        self.changed: set[str] = set()
+        self._sights: dict[str, _Sight] = {}
+        self._has_looked = False
+
+    @property
+    def records(self) -> dict[str, Record]:
+        return {name: self._sights[name].record for name in sorted(self.changed)}
+
+    @property
+    def sights(self) -> Sights:
+        return dict(self._sights)
+
+    def look(self, cells: Iterable[Cell], *, thorough: bool) -> set[str]:
+        """Returns what has changed since the last look. Unless `thorough`, `cells` need not be all."""
+        sights, news = self._sights, set[str]()
+        for cell in cells:
+            last = sights.get(cell.name)
+            if last is not None and last.cell.value is cell.value and last.cell.holder is cell.holder:
+                is_still = not thorough and cell.name not in self.changed and _looks_untouched(last)
+                if is_still or (type(cell.value) in SCALARS and last.record is not _ABSENT):
+                    continue
+            sight = sights[cell.name] = _see(cell, last, trusts_items=not thorough or cell.name in self.changed)
+            if last is None or last.record != sight.record:
+                news.add(cell.name)
+        for name in list(sights if thorough else self.changed):
+            cell, record = sights[name][:2]
+            if record is not _ABSENT and isinstance(cell.holder, dict) and cell.key not in cell.holder:
+                sights[name] = _Sight(cell._replace(value=None), _ABSENT)
+                news.add(name)
+        if not self._has_looked:
+            self._has_looked, news = True, set()
+        self.changed |= news
+        return news
+
+    def restore(self, earlier: Sights, names: Collection[str]) -> None:
+        """Call it after a look."""
+        for name in names:
+            now, then = self._sights[name], earlier.get(name)
+            if then is None or then.record is _ABSENT:
+                _remove(now.cell)
+                self._sights[name] = _Sight(now.cell._replace(value=None), _ABSENT)
+            elif then is not now:
+                value = then.cell.value
+                if then.contents is not None:
+                    refill(value, then.contents)
+                if not is_stand_in(then.record) and record_of(value) != then.record:
+                    value = rebuild(then.record, value)
+                _assign(then.cell, value)
+                self._sights[name] = _see(then.cell._replace(value=value), None, trusts_items=False)
+
+    def adopt(self, records: Mapping[str, Record], holders: Mapping[str, Any]) -> list[str]:
+        """Call it after a thorough look. Returns the cells whose objects this process lacks, and cannot be sent."""
+        own = {name: sight.record for name, sight in self._sights.items()}
+        lacking = [name for name, record in records.items() if is_stand_in(record) and own.get(name) != record]
+        # Its other attributes may say that such an object has been made, and then it never would be.
+        incomplete = {name.rpartition(".")[0] for name in lacking}
+        sharers = Counter(id(sight.cell.value) for sight in self._sights.values())
+        agreeing = Counter((id(self._sights[n].cell.value), r) for n, r in records.items() if n in self._sights)
+        for name, record in records.items():
+            owner, _, key = name.rpartition(".")
+            if own.get(name, _ABSENT) == record or is_stand_in(record) or owner in incomplete:
+                continue
+            cell = self._sights[name].cell if name in own else Cell(name, holders.get(owner), key, None)
+            if record == _ABSENT:
+                _remove(cell)
+            elif cell.holder is not None:
+                in_place = sharers[id(cell.value)] == agreeing[id(cell.value), record]
+                _assign(cell, rebuild(record, cell.value if in_place else None))
+        return lacking
+
+    def rebase(self, changed: Iterable[str]) -> None:
+        """After a look: only these count as changed."""
+        self.changed = {name for name in changed if name in self._sights}
+
+
+def _see(cell: Cell, last: _Sight | None, *, trusts_items: bool) -> _Sight:
+    value = cell.value
+    contents: Any = None
+    if isinstance(value, CONTAINERS):
+        contents = dict(value) if isinstance(value, dict) else list(value)
+    if cell.is_opened or cell.is_weight:
+        return _Sight(cell, stand_in_for(value), contents)
+    earlier, kept = last.record if last else (), 0
+    # A log that grows with each step would cost ever more. A list of a fixed length may be changed in place.
+    is_log = trusts_items and last is not None and type(value) is type(last.contents) is list
+    if is_log and last is not None and (len(value) > len(last.contents) or last.version):
+        kept = len(last.contents) if len(value) >= len(last.contents) and _begins_with(value, last.contents) else 0
+    if kept and is_stand_in(earlier):
+        return _Sight(cell, stand_in_for(value), contents, 1)
+    return _Sight(cell, record_of(value, earlier, kept), contents, 1 if kept else _version(value))
+
+
+def _begins_with(items: list[Any], start: list[Any]) -> bool:
+    return all(map(operator.is_, items, start))
+
+
+def _version(value: Any) -> int:
+    return value._version if isinstance(value, Tensor) and not value.is_inference() else 0
+
+
+def _looks_untouched(last: _Sight) -> bool:
+    """Spares reading a constant again and again, if it is large or on a device."""
+    value = last.cell.value
+    if last.cell.is_opened or last.record is _ABSENT:
+        return False
+    is_costly = is_stand_in(last.record) or len(last.record) > 100 or len(last.record[-1]) > _SMALL_BYTES
+    if isinstance(value, Tensor):
+        return (is_costly or not value.is_cpu) and _version(value) == last.version
+    return is_costly and (len(value) == len(last.contents) if last.contents is not None else is_stand_in(last.record))
+
+
+def _assign(cell: Cell, value: Any) -> None:
+    holder = cell.holder
+    if isinstance(holder, dict) or (not isinstance(holder, tuple) and cell.key < len(holder)):
+        holder[cell.key] = value
+
+
+def _remove(cell: Cell) -> None:
+    if isinstance(cell.holder, dict):
+        cell.holder.pop(cell.key, None)

@@ -1,0 +1,199 @@
+"""Finds the attributes of a program's objects, under names that are the same in every process."""
+
+import functools
+import random
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_ft.attributes.records import GENERATORS, is_large
+
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+
+_DEEPEST_NESTING = 8
+"""Of helper objects and containers, counted from the last layer."""
+_MOST_OPENED_ITEMS = 1000
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_NEVER_OPENED = (type, ModuleType, FunctionType, MethodType, Dataset, DataLoader, Optimizer, LRScheduler)
+_FRAMEWORK = ("lightning", "lightning_ft")
+
+
+class Cell(NamedTuple):
+    """One place that holds a value: an object's attribute, or an item of a container."""
+
+    name: str
+    holder: Any
+    """The object's `vars`, or the container."""
+    key: Any
+    value: Any
+    is_opened: bool = False
+    """Whether the value's own parts are cells too."""
+    is_weight: bool = False
+    """Whether it is a parameter or a buffer of a layer that is not part of the model."""
+
+
+class Walk:
+    """One pass over some objects, their layers, and their helper objects."""
+
+    def __init__(self, model: nn.Module, ignores: Callable[[Any], Collection[str] | None]) -> None:
+        """`ignores` gives the attributes of an object that are not the program's own; None stands for all."""
+        self.holders: dict[str, Any] = {}
+        """The `vars` of each object, by its name."""
+        self._ignores = ignores
+        self._model = model
+        self._own = {id(part): name for name, part in model.named_modules(prefix="self")}
+        self._seen: set[int] = set()
+        self._packages: set[str] = set()
+
+    def cells(self, owners: Mapping[str, object], skips: Callable[[str, nn.Module], bool]) -> Iterator[Cell]:
+        """Those of the model, without the layers that it `skips`, and then those of the other `owners`."""
+        self._seen.update(self._own, map(id, owners.values()))
+        parts = ((self._own[id(part)], part) for part in self._model.modules())
+        for name, owner in (*((name, part) for name, part in parts if not skips(name, part)), *owners.items()):
+            self._packages.add(package_of(owner))
+            yield from self._attributes(name, owner, 0)
+
+    def _attributes(self, name: str, owner: Any, depth: int) -> Iterator[Cell]:
+        holder, ignored = vars(owner), self._ignores(owner)
+        if ignored is None:
+            return
+        self.holders[name] = holder
+        is_layer = isinstance(owner, nn.Module)
+        for key, value in list(holder.items()):
+            if not (key in ignored or (is_layer and (key in _MODULE_INTERNALS or _is_derived(owner, key)))):
+                yield from self._cell(f"{name}.{key}", holder, key, value, depth)
+        if is_layer and id(owner) not in self._own:
+            for tensors in (owner._parameters, owner._buffers):
+                yield from (
+                    Cell(f"{name}.{k}", tensors, k, t, is_weight=True) for k, t in tensors.items() if t is not None
+                )
+            for key, child in owner._modules.items():
+                yield from self._cell(f"{name}.{key}", owner._modules, key, child, 0)
+
+    def _cell(self, name: str, holder: Any, key: Any, value: Any, depth: int) -> Iterator[Cell]:
+        if type(value) in SCALARS:
+            yield Cell(name, holder, key, value)
+            return
+        if isinstance(value, nn.Parameter) and id(value) in self._parameters:
+            return
+        is_container = isinstance(value, list | tuple | dict | deque)
+        opens = _has_parts(value) if is_container else self._is_helper(value)
+        yield Cell(name, holder, key, value, opens)
+        if opens and id(value) not in self._seen and depth < _DEEPEST_NESTING:
+            self._seen.add(id(value))
+            if not is_container:
+                yield from self._attributes(name, value, depth + 1)
+            for index, item in _items(value) if is_container else ():
+                yield from self._cell(f"{name}[{index!r}]", value, index, item, depth + 1)
+
+    @functools.cached_property
+    def _parameters(self) -> set[int]:
+        return set(map(id, self._model.parameters()))
+
+    def _is_helper(self, value: object) -> bool:
+        """Other libraries' objects may stand for files, connections or threads, unless they hold numbers."""
+        if isinstance(value, nn.Module):
+            return True
+        if not _may_be_opened(value):
+            return False
+        package = package_of(value)
+        return (package in self._packages and package != "torch") or not is_installed(package) or _holds_numbers(value)
+
+
+def generators_in(name: str, value: Any, seen: set[int], depth: int = 0) -> Iterator[Cell]:
+    """For datasets and transforms, whose other attributes are data or caches."""
+    is_container = isinstance(value, list | tuple | dict)
+    if id(value) in seen or depth > _DEEPEST_NESTING or not (is_container or _has_attributes(value)):
+        return
+    seen.add(id(value))
+    holder = value if is_container else vars(value)
+    for key, item in _items(holder) if len(holder) <= _MOST_OPENED_ITEMS // 10 else ():
+        if type(item) not in SCALARS:
+            place = f"{name}[{key!r}]" if is_container else f"{name}.{key}"
+            if not isinstance(item, GENERATORS):
+                yield from generators_in(place, item, seen, depth + 1)
+            elif not _is_global(item):
+                yield Cell(place, holder, key, item)
+
+
+def package_of(value: object) -> str:
+    return type(value).__module__.partition(".")[0]
+
+
+@functools.cache
+def is_installed(package: str) -> bool:
+    if package in sys.stdlib_module_names:
+        return True
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package != "__main__" and (not file or file.startswith(sysconfig.get_path("purelib")) or "-packages" in file)
+
+
+def _is_global(generator: object) -> bool:
+    """Those are seeded before each batch."""
+    return any(generator is each for each in (torch.default_generator, np.random.mtrand._rand, vars(random)["_inst"]))
+
+
+def _is_derived(layer: nn.Module, key: str) -> bool:
+    """Spectral norm, weight norm and pruning compute a weight anew before each forward pass."""
+    return f"{key}_orig" in layer._parameters or f"{key}_g" in layer._parameters
+
+
+def _items(container: Any) -> list[tuple[Any, Any]]:
+    if isinstance(container, dict):
+        return [(key, item) for key, item in container.items() if type(key) in SCALARS]
+    return list(enumerate(container))
+
+
+def _has_attributes(value: object) -> bool:
+    is_code = isinstance(value, type | ModuleType | FunctionType | MethodType | Tensor)
+    return not is_code and isinstance(getattr(value, "__dict__", None), dict) and package_of(value) not in _FRAMEWORK
+
+
+def _may_be_opened(value: object) -> bool:
+    is_leaf = isinstance(value, (*_NEVER_OPENED, *GENERATORS)) or package_of(value) in sys.stdlib_module_names
+    return not is_leaf and _has_attributes(value)
+
+
+def _has_parts(container: Any, depth: int = 0) -> bool:
+    """Whether it holds something that a record of the whole could not."""
+    if len(container) > _MOST_OPENED_ITEMS or depth > 2:
+        return False
+    items = container.values() if isinstance(container, dict) else container
+    if (
+        isinstance(container, list | deque)
+        and len(container) > 2
+        and type(container[0]) is type(container[-1]) is Tensor
+    ):
+        return any(map(is_large, items))
+    return any(
+        _has_parts(item, depth + 1)
+        if isinstance(item, list | tuple | dict)
+        else isinstance(item, (nn.Parameter, *GENERATORS)) or is_large(item) or _is_object(item)
+        for item in items
+        if type(item) not in SCALARS
+    )
+
+
+def _is_object(value: object) -> bool:
+    return _may_be_opened(value) and not hasattr(value, "__dataclass_fields__")
+
+
+def _holds_numbers(value: object, depth: int = 0) -> bool:
+    if isinstance(value, (Tensor, *GENERATORS)):
+        return True
+    if depth > 3:
+        return False
+    if isinstance(value, list | tuple):
+        return any(_holds_numbers(item, depth + 1) for item in value[:16])
+    is_ours = _may_be_opened(value)
+    return is_ours and any(type(v) not in SCALARS and _holds_numbers(v, depth + 1) for v in vars(value).values())

@@ -1,0 +1,31 @@
+"""Notices code that asks for its rank. Another replica would get another answer, and so other gradients."""
+
+import os
+from typing import Any
+
+_VARIABLES = frozenset({"RANK", "LOCAL_RANK"})
+
+
+class RankReads:
+    """Its one flag is the whole process's, and a forked loader worker has its own."""
+
+    seen = False
+
+    @staticmethod
+    def note() -> None:
+        RankReads.seen = True
+
+    @staticmethod
+    def take() -> bool:
+        """Whether the rank was read since the last call."""
+        seen, RankReads.seen = RankReads.seen, False
+        return seen
+
+
+class WatchedEnviron(type(os.environ)):  # type: ignore[misc]
+    """The class of `os.environ` in a replica."""
+
+    def __getitem__(self, key: str) -> Any:
+        if key in _VARIABLES:
+            RankReads.seen = True
+        return super().__getitem__(key)

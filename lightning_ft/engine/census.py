@@ -1,0 +1,99 @@
+"""What only one replica knows: its attributes, its place in its streams, and what it has seen the program do.
+
+Every member keeps every slot's, so that any donor can give a replacement its predecessor's, and a snapshot has all.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from lightning_ft.attributes.records import Record, is_blank
+from lightning_ft.engine.interfaces import Rewindable
+from lightning_ft.engine.member import Member
+from lightning_ft.engine.policy import Findings, Policy, Trait
+
+_Change = tuple[int, Record]
+"""How many pieces of the last record stay, and what follows them."""
+
+
+class Statement(NamedTuple):
+    """A member's part of a census, which rides on a round."""
+
+    findings: Findings
+    changes: dict[str, _Change] | None = None
+    """None if the member has not looked."""
+    bookmarks: list[Any] | None = None
+
+
+class Census:
+    """Keeps the slots' own states alike on all members, and tells the policy what follows from them."""
+
+    def __init__(self, model: Rewindable, member: Member, policy: Policy) -> None:
+        self.attributes: dict[int, dict[str, Record]] = {}
+        """By slot, those that have ever changed."""
+        self.bookmarks: dict[int, list[Any]] = {}
+        self.common: set[str] = set()
+        """The attributes that several replicas were last seen to change alike."""
+        self.is_current = False
+        """Whether one has been held at this boundary."""
+        self._model = model
+        self._member = member
+        self._policy = policy
+        self._follows_commit = False
+
+    def statement(self, *, looks: bool, thorough: bool = False) -> Statement:
+        if not looks:
+            return Statement(self._policy.news)
+        known = self.attributes.get(self._member.slot, {})
+        records = self._model.look(thorough=thorough).items()
+        changes = {name: _change(known.get(name, ()), record) for name, record in records if record != known.get(name)}
+        return Statement(self._policy.news, changes, self._model.bookmarks())
+
+    def hold(self, *, thorough: bool) -> None:
+        own = self.statement(looks=True, thorough=thorough)
+        self.take_in(self._member.gather("the start of a step", lambda: own))
+        self.is_current = True
+
+    def take_in(self, statements: Mapping[int, Statement], *, of_commit: bool = False) -> None:
+        """`of_commit`: they are from a step's commit, which hooks follow."""
+        before: dict[str, dict[int, Record | None]] = {}
+        for slot, statement in statements.items():
+            if statement.bookmarks:
+                self.bookmarks[slot] = statement.bookmarks
+            for name in statement.changes or ():
+                if name not in before:
+                    before[name] = {each: own.get(name) for each, own in self.attributes.items()}
+        findings = [statement.findings for statement in statements.values()]
+        for slot, statement in statements.items():
+            for name, (kept, pieces) in (statement.changes or {}).items():
+                own = self.attributes.setdefault(slot, {})
+                own[name] = own.get(name, ())[:kept] + pieces
+        findings += [self._compare(name, old, list(statements)) for name, old in before.items()]
+        self._follows_commit = of_commit and all(each.changes is not None for each in statements.values())
+        self._policy.agree(*findings)
+
+    def _compare(self, name: str, old: Mapping[int, Record | None], present: list[int]) -> Findings:
+        """Judges an attribute that has changed, and works out what it would be on the absent slots, if it can."""
+        new = [self.attributes.get(slot, {}).get(name) for slot in present]
+        alike, matters = new[0] if new.count(new[0]) == len(new) else None, self._model.matters(name)
+        findings: Findings = {}
+        if alike is None:
+            self.common.discard(name)
+            findings[Trait.OWN_STATE] = f"{name} differs between the replicas"
+            if self._follows_commit:
+                findings[Trait.LATE] = f"{name} changes after the update"
+        elif len(present) > 1:
+            self.common.add(name)
+        for slot in (slot for slot in range(self._member.size) if slot not in present):
+            moves_along = old.get(slot) == old.get(present[0]) and (name in self.common or not matters)
+            if alike is not None and (moves_along or is_blank(alike)):
+                self.attributes.setdefault(slot, {})[name] = alike
+                continue
+            findings[Trait.INEXACT] = f"{name} has changed without replica {slot}, whose own value is unknown"
+            if not matters:
+                self.attributes.get(slot, {}).pop(name, None)
+        return findings if matters else {}
+
+
+def _change(old: Record, new: Record) -> _Change:
+    kept = len(old) if new[: len(old)] == old else 0
+    return kept, new[kept:]

@@ -1,0 +1,73 @@
+"""Where a collective of `torch.distributed` is performed, and what becomes of it if a rank is missing."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from lightning_ft.errors import UnrelatedFailure
+from lightning_ft.plugin.collectives.live_members import Call, Collectives
+from lightning_ft.transport.operations import Operation
+from lightning_ft.transport.roll_call import format_ranks
+
+_Answer = tuple[list[Tensor], list[int]]
+"""The results, and the ranks that they come from."""
+
+
+class Routing:
+    """In a phase that needs everyone it is a plain transfer. Elsewhere the living answer it, and that is reported."""
+
+    def __init__(self, collectives: Collectives) -> None:
+        self._collectives = collectives
+        self._member = collectives.member
+
+    def __call__(self, operation: Operation) -> list[Tensor]:
+        collectives, member = self._collectives, self._member
+        is_world = len(operation.ranks) == member.size and not operation.is_p2p
+        if operation.name == "barrier" and (collectives.alone or (is_world and collectives.guard is None)):
+            collectives.barrier(None)
+            return []
+        call = Call(collectives.purpose_of(operation.name), has_all_ranks=True, source=operation.source)
+        key = collectives.next_key(f"{call.purpose} of {list(operation.ranks)}")
+        if collectives.alone:
+            return self._recall(operation, call, collectives.recall(key))
+        collectives.announce(call)
+        if member.needs_everyone:
+            results = member.transfer(functools.partial(operation.perform, members=member.view.slots))
+        else:
+            results, present = self._among_all(operation, call) if is_world else self._among_some(operation)
+            if missing := sorted(set(operation.ranks) - set(present)):
+                self._go_without(operation, call, missing)
+        collectives.record(key, results, is_common=is_world and operation.is_alike)
+        return results
+
+    def _among_all(self, operation: Operation, call: Call) -> _Answer:
+        member = self._member
+
+        def perform() -> _Answer:
+            slots = member.view.slots
+            return member.run(functools.partial(operation.perform, members=slots)), slots
+
+        answer = member.commit(f"the agreement on {call.purpose}", perform)
+        self._collectives.require_all_in(member.flags)
+        return answer
+
+    def _among_some(self, operation: Operation) -> _Answer:
+        """The other members do not know of the call, so it cannot be a round."""
+        member, slots = self._member, self._member.view.slots
+        results = member.try_transfer(functools.partial(operation.perform, members=slots))
+        return (operation.alone(), [member.slot]) if results is None else (results, slots)
+
+    def _go_without(self, operation: Operation, call: Call, missing: list[int]) -> None:
+        if operation.name == "barrier":
+            return
+        self._collectives.go_without(call.purpose, missing)
+        if operation.source in missing:
+            raise UnrelatedFailure(f"{call.purpose} has no answer without the lost rank {format_ranks(missing)}")
+
+    def _recall(self, operation: Operation, call: Call, recorded: dict[int, Any] | None) -> list[Tensor]:
+        for slot in (self._member.slot, Collectives.EVERYONE):
+            if recorded and slot in recorded:
+                return recorded[slot]
+        self._collectives.on_shortfall(f"replica {self._member.slot} had to make {call.purpose} alone")
+        return operation.alone()

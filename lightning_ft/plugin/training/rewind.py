@@ -1,0 +1,193 @@
+"""Takes a trainer back to the start of a step, or of another phase, that has been lost."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import is_dataclass
+from typing import Any, Protocol
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, ProgressBar
+from lightning.pytorch.loops.loop import _Loop
+from torch import Tensor
+from torch.nn import Parameter
+
+from lightning_ft.attributes.records import Record
+from lightning_ft.attributes.tensors import copies_of, digests_of
+from lightning_ft.attributes.undo import Undo, refill
+from lightning_ft.engine.interfaces import Phase
+from lightning_ft.engine.phases import Phases
+from lightning_ft.engine.policy import Policy, Trait
+from lightning_ft.plugin.accessors import callbacks_of
+from lightning_ft.plugin.metrics.logged_values import SharedResults
+from lightning_ft.plugin.state.own_state import OwnState
+from lightning_ft.plugin.training.buffers import StepBuffers
+from lightning_ft.plugin.training.feed import TrainingFeed
+from lightning_ft.plugin.training.watch import Copies, StepWatch
+
+_Steps = list[Callable[[], object]]
+
+
+class _Stepper(Protocol):
+    feed: TrainingFeed
+    phases: Phases
+    watch: StepWatch
+
+    @property
+    def is_manual(self) -> bool: ...
+
+    def forget_step(self) -> None: ...
+
+
+class Rewinder:
+    """The engine's `Rewindable`. It copies weights only if they are known to change before the phase is closed."""
+
+    def __init__(self, trainer: Trainer, state: OwnState, policy: Policy, stepper: _Stepper) -> None:
+        self._trainer = trainer
+        self._state = state
+        self._policy = policy
+        self._stepper = stepper
+        self._steps: _Steps = []
+        self._copies: Copies | None = None
+        """None unless the mark is full."""
+
+    def mark(self, phase: Phase, *, fully: bool) -> None:
+        self._steps = [functools.partial(vars(part).update, dict(vars(part))) for part in self._progress]
+        self._copies = None
+        if fully:
+            self._mark_attributes(phase)
+            self._mark_trainer(phase)
+        if phase is Phase.STEP:
+            self._stepper.feed.mark(keeps=fully)
+            self._stepper.watch.step_begins(self._copies or {})
+
+    def unmark(self) -> None:
+        self._steps, self._copies = [], None
+        self._stepper.watch.step_ends()
+        self._stepper.feed.unmark()
+
+    def rewind(self) -> None:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        updates = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total
+        if updates.ready > updates.completed:
+            trainer.profiler.stop("optimizer_step")  # type: ignore[attr-defined]
+        self._stepper.forget_step()
+        self._state.look(thorough=True)
+        for step in self._steps:
+            step()
+        module._current_fx_name, trainer.training = None, True
+        if not self._stepper.is_manual:
+            module.zero_grad()
+        self._stepper.feed.rewind()
+        if name := self._unsaved_change():
+            self._policy.note(Trait.INEXACT, f"a step was done again, and may have changed {name} the first time")
+        self.unmark()
+
+    def look(self, *, thorough: bool) -> Mapping[str, Record]:
+        state, policy = self._state, self._policy
+        state.look(thorough=thorough)
+        if thorough:
+            known = set(state.tensors.changed)
+            news = (state.tensors.review(state.untrained()) - known) & state.weights().keys()
+            if news and not self._stepper.phases.is_young:
+                policy.note(Trait.CHANGES, f"{min(news)} changes now and then, though no optimizer has it")
+        if drawn := [name for name in state.tracker.changed if name.startswith(("dataset", "collate_fn"))]:
+            policy.note(Trait.RANKED, f"loading a batch draws from {min(drawn)}")
+        return state.records
+
+    def matters(self, attribute: str) -> bool:
+        return self._state.matters(attribute)
+
+    def bookmarks(self) -> list[Any]:
+        return self._stepper.feed.bookmarks
+
+    @functools.cached_property
+    def _progress(self) -> list[object]:
+        """Objects whose attributes are only ever replaced, so that a shallow copy keeps them."""
+        return [*_loops_and_counters(self._trainer.fit_loop), self._trainer._logger_connector]
+
+    def _mark_attributes(self, phase: Phase) -> None:
+        state, phases, module = self._state, self._stepper.phases, self._trainer.lightning_module
+        state.look(thorough=phases.is_watched)
+        sights, tracker = state.tracker.sights, state.tracker
+        self._steps.append(lambda: tracker.restore(sights, tracker.changed))
+        self._steps.append(functools.partial(StepBuffers(module).rewind, {}))
+        is_first = phase is Phase.STEP and not phases.steps
+        tensors = state.everything() if is_first or state.tensors.changed or phase is not Phase.STEP else {}
+        self._copies = copies_of(tensors, state.tensors.changed)
+        if is_first or phase is not Phase.STEP:
+            # These come seldom, and must not take a device's memory.
+            names = tensors.keys() - (() if is_first else state.untrained().keys()) - self._copies.keys()
+            self._copies |= copies_of(tensors, names, on_host=True)
+        self._steps += self._copies.values()
+
+    def _mark_trainer(self, phase: Phase) -> None:
+        trainer, module, stepper = self._trainer, self._trainer.lightning_module, self._stepper
+        connector, loop = trainer._logger_connector, trainer.fit_loop.epoch_loop
+        metrics = connector._callback_metrics, connector._logged_metrics, connector._progress_bar_metrics
+        self._steps += [functools.partial(refill, each, dict(each)) for each in metrics]
+        self._steps += [r.remember() for r in (loop._results, loop.val_loop._results) if isinstance(r, SharedResults)]
+        self._steps.append(functools.partial(setattr, trainer, "should_stop", trainer.should_stop))
+        self._steps.append(functools.partial(setattr, stepper, "feed", stepper.feed))
+        modes = [(part, part.training) for part in module.modules()]
+        flags = [(p, p.requires_grad) for p in module.parameters()]
+        self._steps.append(functools.partial(_set_modes, modes, flags))
+
+        callbacks = [c for c in callbacks_of(trainer) if not isinstance(c, ProgressBar) and not _is_ours(c)]
+        owners: list[object] = [c for c in callbacks if isinstance(c, EarlyStopping | ModelCheckpoint)]
+        if phase is not Phase.STEP:
+            owners = [module, *callbacks, loop.val_loop._seen_batches_per_dataloader]
+        owners += [{"groups": optimizer.param_groups} for optimizer in trainer.optimizers]
+        owners += [part for config in trainer.lr_scheduler_configs for part in _schedulers_in(config.scheduler)]
+        self._steps.append(Undo(owners, parameters=False, on_host=phase is not Phase.STEP))
+        if phase is Phase.STEP and (stepper.is_manual or Trait.LATE in self._policy.traits):
+            self._mark_optimizers()
+
+    def _mark_optimizers(self) -> None:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        owners: list[object] = [{"state": each.state, "groups": each.param_groups} for each in trainer.optimizers]
+        if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
+            owners.append(scaler)
+        self._steps.append(Undo(owners, on_host=not self._stepper.phases.is_whole))
+        if self._stepper.is_manual:
+            gradients = [(p, None if p.grad is None else p.grad.clone()) for p in module.parameters()]
+            self._steps.append(functools.partial(_set_gradients, gradients))
+            self._steps.append(functools.partial(setattr, module, "_param_requires_grad_state", {}))
+
+    def _unsaved_change(self) -> str | None:
+        """Something that changes, and that the mark has no copy of."""
+        state = self._state
+        if self._copies is None:
+            return min(state.tracker.changed | state.tensors.changed, default=None)
+        unsaved = {name: tensor for name, tensor in state.untrained().items() if name not in self._copies}
+        reviewed = state.tensors.digests
+        return next((name for name, now in digests_of(unsaved).items() if reviewed.get(name, now) != now), None)
+
+
+def _loops_and_counters(part: object) -> Iterator[object]:
+    yield part
+    for value in vars(part).values():
+        is_counter = is_dataclass(value) and type(value).__module__.endswith("loops.progress")
+        if is_counter or isinstance(value, _Loop):
+            yield from _loops_and_counters(value)
+
+
+def _schedulers_in(scheduler: object) -> Iterator[object]:
+    yield scheduler
+    for inner in getattr(scheduler, "_schedulers", ()):
+        yield from _schedulers_in(inner)
+
+
+def _is_ours(callback: object) -> bool:
+    return type(callback).__module__.startswith("lightning_ft.")
+
+
+def _set_modes(modes: list[tuple[Any, bool]], flags: list[tuple[Parameter, bool]]) -> None:
+    for part, training in modes:
+        part.training = training
+    for parameter, requires_grad in flags:
+        parameter.requires_grad_(requires_grad)
+
+
+def _set_gradients(gradients: list[tuple[Parameter, Tensor | None]]) -> None:
+    for parameter, gradient in gradients:
+        parameter.grad = gradient

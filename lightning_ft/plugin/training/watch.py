@@ -1,0 +1,114 @@
+"""Finds out whether a batch's gradients depend on who computes it, and what else computing it changes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from lightning_ft.attributes.tensors import copies_of, digests_of
+from lightning_ft.attributes.tracker import Sights
+from lightning_ft.data.rank_reads import RankReads
+from lightning_ft.engine.phases import Phases
+from lightning_ft.engine.policy import Policy, Trait
+from lightning_ft.plugin.state.own_state import OwnState
+
+Copies = dict[str, Callable[[], None]]
+
+
+class StepWatch:
+    """Reads of the rank are noticed in every step. Changes are searched for in watched steps, and in every takeover."""
+
+    def __init__(self, state: OwnState, phases: Phases, policy: Policy) -> None:
+        self.computed: set[str] = set()
+        """The attributes and tensors that computing a batch has been seen to change."""
+        self._state = state
+        self._phases = phases
+        self._policy = policy
+        self._digests: dict[str, str] = {}
+        self._start: tuple[Sights, Copies] | None = None
+        self._first_copies: Copies = {}
+
+    def step_begins(self, copies: Copies) -> None:
+        """`copies`: of tensors that may turn out to change."""
+        self._first_copies, self._start = copies, None
+        self._digests = digests_of(self._state.everything()) if self._phases.is_watched else {}
+
+    def step_ends(self) -> None:
+        self._first_copies, self._start = {}, None
+
+    def before_loading(self, *, accumulates: bool) -> None:
+        RankReads.take()
+        if accumulates:
+            self._note_hooks_changes(self._look())
+
+    def after_loading(self) -> None:
+        self._note_computation("loading a batch", self._look())
+
+    def before_computing(self, *, accumulates: bool, hooks_edit: bool, stands_in: bool) -> None:
+        """The batch's start hooks have run. `stands_in`: whether this step may go on to another replica's batches."""
+        has_read_rank, changed = RankReads.take(), self._look()
+        if hooks_edit and (has_read_rank or changed):
+            what = "reads its rank" if has_read_rank else f"changes {min(changed)}"
+            self._phases.note(Trait.RANKED, f"on_train_batch_start edits the batch, and {what}")
+        if accumulates:
+            self._note_hooks_changes(changed)
+            return
+        state = self._state
+        state.tensors.changed |= self._changed_tensors()
+        if stands_in and (self.computed or self._phases.is_watched):
+            state.look()
+            self._start = state.tracker.sights, self._first_copies | copies_of(state.everything(), self.computed)
+
+    def after_computing(self, *, is_last: bool, updates: bool) -> None:
+        """`updates`: whether optimizers have run meanwhile."""
+        tensors = self._changed_tensors() if is_last else set()
+        if updates and tensors:
+            tensors &= self._state.untrained().keys()
+        self._state.tensors.changed |= tensors
+        self._note_computation("training_step", self._look() | tensors)
+
+    @contextmanager
+    def standing_in(self, *, for_good: bool) -> Iterator[None]:
+        """Another replica's batches start from what this one's own did. What all change alike is changed once.
+
+        With `for_good`, they add to what is this replica's own, such as a training metric.
+        """
+        state, tracker = self._state, self._state.tracker
+        state.look()
+        tensors = state.untrained() | {name: t for name, t in state.weights().items() if name in self.computed}
+        sights, digests, copies = tracker.sights, digests_of(tensors), copies_of(tensors, self.computed)
+        common = self._phases.census.common if for_good else sights.keys()
+        if self._start is not None:
+            tracker.restore(self._start[0], self.computed & common)
+            for name in self.computed & self._start[1].keys():
+                self._start[1][name]()
+        RankReads.take()
+        yield
+        state.look()
+        unlike = {name for name, now in tracker.sights.items() if name not in sights or sights[name][1] != now[1]}
+        tracker.restore(sights, unlike & common if for_good else unlike)
+        unlike |= {name for name, now in digests_of(tensors).items() if now != digests[name]}
+        for restore in copies.values():
+            restore()
+        causes = [f"changed {name}" for name in sorted(unlike) if state.matters(name)]
+        if for_good and (causes := causes + ["read the rank"] * RankReads.take()):
+            self._policy.note(Trait.INEXACT, f"a lost replica's batch has {causes[0]} on the one that took it over")
+
+    def _look(self) -> set[str]:
+        return self._state.look(thorough=True) if self._phases.is_watched else set()
+
+    def _changed_tensors(self) -> set[str]:
+        if not self._phases.is_watched:
+            return set()
+        before, self._digests = self._digests, digests_of(self._state.everything())
+        return {name for name, now in self._digests.items() if before.get(name) != now}
+
+    def _note_computation(self, what: str, changed: set[str]) -> None:
+        self.computed |= changed
+        if RankReads.take():
+            self._phases.note(Trait.RANKED, f"{what} reads its rank")
+        if names := sorted(filter(self._state.matters, changed)):
+            self._phases.note(Trait.CHANGES, f"{what} changes {names[0]}")
+
+    def _note_hooks_changes(self, changed: set[str]) -> None:
+        """Hooks do not run for another replica's batches, which would all see the last value."""
+        if names := sorted(filter(self._state.matters, changed)):
+            self._phases.note(Trait.OWN_STATE, f"a hook changes {names[0]} between accumulated batches")
