@@ -13,13 +13,17 @@ class LargeTensors:
 
     def __init__(self) -> None:
         self.changed: set[str] = set()
+        """Those that have been seen to, if only in a step that was then taken back."""
+        self.moved: set[str] = set()
+        """Those that have between two reviews, which all members hold at the same points."""
         self.digests: dict[str, str] = {}
         """As of the last review."""
 
     def review(self, tensors: Mapping[str, Tensor]) -> set[str]:
-        """Returns those that differ from their last review."""
+        """Returns those that differ from their last review, and were not known to change."""
         before, self.digests = self.digests, digests_of(tensors)
-        news = {name for name, own in self.digests.items() if before.get(name, own) != own}
+        self.moved |= {name for name, own in self.digests.items() if before.get(name, own) != own}
+        news = self.moved - self.changed
         self.changed |= news
         return news
 

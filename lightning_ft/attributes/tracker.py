@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -65,6 +65,16 @@ class Tracker:
             self._has_looked, news = True, set()
         self.changed |= news
         return news
+
+    def remember(self) -> Callable[[], None]:
+        """Returns a function that, after a look, takes back all changes from now on as if they had never been."""
+        sights, changed = self.sights, set(self.changed)
+
+        def forget() -> None:
+            self.restore(sights, self.changed)
+            self.changed = set(changed)
+
+        return forget
 
     def restore(self, earlier: Sights, names: Collection[str]) -> None:
         """Call it after a look."""

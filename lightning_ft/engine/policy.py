@@ -159,7 +159,10 @@ class Policy:
         return self.device.type == "cuda" and not _kernels_are_deterministic()
 
 
-_REASONS_TO_WAIT = {"auto": [trait for trait in Trait if trait is not Trait.INEXACT], "elastic": [Trait.COLLECTIVE]}
+_REASONS_TO_WAIT: dict[str, list[Trait]] = {
+    "auto": [trait for trait in Trait if trait is not Trait.INEXACT],
+    "elastic": [Trait.COLLECTIVE],
+}
 
 
 def _kernels_are_deterministic() -> bool:

@@ -140,11 +140,11 @@ class Step:
         """Runs in each view that attempts the step. What an earlier one has computed is kept, in `effects` too."""
         for shard in self._member.view.shards_of(self._member.slot) if self.policy.fixed else ():
             if shard not in effects:
+                if reason := self.policy.other_bits:
+                    self.policy.note(Trait.INEXACT, f"another has stood in for replica {shard}, although {reason}")
                 self.model.take_over(shard, tuple(self.window))
                 self._gradients.bank(shard)
                 effects[shard] = self.model.take_effects(shard)
-                if reason := self.policy.other_bits:
-                    self.policy.note(Trait.INEXACT, f"another replica has stood in for {shard}, although {reason}")
 
     def _due_from_backlog(self) -> list[Window]:
         if not self.backlog.windows or self.policy.obstacle:

@@ -109,7 +109,7 @@ class OwnState:
         self.look(thorough=True)
         self.tracker.rebase(small)
         self.tensors.review(self.untrained())
-        self.tensors.changed = set(large["changed"])
+        self.tensors.changed, self.tensors.moved = set(large["changed"]), set(large["values"])
         own = self.records
         lacking += [name for name in records.keys() - small.keys() if own.get(name) != records[name]]
         return [name for name in lacking if self.matters(name)]
@@ -117,7 +117,7 @@ class OwnState:
     @property
     def _shared(self) -> list[str]:
         """Parameters are part of every heal anyway."""
-        return sorted(self.tensors.changed & self._large.keys())
+        return sorted(self.tensors.moved & self._large.keys())
 
     def _take(self, name: str, value: Tensor) -> None:
         own = _as_tensor(self._large[name]) if name in self._large else None

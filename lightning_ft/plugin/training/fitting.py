@@ -97,7 +97,7 @@ class Fitting:
         self.on_started()
 
     def begin(self, phase: Phase) -> None:
-        self.checkpointer.entry = None
+        self.checkpointer.entry, self.checkpointer.in_epoch = None, False
         self.engine.begin(phase)
 
     def repeat(self, work: Callable[[], None]) -> None:

@@ -86,8 +86,7 @@ class Rewinder:
         state, policy = self._state, self._policy
         state.look(thorough=thorough)
         if thorough:
-            known = set(state.tensors.changed)
-            news = (state.tensors.review(state.untrained()) - known) & state.weights().keys()
+            news = state.tensors.review(state.untrained()) & state.weights().keys()
             if news and not self._stepper.phases.is_young:
                 policy.note(Trait.CHANGES, f"{min(news)} changes now and then, though no optimizer has it")
         if drawn := [name for name in state.tracker.changed if name.startswith(("dataset", "collate_fn"))]:
@@ -108,8 +107,7 @@ class Rewinder:
     def _mark_attributes(self, phase: Phase) -> None:
         state, phases, module = self._state, self._stepper.phases, self._trainer.lightning_module
         state.look(thorough=phases.is_watched)
-        sights, tracker = state.tracker.sights, state.tracker
-        self._steps.append(lambda: tracker.restore(sights, tracker.changed))
+        self._steps.append(state.tracker.remember())
         self._steps.append(functools.partial(StepBuffers(module).rewind, {}))
         is_first = phase is Phase.STEP and not phases.steps
         tensors = state.everything() if is_first or state.tensors.changed or phase is not Phase.STEP else {}
