@@ -71,7 +71,7 @@ class Channel:
         self.scratch = Scratch()
         self._contacted: set[int] = set()
         # Gloo spins on a message whose buffer is gone, so all are kept until the peers are known to have them.
-        self._posted: list[Work] = []
+        self._posted: dict[int, list[Work]] = {}
         self._frames: dict[int, tuple[bytearray, Tensor]] = {}
         self._nothing = self._frame(rank)[1][:0]
 
@@ -92,9 +92,8 @@ class Channel:
             payloads = self.all_gather(payload)
             del payloads[self.rank]
             return payloads
-        earlier = len(self._posted)
         payloads = self._swap(peers, payload)
-        del self._posted[earlier:]
+        self._forget_posted(peers)
         return payloads
 
     def transfer(self, sends: Sequence[tuple[int, Tensor]] = (), receives: Sequence[tuple[int, Tensor]] = ()) -> None:
@@ -102,7 +101,7 @@ class Channel:
 
         Both ends must list the same sizes in the same call: gloo aborts a process that is sent more than it expects.
         It returns once the receives are complete. The sends are complete, and their tensors free to change, only
-        after the next `all_gather` or `confirm`. Empty tensors are skipped.
+        after the next `all_gather`, `swap` or `confirm`. Empty tensors are skipped.
 
         Gloo takes contiguous memory of the host, so other tensors are staged through that.
         """
@@ -119,9 +118,9 @@ class Channel:
                 tensor.copy_(staged)
 
     def confirm(self, peers: Sequence[int]) -> None:
-        """Completes the earlier transfers. `peers` are all at the other end of those, and they call this too."""
+        """Completes the earlier transfers with `peers`, which call this too."""
         self._swap(sorted(peers), b"")
-        self._posted.clear()
+        self._forget_posted(peers)
 
     def route(self, source: int, target: int) -> list[int]:
         """The ranks by which data travels without a further connection, both ends included."""
@@ -150,6 +149,10 @@ class Channel:
         self.scratch.clear()
         self._gloo = None  # last, because this is the one destructor that lets go of the GIL
         self.released.set()
+
+    def _forget_posted(self, peers: Sequence[int]) -> None:
+        for peer in peers:
+            self._posted.pop(peer, None)
 
     def _guarded(self, operation: Callable[..., None], *arguments: object) -> None:
         self.last_active = time.monotonic()
@@ -254,10 +257,11 @@ class Channel:
     def _post(self, method: Callable[[list[Tensor], int, int], Work], tensor: Tensor, peer: int, tag: int) -> Work:
         self._expect(peer)
         self._contacted.add(peer)
-        self._posted.append(method([tensor], peer, tag))
+        posted = self._posted.setdefault(peer, [])
+        posted.append(method([tensor], peer, tag))
         if self.cancelled.is_set():  # a lazy connection that was made just now may have escaped being shut
             raise GroupBroken("the group was interrupted")
-        return self._posted[-1]
+        return posted[-1]
 
     def _expect(self, peer: int) -> None:
         # In this order: an interrupt that comes too late to stop us then knows whom we are about to wait for.

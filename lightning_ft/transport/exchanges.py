@@ -27,40 +27,30 @@ class Exchange(Operation):
         return Header(self.name, f"{what} among {describe_ranks(self.ranks)}")
 
     def _exchange(
-        self,
-        peers: Peers,
-        header: Header,
-        parts: Mapping[int, Tensor],
-        counts: Mapping[int, int],
-        dtype: torch.dtype,
-        *,
-        borrows: bool = False,
+        self, peers: Peers, header: Header, parts: Mapping[int, Tensor], counts: Mapping[int, int], dtype: torch.dtype
     ) -> list[Tensor]:
-        """Sends `parts` by rank, or one to `EVERYONE`. Returns a tensor for each of `counts`, which is by sender.
-
-        If it `borrows`, this rank's own part is returned as it is, and not as a copy.
-        """
-        own = parts.get(self.rank, parts.get(EVERYONE))
-        sends = [(peer, part) for peer in peers.others if (part := parts.get(peer, parts.get(EVERYONE))) is not None]
+        """Sends `parts` by rank, or one to `EVERYONE`. Returns a tensor for each of `counts`, which is by sender."""
         outgoing = {peer: part for peer, part in parts.items() if peer != self.rank}
         if sum(part.nbytes for part in outgoing.values()) <= INLINE_BYTES:
-            header.inline, sends = {peer: headers.to_bytes(part) for peer, part in outgoing.items()}, []
+            header.inline, outgoing = {peer: headers.to_bytes(part) for peer, part in outgoing.items()}, {}
         theirs = peers.meet(header)
         self._compare({self.rank: header, **theirs})
-        received = {
-            sender: headers.from_bytes(inline[self.rank if self.rank in inline else EVERYONE], dtype)
-            for sender in counts
-            if sender in theirs and (inline := theirs[sender].inline)
-        }
-        if own is not None and borrows:
-            received[self.rank] = own
-        awaited = {rank: count for rank, count in counts.items() if rank in peers.present and rank not in received}
-        if awaited:
-            rooms = peers.room(sum(awaited.values()), dtype).split_with_sizes(list(awaited.values()))
-            received.update(zip(awaited, rooms, strict=True))
-        if own is not None and self.rank in awaited:
-            received[self.rank].copy_(own)
-        peers.trade(sends, [(sender, received[sender]) for sender in awaited if sender != self.rank])
+        received, receives = {}, []
+        awaited = [rank for rank in peers.present if rank in counts]
+        for sender, room in zip(awaited, peers.rooms([counts[rank] for rank in awaited], dtype), strict=True):
+            received[sender] = room
+            if sender == self.rank:
+                room.copy_(parts[self.rank if self.rank in parts else EVERYONE])
+            elif inline := theirs[sender].inline:
+                headers.copy_bytes(room, inline[self.rank if self.rank in inline else EVERYONE])
+            else:
+                receives.append((sender, room))
+        if self.is_alike:
+            # From the copy, which nobody changes, so there is no need to wait until the peers have it.
+            peers.transfer([(peer, received[self.rank]) for peer in peers.others if outgoing], receives)
+        else:
+            sends = ((peer, outgoing.get(peer, outgoing.get(EVERYONE))) for peer in peers.others)
+            peers.trade([(peer, part) for peer, part in sends if part is not None], receives)
         return [_resized(received[peers.stand_in(sender)], count) for sender, count in counts.items()]
 
     def _compare(self, calls: Mapping[int, Header]) -> None:

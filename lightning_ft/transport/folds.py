@@ -28,7 +28,7 @@ _FOLDS: dict[str, Callable[..., Tensor]] = {
 _WHOLE_BYTES = 1 << 20
 """While a rank sends no more than this in all, it is faster for each to fold everything than to share the work."""
 
-_ROUND_BYTES = 8 << 20
+_ROUND_BYTES = 16 << 20
 """Little enough to be folded while it is still in the processor's cache."""
 
 _LEAST_SHARE_BYTES = 1 << 20
@@ -55,7 +55,7 @@ class AllReduce(Exchange):
             total = self._fold_in_shares(peers)
             return [total] if self._is_for(self.rank) else []
         counts = dict.fromkeys(self.ranks, own.numel()) if self._is_for(self.rank) else {}
-        parts = self._exchange(peers, header, {target: own}, counts, own.dtype, borrows=True)
+        parts = self._exchange(peers, header, {target: own}, counts, own.dtype)
         return [_fold(self._op, parts, peers.room(own.numel(), own.dtype))] if parts else []
 
     def _is_for(self, rank: int) -> bool:
@@ -67,7 +67,7 @@ class AllReduce(Exchange):
         rounds = -(-own.nbytes // max(_ROUND_BYTES, size * _LEAST_SHARE_BYTES))
         share = -(-own.numel() // (rounds * size))
         total = peers.room(own.numel(), own.dtype)
-        inboxes = peers.room(share * len(peers.others), own.dtype).split(share)
+        inboxes = peers.rooms([share] * len(peers.others), own.dtype)
         sends: list[tuple[int, Tensor]] = []
         receives: list[tuple[int, Tensor]] = []
         for first in range(0, rounds * size, size):
@@ -80,7 +80,8 @@ class AllReduce(Exchange):
             sends = [(peer, folded) for peer in peers.others if self._is_for(peer)]
             receives = [(peer, total[cuts[peer]]) for peer in peers.others if self._is_for(rank)]
         peers.transfer(sends, receives)
-        peers.confirm(peers.others)
+        if not self.is_alike:  # Otherwise the peers' folded shares have proved that they are done with the input.
+            peers.confirm(peers.others)
         return total
 
 
@@ -108,7 +109,7 @@ class ReduceScatter(Exchange):
         own, counts = self._parts[self.rank], [part.numel() for part in self._parts.values()]
         header = self._header(f"({self._op}) of {describe_tensor(own.dtype, *counts)}")
         expected = dict.fromkeys(self.ranks, own.numel())
-        parts = self._exchange(peers, header, self._parts, expected, own.dtype, borrows=True)
+        parts = self._exchange(peers, header, self._parts, expected, own.dtype)
         return [_fold(self._op, parts, peers.room(own.numel(), own.dtype))]
 
 

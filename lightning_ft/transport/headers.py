@@ -72,5 +72,6 @@ def to_bytes(flat: Tensor) -> bytes:
     return flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
 
 
-def from_bytes(data: bytes, dtype: torch.dtype) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
+def copy_bytes(flat: Tensor, data: bytes) -> None:
+    if flat.numel():
+        flat.view(torch.uint8).numpy().data[:] = data

@@ -32,6 +32,9 @@ class Peers:
     def room(self, count: int, dtype: torch.dtype) -> Tensor:
         return self._scratch.take(count, dtype)
 
+    def rooms(self, counts: list[int], dtype: torch.dtype) -> Sequence[Tensor]:
+        return self.room(sum(counts), dtype).split_with_sizes(counts) if counts else []
+
     def meet(self, own: Header, peers: Iterable[int] | None = None) -> Mapping[int, Header]:
         """Swaps headers with `peers`, or else with all the others, and raises unless they make the same call."""
         ordered = sorted(self.others if peers is None else peers, key=self._channel_ranks.__getitem__)

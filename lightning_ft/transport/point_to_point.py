@@ -63,7 +63,7 @@ class SendReceive(Operation):
             raise headers.mismatch(self.rank, _in_words(own), peer, _in_words(theirs))
         rooms = {send: receives[receive].tensor for send, receive in incoming.items()}
         for send in rooms.keys() & theirs.inline.keys():
-            rooms[send].copy_(headers.from_bytes(theirs.inline[send], rooms[send].dtype))
+            headers.copy_bytes(rooms[send], theirs.inline[send])
         peers.trade(
             [(peer, sends[send].tensor) for send in outgoing if send not in own.inline],
             [(peer, room) for send, room in rooms.items() if send not in theirs.inline],

@@ -1,6 +1,8 @@
 """Memory that the collectives of one channel use again: fresh pages take longer to get than to fill."""
 
+import mmap
 import time
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from lightning_ft.transport import memory
 _LEAST_BYTES = 64 << 10
 """The allocator itself recycles what is smaller."""
 
+_HUGE_PAGE_BYTES = 2 << 20
 _MOST_ROOMS = 8
 _LONGEST_IDLE_S = 60.0
 
@@ -34,9 +37,19 @@ class Scratch:
                 break
         else:
             del self._rooms[: 1 - _MOST_ROOMS]
-            room = torch.empty(size, dtype=torch.uint8, device="cpu")
+            room = _allocate(size)
         self._rooms.append((now, room))
         return room[:size].view(dtype)
 
     def clear(self) -> None:
         self._rooms.clear()
+
+
+def _allocate(size: int) -> Tensor:
+    if size < _HUGE_PAGE_BYTES:
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
+    # Huge pages are faster to get, and to stream through.
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # a system without them
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8)

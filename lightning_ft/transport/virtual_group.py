@@ -345,7 +345,7 @@ def _sized(tensor: Tensor) -> str:
 
 def _to_reduce(opts: Any, tensors: Tensors) -> tuple[str, list[Tensor]]:
     """The name of the reduction, and its inputs. `opts` is a call's options, or only its `ReduceOp`."""
-    op = ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
+    op: Any = ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
     name, flats = getattr(op, "op", op).name, [flat_on_host(tensor) for tensor in tensors]
     if name != "PREMUL_SUM":
         return name, flats

@@ -43,7 +43,7 @@ def all_reduce_of_each_op_and_dtype(rank, size):
 
 @case
 def all_reduce_of_each_shape(rank, size):
-    tensors = [values(rank), values(rank, 2, 0), values(rank, 4, 3).t(), values(rank, 2_500_001)]
+    tensors = [values(rank), values(rank, 2, 0), values(rank, 4, 3).t(), values(rank, 4_500_001)]
     return [after(dist.all_reduce, tensor) for tensor in (*tensors, *(values(rank, count) for count in COUNTS))]
 
 
@@ -233,6 +233,7 @@ def functional_collectives(rank, size):
     return [result + 0 for result in results]
 
 
+@case
 def compiled(rank, size):
     def program(x):
         y = functional.all_reduce(x * (dist.get_rank() + 1), "sum", dist.group.WORLD)
@@ -249,6 +250,3 @@ def compiled(rank, size):
     output = torch.compile(program, backend="aot_eager", fullgraph=True)(leaf := values(rank, 3).requires_grad_())
     output.sum().backward()
     return output.detach(), leaf.grad + 0, torch.compile(with_breaks, backend="aot_eager")(values(rank, 3))
-
-
-case(compiled)

@@ -178,6 +178,8 @@ def test_any_layout_is_read_and_written(alone):
         dist.all_reduce(table[:, 1])
         assert torch.equal(table, expected)
         assert torch.equal(after(dist.all_gather_into_tensor, torch.empty(4, 3).t(), table[:, 0]), table.t()[[0] * 3])
+        as_in_sync_batch_norm = after(dist.all_gather_into_tensor, torch.empty(1, 6), torch.ones(2))
+        assert as_in_sync_batch_norm.tolist() == [[1] * 6]
         assert after(dist.all_reduce, torch.ones(1), dist._make_nccl_premul_sum(0.5)).item() == 1.5
 
     alone(check)
