@@ -19,12 +19,13 @@ from benchmarks import processes, tables
 from benchmarks.efforts import Effort
 from benchmarks.findings import Findings, Outcome, Results, Row
 from benchmarks.jobs import Unavailable
-from benchmarks.measures import goodput, growth, healing, memory, recovery, scale, snapshots, start, steps
+from benchmarks.measures import collectives, goodput, growth, healing, memory, recovery, scale, snapshots, start, steps
 
 MEASURES: dict[str, Callable[[Effort], Findings]] = {
     "step-small": steps.small,
     "step-large": steps.large,
     "step-tiny": steps.tiny,
+    "all-reduce": collectives.all_reduce,
     "kill": recovery.kill,
     "freeze": recovery.freeze,
     "heal": healing.heal,
