@@ -28,10 +28,8 @@ _FOLDS: dict[str, Callable[..., Tensor]] = {
 _WHOLE_BYTES = 1 << 20
 """While a rank sends no more than this in all, it is faster for each to fold everything than to share the work."""
 
-_ROUND_BYTES = 16 << 20
-"""Little enough to be folded while it is still in the processor's cache."""
-
-_LEAST_SHARE_BYTES = 1 << 20
+_ROUND_BYTES = 128 << 20
+"""It only bounds the memory for the peers' shares: each further round costs more than the processor's cache saves."""
 
 
 class AllReduce(Exchange):
@@ -64,16 +62,19 @@ class AllReduce(Exchange):
     def _fold_in_shares(self, peers: Peers) -> Tensor:
         """In each round a rank receives its share of every rank's tensor, and folds it. That travels with the next."""
         own, rank, size = self._own, self.rank, len(peers.present)
-        rounds = -(-own.nbytes // max(_ROUND_BYTES, size * _LEAST_SHARE_BYTES))
+        rounds = -(-own.nbytes // _ROUND_BYTES)
         share = -(-own.numel() // (rounds * size))
         total = peers.room(own.numel(), own.dtype)
-        inboxes = peers.rooms([share] * len(peers.others), own.dtype)
+        # The first peer's share is used up by the first fold, unless it stands in, so it can arrive where that writes.
+        direct = peers.others[:1] if size == len(self.ranks) else []
+        staged = peers.others[len(direct) :]
+        inboxes = dict(zip(staged, peers.rooms([share] * len(staged), own.dtype), strict=True))
         sends: list[tuple[int, Tensor]] = []
         receives: list[tuple[int, Tensor]] = []
         for first in range(0, rounds * size, size):
             cuts = {each: slice(n * share, (n + 1) * share) for n, each in enumerate(peers.present, first)}
             folded = total[cuts[rank]]
-            parts = {peer: inbox[: folded.numel()] for peer, inbox in zip(peers.others, inboxes, strict=True)}
+            parts = dict.fromkeys(direct, folded) | {peer: inbox[: folded.numel()] for peer, inbox in inboxes.items()}
             peers.transfer([*sends, *((peer, own[cuts[peer]]) for peer in peers.others)], [*receives, *parts.items()])
             parts[rank] = own[cuts[rank]]
             _fold(self._op, [parts[peers.stand_in(each)] for each in self.ranks], folded)

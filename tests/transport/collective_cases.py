@@ -43,7 +43,7 @@ def all_reduce_of_each_op_and_dtype(rank, size):
 
 @case
 def all_reduce_of_each_shape(rank, size):
-    tensors = [values(rank), values(rank, 2, 0), values(rank, 4, 3).t(), values(rank, 4_500_001)]
+    tensors = [values(rank), values(rank, 2, 0), values(rank, 4, 3).t()]
     return [after(dist.all_reduce, tensor) for tensor in (*tensors, *(values(rank, count) for count in COUNTS))]
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lightning_ft.errors import CollectiveMismatch
+from lightning_ft.transport import folds
 from lightning_ft.transport.channel import GroupBroken
 from lightning_ft.transport.exchanges import AllGather, AllToAll, Barrier, Broadcast, Gather, Scatter
 from lightning_ft.transport.folds import AllReduce, Reduce, ReduceScatter
@@ -37,6 +38,11 @@ def perform(ranks, members, make):
 
 def same(tensors, expected):
     return len(tensors) == len(expected) and all(map(torch.equal, tensors, expected))
+
+
+@pytest.fixture(autouse=True)
+def _several_rounds(monkeypatch):
+    monkeypatch.setattr(folds, "_ROUND_BYTES", 1 << 20)
 
 
 @pytest.fixture(scope="module")

@@ -35,7 +35,10 @@ def install_default_group(
     _build_only_virtual_groups(dispatcher)
     _send_objects_through(codec)
     excepthook = sys.excepthook
-    dist.init_process_group(backend, rank=rank, world_size=size, store=dist.HashStore())
+    # The timeout is never used, but torch warns when it looks up the default for a backend that it lacks.
+    dist.init_process_group(
+        backend, rank=rank, world_size=size, store=dist.HashStore(), timeout=dist.default_pg_timeout
+    )
     sys.excepthook = excepthook  # Torch's would put the rank before each line of a replica's own report.
     dispatcher.on_rank_read = on_rank_read  # Only now, since torch has read the rank itself.
 
