@@ -25,7 +25,7 @@ _FOLDS: dict[str, Callable[..., Tensor]] = {
     "BXOR": torch.bitwise_xor,
 }
 
-_WHOLE_BYTES = 1 << 20
+_WHOLE_BYTES = 512 << 10
 """While a rank sends no more than this in all, it is faster for each to fold everything than to share the work."""
 
 _ROUND_BYTES = 128 << 20
