@@ -14,7 +14,8 @@ from lightning_ft.data.seeking import Seek, seek_unchecked
 
 __all__ = ["END", "Bookmark", "Stream"]
 
-_NO_BOOKMARK = "the stream was entered in the middle of an epoch without a bookmark to check its place against"
+_NO_BOOKMARK = "the stream went on without a bookmark to check its place against"
+_STALE_BOOKMARK = "the stream went on from a bookmark of an earlier epoch, so its place could not be checked"
 _OLD_BOOKMARK = "the snapshot is from an earlier release, and has nothing to check the stream's place against"
 _UNCOPIED = "a step was done again on a batch that cannot be copied, and may have edited it the first time"
 
@@ -130,8 +131,10 @@ class Stream:
             seek = Seek(self._reader, bookmark)
             seek.run(for_later_epoch=bookmark["epoch"] < epoch)
             self.flaw, self._later_flaw = seek.flaw, seek.later_flaw
+            if (bookmark["epoch"] + 1, 0) < (epoch, position):
+                self.flaw = self.flaw or _STALE_BOOKMARK
         elif bookmark is not None:
             seek_unchecked(self._reader, bookmark, epoch)
             self.flaw = _OLD_BOOKMARK
-        elif position:
+        elif position or self.bookmark:
             self.flaw = _NO_BOOKMARK

@@ -75,6 +75,7 @@ class Patch(Enum):
     NEW_GROUP = f"{_C10D}:", "_new_process_group_helper _world", "build groups that outlive their members"
     STORE_BARRIER = f"{_C10D}:", "_store_based_barrier", "let a replacement build its groups alone"
     OBJECTS = f"{_C10D}:", "_object_to_tensor _tensor_to_object", "open no pickle that the run has not signed"
+    OBJECT_BROADCAST = "torch.distributed:", "broadcast_object_list", "send the leader's objects if rank 0 has none"
     # Callers that are recognised by their frames
     ASKS_LOG_DIR = f"{_PL}:Trainer", "log_dir", "skip its broadcast, which one replica alone could not make"
     # Set-up

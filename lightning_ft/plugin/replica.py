@@ -79,6 +79,7 @@ class Replica:
         backend = "nccl" if self._backend.has_own_backend else "gloo"
         routing = Routing(self.collectives)
         install_default_group(self.member.slot, self.member.size, backend, codec, routing, RankReads.note)
+        routing.let_the_leader_speak()
         Patch.ENVIRON.change_class(os.environ, WatchedEnviron)
 
     def run(self, function: Callable[[], Any]) -> None:

@@ -152,6 +152,7 @@ class FaultTolerantStrategy(ParallelStrategy):
     @override
     def is_global_zero(self) -> bool:
         if self._replica:
+            self._replica.collectives.note_who_leads_was_asked()
             return self._replica.member.leads
         settled = calls_with(self._coordinator).is_global_zero if self._coordinator or self.world_size > 1 else None
         return self.global_rank == 0 if settled is None else settled

@@ -1,6 +1,7 @@
 """What runs in a new replica process, around the job itself."""
 
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -31,6 +32,7 @@ def serve(load: Callable[[], Job], config: ReplicaConfig, connection_fd: int, vi
     """Never returns: after a fork, the frames above belong to the user's program, which must not run twice."""
     try:
         die_with_parent()
+        gc.freeze()  # The caller's garbage may own threads that a fork lacks, and abort it when it is collected.
         # The terminal and schedulers signal the whole process group, and it is the supervisor that acts on these.
         for signum in {signal.SIGINT, config.settings.stop_signal} - {signal.SIGTERM}:
             if signum is not None:

@@ -194,7 +194,12 @@ for name in (*HOOKS, "on_validation_epoch_end", "on_train_epoch_end"):
 
 def test_collectives_in_every_hook_and_a_kill_in_each(tmp_path):
     """3 epochs of 3 steps. The validation set has to be padded."""
-    options = {"devices": 3, "val": loader(Points(20, seed=1), batch_size=4), "num_sanity_val_steps": 0, "max_epochs": 3}
+    options = {
+        "devices": 3,
+        "val": loader(Points(20, seed=1), batch_size=4),
+        "num_sanity_val_steps": 0,
+        "max_epochs": 3,
+    }
     healthy = run(tmp_path / "healthy", program(TalksEverywhere, **options))
     deaths = [
         ("training_step", 2, 1),

@@ -19,6 +19,7 @@ from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Member
 from lightning_ft.errors import ConfigurationError, ReplicaFailed, UnrelatedFailure
 from lightning_ft.plugin.patches import Patch
+from lightning_ft.transport.digests import fingerprint
 from lightning_ft.transport.roll_call import format_ranks
 
 T = TypeVar("T")
@@ -73,6 +74,7 @@ class Collectives:
         self.began_whole = True
         self.in_lockstep = False
         """Whether evaluation steps have been seen to make collectives."""
+        self._asked_who_leads: tuple[str | None, int] | None = None
         self.on_call: Callable[[Call], None] = lambda call: None
         self.on_shortfall: Callable[[str], None] = lambda cause: None
         self.on_scores: Callable[[], None] = lambda: None
@@ -134,6 +136,25 @@ class Collectives:
                 f"{lack}, which has not started. Such a program has to begin with all its replicas: leave "
                 "initial_replicas at None, and start every machine."
             )
+
+    def note_who_leads_was_asked(self) -> None:
+        self._asked_who_leads = self._place
+
+    def check_source(self, call: Call) -> None:
+        """Code that picks the sender by `is_global_zero`, and sends from rank 0, relies on their being the same."""
+        leader = self.member.view.leader
+        if call.source == 0 != leader and self._asked_who_leads == self._place:
+            self.on_shortfall(f"{call.purpose} sends from rank 0, and is_global_zero has moved to rank {leader}")
+
+    @property
+    def _place(self) -> tuple[str | None, int]:
+        return self.trainer.lightning_module._current_fx_name, self.trainer.global_step
+
+    @property
+    def _may_reach_weights(self) -> bool:
+        """An evaluation's end hook has every shard's part, whoever is alive. Outside hooks, a call is Lightning's."""
+        in_hook = self.trainer.lightning_module._current_fx_name is not None
+        return in_hook and self.is_training and self.trainer.training and not self.alone
 
     def next_key(self, purpose: str) -> _Key:
         key = (self._stage or "", purpose, self._counts[purpose])
@@ -199,7 +220,8 @@ class Collectives:
             leads = source == 0 and self.member.leads
             return (leads, led, value) if leads or slot == source else None
 
-        offers = [offer for offer in self.gather("broadcast", contribute).values() if offer is not None]
+        outcome = self.gather("broadcast", contribute)
+        offers = [offer for offer in outcome.values() if offer is not None]
         if not offers and not self.alone:
             raise ReplicaFailed(
                 f"broadcast(src={source}) has no source, because replica {source} is lost. Broadcast from 0, which "
@@ -210,6 +232,13 @@ class Collectives:
         leads, has_led, result = max(offers, key=lambda offer: (offer[2] is not None, offer[0]))
         if leads and not has_led and result is None:
             self._log.announce("the leader was lost during a broadcast, and its successor had only None to send")
+        # Lightning's timers send flags.
+        if source == 0 and self._may_reach_weights and not isinstance(result, bool | None):
+            own = outcome.get(0)
+            if own is None or (
+                own[2] is not None and own[2] is not result and fingerprint(own[2]) != fingerprint(result)
+            ):
+                self.on_shortfall(f"{self.purpose_of('broadcast')} has sent another rank's value than rank 0's")
         return result
 
     def reduce(self, tensor: Tensor, operation: ReduceOp | str | None) -> Tensor:
@@ -237,9 +266,7 @@ class Collectives:
         Patch.ALL_GATHER.replace(all_gather)
 
     def _parts(self, call: str, own: T) -> list[T]:
-        # An evaluation's end hook has every shard's part, whoever is alive. Without a hook, the call is Lightning's.
-        in_hook = self.trainer.lightning_module._current_fx_name is not None and self.guard is None
-        may_train = in_hook and self.is_training and self.trainer.training and not self.alone
+        may_train = self._may_reach_weights and self.guard is None
         if may_train:
             self.on_call(Call(self.purpose_of(call)))
         outcome = self.gather(call, lambda: own)

@@ -3,10 +3,12 @@
 import functools
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from lightning_ft.errors import UnrelatedFailure
 from lightning_ft.plugin.collectives.live_members import Call, Collectives
+from lightning_ft.plugin.patches import Patch
 from lightning_ft.transport.operations import Operation
 from lightning_ft.transport.roll_call import format_ranks
 
@@ -32,6 +34,7 @@ class Routing:
         if collectives.alone:
             return self._recall(operation, call, collectives.recall(key))
         collectives.announce(call)
+        collectives.check_source(call)
         if member.needs_everyone:
             results = member.transfer(functools.partial(operation.perform, members=member.view.slots))
         else:
@@ -40,6 +43,24 @@ class Routing:
                 self._go_without(operation, call, missing)
         collectives.record(key, results, is_common=is_world and operation.is_alike)
         return results
+
+    def let_the_leader_speak(self) -> None:
+        """`[value if is_global_zero else None]` from rank 0 would come out as None once another rank leads."""
+        stock = dist.broadcast_object_list
+
+        def broadcast_object_list(
+            object_list: list[Any], src: int | None = None, group: Any = None, *a: Any, **k: Any
+        ) -> None:
+            own = list(object_list)
+            stock(object_list, src, group, *a, **k)
+            if (
+                not (src or k.get("group_src"))
+                and group in (None, dist.group.WORLD)
+                and all(x is None for x in object_list)
+            ):
+                object_list[:] = self._collectives.broadcast(None if all(x is None for x in own) else own, 0) or own
+
+        Patch.OBJECT_BROADCAST.replace(broadcast_object_list)
 
     def _among_all(self, operation: Operation, call: Call) -> _Answer:
         member = self._member

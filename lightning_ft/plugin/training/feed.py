@@ -139,7 +139,8 @@ class TrainingFeed:
         source = self._sources[index]
         if isinstance(source, Stream):
             if distance := source.distance_to(epoch, position):
-                way_round = "" if source.bookmark else "; torchdata's StatefulDataLoader can save most of that"
+                is_stateful = hasattr(source.loader, "state_dict")
+                way_round = "" if is_stateful else "; torchdata's StatefulDataLoader can save most of that"
                 what = f"reads and discards {distance} batches of its stream"
                 self._log.say(f"replica {shard} {what} before training goes on{way_round}")
             return source.batch(epoch, position, last=position + 1 >= self.length)
