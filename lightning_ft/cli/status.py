@@ -10,11 +10,19 @@ from typing import Any
 
 from lightning_ft.errors import EXIT_RESUMABLE
 from lightning_ft.report.launches import history_of
+from lightning_ft.report.model import LaunchState
 from lightning_ft.report.reader import LogFolder
 from lightning_ft.report.summary import status_data, status_text
 from lightning_ft.report.wording import show
 
-_EXIT_STATUS = {"running": 0, "completed": 0, "failed": 3, "silent": 4}
+_EXIT_STATUS: dict[LaunchState, int] = {
+    "running": 0,
+    "completed": 0,
+    "failed": 3,
+    "silent": 4,
+    "stopped": EXIT_RESUMABLE,
+    "left": EXIT_RESUMABLE,
+}
 _WATCH_EVERY_S = 1.0
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
@@ -48,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
                 gap = "\n" if shown else ""
                 show(json.dumps(data) if arguments.json else gap + status_text(history, launch, now))
             if not arguments.watch or launch.state != "running":
-                return _EXIT_STATUS.get(launch.state, EXIT_RESUMABLE)
+                return _EXIT_STATUS[launch.state]
             shown = data
             time.sleep(_WATCH_EVERY_S)
     except KeyboardInterrupt:

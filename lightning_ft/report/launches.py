@@ -4,6 +4,7 @@ from collections.abc import Hashable
 
 from msgspec.structs import replace
 
+from lightning_ft.report import verdicts
 from lightning_ft.report.model import History, Launch, LaunchState
 from lightning_ft.report.reader import Event, LogFile
 from lightning_ft.report.replay import Replay
@@ -19,8 +20,11 @@ def history_of(files: list[LogFile], now: float) -> History:
     for machines in _by_launch([file.events for file in files]):
         events = _merge(machines)
         launch = Launch(start=events[0].time, end=events[-1].time, state=_state(machines, now))
+        launch.verdict, launch.starts_afresh = verdicts.own_verdict(events), verdicts.starts_afresh(events)
         launches.append(Replay(launch, events).run())
-    return History(sorted(launches, key=lambda launch: launch.start), sum(file.damaged_lines for file in files))
+    launches.sort(key=lambda launch: launch.start)
+    verdicts.carry_over(launches)
+    return History(launches, sum(file.damaged_lines for file in files))
 
 
 def _by_launch(files: list[list[Event]]) -> list[list[list[Event]]]:

@@ -62,6 +62,25 @@ class Notice:
     text: str
 
 
+@dataclass(frozen=True)
+class Policy:
+    """The batch policy in force, and whether it promises the same bits."""
+
+    name: str
+    reason: str | None
+    exact: bool
+    cause: str | None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Whether the run has the bits of one without faults. If not: why, and since which step, where these are known."""
+
+    exact: bool
+    cause: str | None = None
+    since: int | None = None
+
+
 @dataclass
 class Launch:
     """One call of `fit`, `validate`, `test` or `predict`, on all its machines."""
@@ -82,6 +101,16 @@ class Launch:
     """When the first view was formed."""
     wasted: list[tuple[float, float]] = field(default_factory=list)
     """From when to when the run stalled, healed a replica, or did work that was redone. They do not overlap."""
+    policy: Policy | None = None
+    verdict: Verdict | None = None
+    """On the run up to this launch's end, and so also on the launches that it continues."""
+    starts_afresh: bool = False
+    checkpoints: list[str] = field(default_factory=list)
+    """What its machines were given to resume from."""
+
+    @property
+    def is_fit(self) -> bool:
+        return self.function in (None, "fit")
 
     @property
     def wasted_seconds(self) -> float:
@@ -111,6 +140,12 @@ class History:
         """The launch that is at work, if any is, and otherwise the newest."""
         working = [launch for launch in self.launches if launch.state == "running" and launch.working_since]
         return (working or self.launches)[-1]
+
+    @property
+    def current_fit(self) -> Launch:
+        """The current launch, or the training that came before an evaluation. Its verdict is the run's."""
+        fits = [launch for launch in self.launches if launch.is_fit]
+        return fits[-1] if fits and not self.current.is_fit else self.current
 
     @property
     def last_snapshot(self) -> SavedSnapshot | None:

@@ -43,6 +43,7 @@ def _templates() -> "jinja2.Environment":
         keep_trailing_newline=True,
     )
     templates.globals |= {"timeline": timeline, "common_causes": _common_causes}
-    for helper in (wording.duration, wording.moment, wording.stall, wording.percentage):
+    helpers = (wording.duration, wording.moment, wording.stall, wording.percentage, wording.policy, wording.verdict)
+    for helper in helpers:
         templates.filters[helper.__name__] = helper
     return templates

@@ -54,11 +54,21 @@ class Event(msgspec.Struct, frozen=True, gc=False):
     ratio: float | None = None
     reachable: bool | None = None
     outcome: str | None = None
+    resumes: bool | None = None
+    checkpoint: str | None = None
+    policy: str | None = None
+    exact: bool | None = None
+    since: _Count | None = None
+    place: str | None = None
+    culprit: _Count | None = None
+    device: str | None = None
+    shard: _Count | None = None
 
 
 _KNOWN_EVENTS = frozenset(
     {"launch", "started", "init_sync", "view", "progress", "lost", "recovered", "healed", "generation", "finished"}
     | {"snapshot", "snapshot_failed", "dropped", "diverged", "slow", "coordinator"}
+    | {"policy", "inexact", "verdict", "abandoned", "miscomputed"}
 )
 
 

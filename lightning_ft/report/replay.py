@@ -4,7 +4,8 @@ The folder may lack some machines' files. A replica whose `started` event is her
 other is known only from the views.
 """
 
-from lightning_ft.report.model import Fault, Launch, Notice, Replica, ReplicaState, SavedSnapshot, Span
+from lightning_ft.report import wording
+from lightning_ft.report.model import Fault, Launch, Notice, Policy, Replica, ReplicaState, SavedSnapshot, Span
 from lightning_ft.report.reader import Event
 
 _CLOCK_SKEW_S = 1.0
@@ -94,6 +95,9 @@ class Replay:
         match event.event:
             case "launch":
                 launch.function, launch.size = event.function or launch.function, event.size or launch.size
+                launch.checkpoints += filter(None, [event.checkpoint])
+            case "policy":
+                self._policy(event)
             case "started":
                 self._enter(event.replica, "starting", event.time).host = event.host
             case "view":
@@ -159,6 +163,12 @@ class Replay:
             self._replica(slot).host = host
         self._costs.regrouped(event.time)
 
+    def _policy(self, event: Event) -> None:
+        launch, policy = self._launch, Policy(event.policy or "unknown", event.reason, bool(event.exact), event.cause)
+        if launch.policy not in (None, policy):
+            launch.notices.append(Notice(event.time, event.step, f"the batch policy is now {wording.policy(policy)}"))
+        launch.policy = policy
+
     def _lost(self, event: Event) -> None:
         unexplained = self._absent.get(event.replica)
         if unexplained and unexplained[-1].cause == UNKNOWN_CAUSE:  # The view without it was logged first.
@@ -198,6 +208,13 @@ def _notice(event: Event) -> str | None:
             return f"{'some' if event.batches is None else event.batches} batches were dropped: {event.reason}"
         case "diverged":
             return f"replica {event.replica}'s weights differed from the majority's"
+        case "inexact":
+            return f"the run is no longer bit-exact: {event.cause or 'no cause was recorded'}"
+        case "abandoned":
+            return f"the survivors abandoned {event.place or 'a step'}, to wait for a replacement"
+        case "miscomputed":
+            where = ", ".join(filter(None, (event.host, event.device))) or "unknown host"
+            return f"replica {event.culprit} ({where}) computed shard {event.shard} wrongly"
         case "slow":
             ratio = "" if event.ratio is None else f" ({event.ratio:.1f} times their step)"
             return f"replica {event.replica} is slower than the rest{ratio}"

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from lightning_ft.report.model import Fault, History, Launch
-from lightning_ft.report.wording import duration, moment, one_line, percentage, stall
+from lightning_ft.report.wording import duration, moment, one_line, percentage, policy, stall, verdict
 
 JSON_VERSION = 1
 RECENT = 5
@@ -16,6 +16,7 @@ def status_data(history: History, launch: Launch) -> dict[str, Any]:
     return {
         "v": JSON_VERSION,
         **_headline(launch),
+        **_exactness(history.current_fit),
         "replicas": [
             {"slot": replica.slot, "host": replica.host, "state": replica.state, "faults": replica.faults}
             for replica in launch.replicas.values()
@@ -31,6 +32,7 @@ def report_data(history: History) -> dict[str, Any]:
     launches = [
         {
             **_headline(launch),
+            **_exactness(launch),
             "replicas": [asdict(replica) for replica in launch.replicas.values()],
             "faults": [asdict(fault) for fault in launch.faults],
             "snapshots": [asdict(snapshot) for snapshot in launch.snapshots],
@@ -38,12 +40,17 @@ def report_data(history: History) -> dict[str, Any]:
         }
         for launch in history.launches
     ]
-    return {"v": JSON_VERSION, "launches": launches, "damaged_lines": history.damaged_lines}
+    run = _exactness(history.current_fit)
+    return {"v": JSON_VERSION, **run, "launches": launches, "damaged_lines": history.damaged_lines}
 
 
 def _headline(launch: Launch) -> dict[str, Any]:
     names = ("state", "function", "start", "end", "step", "size", "members", "leader", "goodput", "wasted_seconds")
     return {name: getattr(launch, name) for name in names} | {"fault_count": len(launch.faults)}
+
+
+def _exactness(launch: Launch) -> dict[str, Any]:
+    return {"policy": launch.policy and asdict(launch.policy), "verdict": launch.verdict and asdict(launch.verdict)}
 
 
 def status_text(history: History, launch: Launch, now: float) -> str:
@@ -61,6 +68,7 @@ def status_text(history: History, launch: Launch, now: float) -> str:
             ("members", f"{len(launch.members)} of {launch.size}{leader}"),
             ("faults", f"{len(launch.faults)}, goodput {percentage(launch.goodput)}"),
             ("snapshot", saved),
+            *_exactness_rows(history.current_fit),
         ]
     )
     if launch.replicas:
@@ -73,6 +81,11 @@ def status_text(history: History, launch: Launch, now: float) -> str:
     if history.damaged_lines:
         lines += ["", f"damaged lines skipped in the event log: {history.damaged_lines}"]
     return "\n".join(lines)
+
+
+def _exactness_rows(launch: Launch) -> list[tuple[str, str]]:
+    rows = [("policy", one_line(policy(launch.policy), 400))] if launch.policy else []
+    return [*rows, ("bit-exact", one_line(verdict(launch.verdict), 400))] if rows or launch.verdict else []
 
 
 def _replica_lines(launch: Launch) -> list[str]:

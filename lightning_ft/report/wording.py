@@ -4,7 +4,7 @@ import re
 import sys
 from datetime import datetime, timezone
 
-from lightning_ft.report.model import Fault
+from lightning_ft.report.model import Fault, Policy, Verdict
 
 # Control characters steer a terminal, lone surrogates cannot be encoded, and the rest reorder text or are not XML.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
@@ -43,6 +43,22 @@ def stall(fault: Fault) -> str:
     if fault.stall_seconds is None:
         return "unknown"
     return ("at least " if fault.stall_is_lower_bound else "") + duration(fault.stall_seconds)
+
+
+def policy(policy: Policy) -> str:
+    reason = f" ({policy.reason})" if policy.reason else ""
+    cause = f": {policy.cause}" if policy.cause else ""
+    return policy.name + reason + ("" if policy.exact else f"; the same bits are not promised{cause}")
+
+
+def verdict(verdict: Verdict | None) -> str:
+    """The answer to "bit-exact?"."""
+    if verdict is None:
+        return "no final verdict"
+    if verdict.exact:
+        return "yes"
+    since = "" if verdict.since is None else f", since step {verdict.since}"
+    return f"no{since}: {verdict.cause}" if verdict.cause else f"no{since}"
 
 
 def percentage(share: float | None) -> str:

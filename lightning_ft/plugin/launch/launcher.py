@@ -84,12 +84,13 @@ class Launcher(_Launcher):
                     "be replaced; pass `coordinator` to survive the loss of any machine")  # fmt: skip
 
         continues_logs, self._has_launched = self._has_launched or bool(arguments.get("ckpt_path")), True
+        start = _describe_start(trainer, arguments.get("ckpt_path"))
         work = functools.partial(function, *args, **kwargs)
         with pinned_loggers(trainer, creates=assignment.node == 0) as pins:
             origins = Origins(torch.initial_seed(), os.environ.get(SHUFFLE_SEED), pins)
             job = Job(trainer, work, placement, TorchSettings(trainer.num_devices), origins, continues_logs)
             known, starter = handback.landmarks(trainer), Starter(job, fork=self._forks(trainer))
-            supervise = functools.partial(self._supervise, job, starter, events, sealer)
+            supervise = functools.partial(self._supervise, job, starter, events, sealer, start)
             return handback.unpack(trainer, known, _see_through(supervise, placement, assignment, calls))
 
     def _place(self, trainer: Trainer) -> Placement:
@@ -103,7 +104,14 @@ class Launcher(_Launcher):
         )
 
     def _supervise(
-        self, job: Job, starter: Starter, events: EventLog, sealer: Sealer, placement: Placement, assignment: Assignment
+        self,
+        job: Job,
+        starter: Starter,
+        events: EventLog,
+        sealer: Sealer,
+        start: dict[str, object],
+        placement: Placement,
+        assignment: Assignment,
     ) -> Finish:
         snapshot = snapshot_callback(job.trainer)
         find_restart = functools.partial(Restart.find, snapshot.folder if snapshot else None)
@@ -111,6 +119,7 @@ class Launcher(_Launcher):
             spec, function = assignment.spec, TrainerFn(job.trainer.state.fn).value
             slots = list(spec.slots_of(assignment.node)) if assignment.node in spec.blocks else []
             details = {"function": function, "size": spec.size, "host": system.host.name, "pid": os.getpid()}
+            details |= start
             events.write("launch", replica=min(slots, default=0), incarnation=0, step=0, slots=slots, **details)
             supervisor = Supervisor(system, assignment, self._settings, events, sealer)
             with forwarded_to(supervisor, self._settings.stop_signal):
@@ -132,6 +141,13 @@ def _prepare(trainer: Trainer, arguments: dict[str, Any]) -> None:
     trainer._data_connector.attach_datamodule(module, datamodule)
     module.trainer = trainer
     trainer._callback_connector._attach_model_callbacks()
+
+
+def _describe_start(trainer: Trainer, ckpt_path: object) -> dict[str, object]:
+    """For the reader of the event log, which carries an earlier launch's verdict over to one that continues it."""
+    path = ckpt_path or trainer._checkpoint_connector._hpc_resume_path
+    resumes = bool(path or trainer.ckpt_path or trainer.global_step)
+    return {"resumes": resumes, "checkpoint": str(path) if path else None}
 
 
 def _see_through(
