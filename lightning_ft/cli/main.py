@@ -4,10 +4,16 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from lightning_ft.cli import coordinator, report, snapshots, status
+from lightning_ft.cli import coordinator, rehearse, report, snapshots, status
 from lightning_ft.errors import FaultToleranceError
 
-_SUBCOMMANDS = {"status": status, "report": report, "snapshots": snapshots, "coordinator": coordinator}
+_SUBCOMMANDS = {
+    "status": status,
+    "report": report,
+    "rehearse": rehearse,
+    "snapshots": snapshots,
+    "coordinator": coordinator,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -21,7 +21,7 @@ finally:
     "arguments",
     [
         ["--help"],
-        *([command, "--help"] for command in ("status", "report", "snapshots", "coordinator")),
+        *([command, "--help"] for command in ("status", "report", "rehearse", "snapshots", "coordinator")),
         ["status", RUN],
         ["report", RUN, "--output", "report.html"],
         ["snapshots", RUN / "snapshots"],

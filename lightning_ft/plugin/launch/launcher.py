@@ -29,8 +29,10 @@ from lightning_ft.plugin.launch.cluster import placement_of
 from lightning_ft.plugin.launch.job import Job, TorchSettings, assignment_for
 from lightning_ft.plugin.namespaces import refuse_old_objects
 from lightning_ft.plugin.patches import check_patches
+from lightning_ft.plugin.rehearsal import staging
 from lightning_ft.plugin.setup_record import Origins
 from lightning_ft.plugin.state.checkpointer import SHUFFLE_SEED
+from lightning_ft.rehearsal.stage import Stage
 from lightning_ft.settings import Settings
 from lightning_ft.supervisor.calls import Assignment, Calls, Finish, calls_with, read_token
 from lightning_ft.supervisor.placement import Placement
@@ -64,11 +66,16 @@ class Launcher(_Launcher):
                 "A trainer's fit, validate, test or predict cannot be called from one of its own hooks. "
                 "Call it after the current one has returned."
             )
-        arguments = inspect.signature(function).bind(*args, **kwargs).arguments
+        call = inspect.signature(function).bind(*args, **kwargs)
+        arguments = call.arguments
         refuse_old_objects([*callbacks_of(trainer), *trainer.loggers, *arguments.values()])
         _prepare(trainer, arguments)
         check_patches(_parts_of(trainer))
         refusals.check_trainer(trainer, self._settings)
+        if stage := Stage.of_this_process():
+            staging.prepare(trainer, arguments, self._settings, stage)
+            # A rehearsal must not join the user's run, and has every replica from the first step.
+            self._coordinator, self._settings = None, dataclasses.replace(self._settings, initial_replicas=None)
         placement = self._place(trainer)
         calls = Calls() if placement.url is None else calls_with(self._coordinator)
         assignment = assignment_for(trainer, placement, self._settings, calls, arguments.get("ckpt_path"))
@@ -85,7 +92,7 @@ class Launcher(_Launcher):
 
         continues_logs, self._has_launched = self._has_launched or bool(arguments.get("ckpt_path")), True
         start = _describe_start(trainer, arguments.get("ckpt_path"))
-        work = functools.partial(function, *args, **kwargs)
+        work = functools.partial(function, *call.args, **call.kwargs)
         with pinned_loggers(trainer, creates=assignment.node == 0) as pins:
             origins = Origins(torch.initial_seed(), os.environ.get(SHUFFLE_SEED), pins)
             job = Job(trainer, work, placement, TorchSettings(trainer.num_devices), origins, continues_logs)

@@ -1,0 +1,64 @@
+"""Python runs this before a rehearsed program.
+
+The program may open a logger before it imports lightning_ft, or train without ever doing so. So lightning_ft is
+imported along with Lightning: no earlier, since the program may first change `sys.path` or the environment.
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec, module_from_spec
+from types import ModuleType
+from typing import Any
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self._awaited = {"lightning", "pytorch_lightning"}
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        if name == "lightning" and name in self._awaited:
+            with suppress(ModuleNotFoundError):  # A helper in another environment
+                import_module("lightning_ft")
+        if name not in self._awaited:
+            return None
+        self._awaited.remove(name)
+        spec = find_spec(name)
+        if name == "pytorch_lightning" and spec is not None:
+            self._awaited.add(name)  # The program may only be asking whether it is installed.
+            _refuse_its_fit(spec.loader)
+        return spec
+
+
+def _refuse_its_fit(loader: Any) -> None:
+    """That package's Trainer cannot have our strategy, and would train to the end."""
+    execute = loader.exec_module
+
+    def refuse(*args: object, **kwargs: object) -> None:
+        import_module("lightning_ft.rehearsal.stage").Stage.of_this_process().give_up(
+            "The program uses pytorch_lightning, and so not FaultTolerantStrategy. Change its imports to "
+            "lightning.pytorch, and pass that strategy to the Trainer."
+        )
+
+    def exec_module(module: ModuleType) -> None:
+        execute(module)
+        if module.__name__ == "pytorch_lightning":
+            module.Trainer.fit = refuse
+
+    loader.exec_module = exec_module
+
+
+def _run_the_one_that_this_hides() -> None:
+    sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+    spec = PathFinder.find_spec(__name__)
+    if spec is not None and spec.loader is not None:
+        sys.modules[__name__] = module = module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _Finder())
+    _run_the_one_that_this_hides()
