@@ -1,6 +1,7 @@
 """`lightning-ft rehearse`: whether kills change the bits of the user's own program."""
 
 import argparse
+import itertools
 import math
 import shutil
 import signal
@@ -53,8 +54,9 @@ def add_parser(subparsers: Any) -> None:
 def run(arguments: argparse.Namespace) -> int:
     try:
         with _interruptible(), _temporary_folder() as folder:
+            folders = (folder / str(number) for number in itertools.count())
             finding = rehearse(
-                lambda plan: runs.perform(arguments.command, plan, folder, arguments.timeout), arguments.steps
+                lambda plan: runs.perform(arguments.command, plan, next(folders), arguments.timeout), arguments.steps
             )
     except _Interrupted as interrupted:
         say("rehearsal: interrupted, so nothing is proved")

@@ -35,7 +35,7 @@ class Run:
 
 
 def perform(command: Sequence[str], plan: Plan, folder: Path, timeout_s: float) -> Run:
-    """`timeout_s` bounds the time to the first step, and from each to the next."""
+    """`folder` is made and removed. `timeout_s` bounds the time to the first step, and from each to the next."""
     stage = Stage(folder)
     stage.files.mkdir(parents=True)
     stage.write("plan", plan)
@@ -43,8 +43,7 @@ def perform(command: Sequence[str], plan: Plan, folder: Path, timeout_s: float) 
     with program.running(command, stage) as process:
         ending = _follow(stage, log, process.poll, timeout_s)
     run = Run(stage.records(), stage.kills(), _events(log), ending)
-    for path in folder.iterdir():  # The next run has the same folder, and needs the space.
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    shutil.rmtree(folder, ignore_errors=True)  # The next run may need the space.
     return run
 
 

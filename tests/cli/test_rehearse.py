@@ -24,7 +24,8 @@ LightningCLI(BoringModel, seed_everything_default=0)
 open("after", "w")
 """
 HANGS = """
-import os, subprocess, sys, time
+import os, subprocess, sys, tempfile, time
+scratch = tempfile.TemporaryDirectory(prefix="rehearse")
 assert os.environ["OWN_SITE"]
 child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"], start_new_session=True)
 print(os.getpid(), child.pid, flush=True)

@@ -31,7 +31,7 @@ def install_if_rehearsed() -> None:
         return loggers.StandIn(kind, str(stage.files)) if loggers.needs_stand_in(kind) else object.__new__(kind)
 
     Logger.__new__ = staticmethod(new_logger)  # type: ignore[assignment]
-    # A DataLoader's workers keep their sockets there, and remove no folder when they are killed.
+    # A DataLoader's workers keep their sockets there, and a folder within ours could make their paths too long.
     vars(multiprocessing.current_process())["_config"].setdefault("tempdir", str(stage.folder))
 
 

@@ -6,6 +6,7 @@ imported along with Lightning: no earlier, since the program may first change `s
 
 import os
 import sys
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -51,6 +52,17 @@ def _refuse_its_fit(loader: Any) -> None:
     loader.exec_module = exec_module
 
 
+def _keep_temporary_folders_in(folder: str) -> None:
+    """The program is killed, and removes none itself. `TMPDIR` stays as it is, since a job's data is often there."""
+    stock = tempfile.mkdtemp
+
+    def mkdtemp(suffix: Any = None, prefix: Any = None, dir: Any = None) -> Any:
+        is_ours = dir is None and not isinstance(suffix, bytes) and not isinstance(prefix, bytes)
+        return stock(suffix, prefix, folder if is_ours else dir)
+
+    tempfile.mkdtemp = mkdtemp
+
+
 def _run_the_one_that_this_hides() -> None:
     sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
     spec = PathFinder.find_spec(__name__)
@@ -60,5 +72,7 @@ def _run_the_one_that_this_hides() -> None:
 
 
 if __name__ == "sitecustomize":
+    if stage := os.environ.get("LIGHTNING_FT_REHEARSAL"):
+        _keep_temporary_folders_in(stage)
     sys.meta_path.insert(0, _Finder())
     _run_the_one_that_this_hides()
