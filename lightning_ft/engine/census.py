@@ -19,9 +19,9 @@ class Statement(NamedTuple):
     """A member's part of a census, which rides on a round."""
 
     findings: Findings
-    changes: dict[str, _Change] | None = None
+    changes: dict[str, _Change] | None
     """None if the member has not looked."""
-    bookmarks: list[Any] | None = None
+    bookmarks: list[Any]
 
 
 class Census:
@@ -42,7 +42,7 @@ class Census:
 
     def statement(self, *, looks: bool, thorough: bool = False) -> Statement:
         if not looks:
-            return Statement(self._policy.news)
+            return Statement(self._policy.news, None, self._model.bookmarks())
         known = self.attributes.get(self._member.slot, {})
         records = self._model.look(thorough=thorough).items()
         changes = {name: _change(known.get(name, ()), record) for name, record in records if record != known.get(name)}

@@ -106,6 +106,17 @@ def run(root, program, *callbacks, **overrides):
     return fit(root, **options | {"callbacks": [*options.get("callbacks", ()), *callbacks]})
 
 
+def verdict(ours):
+    """Why the run says that it is not bit-exact."""
+    (event,) = ours.events("verdict")
+    assert event["exact"] == (not ours.events("inexact"))
+    return event["cause"]
+
+
+def policies(ours):
+    return [event["policy"] for event in ours.events("policy")]
+
+
 def assert_both_replaced(faulty):
     assert [(e["replica"], e["cause"]) for e in faulty.events("lost")] == [
         (slot, "killed by SIGKILL") for slot in (1, 0)

@@ -53,9 +53,12 @@ def test_collectives_equal_ddps_and_joiners_hear_earlier_broadcasts(tmp_path):
 
 def test_collectives_cover_the_live_members(tmp_path):
     callbacks = [KillIn(tmp_path, 0, 4, "on_train_epoch_end")]
-    run = fit(tmp_path, Talks, val=False, callbacks=callbacks, strategy={"max_respawns": 0})
+    run = fit(
+        tmp_path, Talks, val=False, callbacks=callbacks, strategy={"max_respawns": 0, "replacement_timeout": 0.01}
+    )
     assert [said(run)[f"said_{key}"] for key in ("rows", "sum", "mean", "by_leader")] == [22, 3, 1.5, 4]
     assert len(run.events("lost")) == 1
+    assert "in on_train_epoch_end lacks the part of rank 0" in run.events("verdict")[0]["cause"]
 
 
 def test_a_collective_of_one_rank_is_an_error(tmp_path):

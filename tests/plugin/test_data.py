@@ -255,25 +255,9 @@ def test_data_that_is_not_split_among_the_replicas_is_refused(tmp_path, make_loa
         run(tmp_path, built_in_a_hook(make_loader))
 
 
-def test_a_sampler_that_is_left_out_for_want_of_a_default_group_is_refused(tmp_path):
+def test_a_sampler_that_asks_for_the_default_group(tmp_path):
     def make_loader(trainer):
         sampler = DistributedSampler(Points()) if dist.is_initialized() else None
         return loader(sampler=sampler, shuffle=sampler is None)
 
-    with pytest.raises(ConfigurationError, match="all would train on the same data"):
-        run(tmp_path, built_in_a_hook(make_loader, use_distributed_sampler=False))
-
-
-@pytest.mark.parametrize(
-    "collective",
-    [dist.barrier, lambda: dist.all_reduce(torch.ones(1)), lambda: dist.all_gather_object([None, None], 1)],
-    ids=["barrier", "all_reduce", "all_gather_object"],
-)
-def test_a_collective_of_torch_distributed_fails_with_the_way_round(tmp_path, collective):
-    class Asks(Plain):
-        def on_train_start(self):
-            assert (dist.get_rank(), dist.get_world_size()) == (self.global_rank, 2)
-            collective()
-
-    with pytest.raises(ConfigurationError, match=r"Use self\.all_gather"):
-        run(tmp_path, lambda: {"make_model": Asks})
+    like_ddp(tmp_path, built_in_a_hook(make_loader, use_distributed_sampler=False))

@@ -118,7 +118,8 @@ class Contrastive(Recorded):
 
 def test_a_collective_in_the_training_step(tmp_path, capfd):
     def contrastive():
-        return {"make_model": Contrastive, "train": loader(DATA), "accumulate_grad_batches": 1, "max_epochs": 2}
+        options = {"make_model": Contrastive, "train": loader(DATA), "accumulate_grad_batches": 1, "max_epochs": 2}
+        return options | {"strategy": {"batch_policy": "elastic"}}
 
     like_ddp(tmp_path, contrastive)
     assert "batch policy: elastic" in capfd.readouterr().err

@@ -175,16 +175,10 @@ def test_what_cannot_be_redone_is_refused(tmp_path):
         def test_dataloader(self):
             return DataLoader(Whole(seed=self.global_rank))
 
-    class Gathers(Scorer):
-        def test_step(self, batch, batch_idx):
-            self.all_gather(batch[0])
-
     with pytest.raises(FaultToleranceError, match="stream that differs between the replicas"):
         make_trainer(tmp_path).test(Split())
     with pytest.raises(FaultToleranceError, match="can be read only once"):
         make_trainer(tmp_path).test(Scorer(), iter([1, 2]))
-    with pytest.raises(FaultToleranceError, match="all_gather in test_step cannot work"):
-        make_trainer(tmp_path).test(Gathers(), DataLoader(Points(6)))
 
 
 class History(Callback):

@@ -1,12 +1,12 @@
-"""A GAN, and other programs that step their own optimizers. They run under the elastic policy."""
+"""A GAN, and other programs that step their own optimizers."""
 
 import pytest
 import torch
-from lightning.pytorch import seed_everything
+from lightning.pytorch import Callback, seed_everything
 from torch import nn
 from torch.nn.functional import softplus
 
-from lightning_ft import Snapshot, latest_snapshot
+from lightning_ft import Fault, FaultInjector, Snapshot, latest_snapshot
 from lightning_ft.errors import ConfigurationError, ReplicasDiverged
 from tests.harness import Once, Points, assert_bit_equal
 from tests.plugin.oracles import Outage, Plain, Recorded, assert_both_replaced, kills, like_ddp, loader, run
@@ -47,9 +47,9 @@ class Gan(Recorded):
         return optimizers, [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9) for optimizer in optimizers]
 
 
-def program(model=Gan):
+def program(model=Gan, policy="elastic"):
     """2 epochs of 8 batches."""
-    manual = {"accumulate_grad_batches": 1, "gradient_clip_val": None}
+    manual = {"accumulate_grad_batches": 1, "gradient_clip_val": None, "strategy": {"batch_policy": policy}}
     return lambda: {"make_model": model, "train": loader(DATA), "max_epochs": 2} | manual
 
 
@@ -69,7 +69,7 @@ def assert_like_plain_torch(faulty):
 
 def test_a_gan(tmp_path, capfd):
     like_ddp(tmp_path, program(), ddp="ddp_fork_find_unused_parameters_true")
-    assert "cannot be redone with manual optimisation" in capfd.readouterr().err
+    assert "batch policy: elastic" in capfd.readouterr().err
     faulty = run(tmp_path / "faulty", program(), Outage(tmp_path, 1, [2, 6]), Outage(tmp_path, 0, [14, 16]))
     assert_both_replaced(faulty)
     assert [len(samples) for samples in faulty.model.updates[::2]] == [12, 6, 6, 6, 12, 12, 12, 6, 6, *[12] * 7]
@@ -92,6 +92,21 @@ def test_a_kill_between_a_gans_two_updates(tmp_path, slot):
     assert [len(samples) for samples in faulty.model.updates[3:7]] == [12, 12, 6, 6]
     assert faulty.events("dropped")[0]["windows"] == [[slot, [2]]]
     assert_like_plain_torch(faulty)
+
+
+def test_by_default_a_gan_keeps_its_bits_through_kills_between_its_updates(tmp_path):
+    deaths = {(1, 5): Once(tmp_path), (0, 21): Once(tmp_path)}
+
+    class Dies(Gan):
+        def loss(self, player, real):
+            if once := deaths.get((self.global_rank, self.global_step)):
+                once.kill()
+            return super().loss(player, real)
+
+    faulty = run(tmp_path / "faulty", program(Dies, "auto"), profiler="simple")
+    assert_both_replaced(faulty)
+    assert_bit_equal(faulty, run(tmp_path / "healthy", program()))
+    assert faulty.events("verdict")[0]["exact"]
 
 
 def test_a_gans_noise_differs_by_replica_and_a_resume_is_exact(tmp_path):
@@ -140,9 +155,23 @@ class WithClosure(Manual):
         self.optimizers().step(closure=closure)
 
 
+class KillAtBatch(Callback):
+    """The leader, when it has accumulated two batches."""
+
+    def __init__(self, root):
+        self.once = Once(root)
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if (trainer.global_rank, batch_idx) == (0, 6):
+            self.once.kill()
+
+
 @pytest.mark.parametrize("model", [Accumulates, AccumulatesLocally, WithClosure])
 def test_accumulation_and_closures(tmp_path, model):
-    like_ddp(tmp_path, program(model))
+    healthy = like_ddp(tmp_path, program(model))
+    waiting = run(tmp_path / "waiting", program(model, "auto"), FaultInjector([Fault(1, 0)]), KillAtBatch(tmp_path))
+    assert_both_replaced(waiting)
+    assert_bit_equal(waiting, healthy)
     # Each fit ends with a comparison of the replicas' weights, which raises if they differ.
     faulty = run(tmp_path / "faulty", program(model), *kills(follower=0, leader=2))
     assert_both_replaced(faulty)
@@ -156,7 +185,7 @@ def test_batches_that_were_accumulated_locally_are_reported_with_their_replica(t
             if (self.global_rank, self.current_epoch, batch_idx) == (0, 1, 6):
                 once.kill()
 
-    faulty = run(tmp_path, program(Dies), strategy={"max_respawns": 0})
+    faulty = run(tmp_path, program(Dies), strategy={"max_respawns": 0, "batch_policy": "elastic"})
     assert [event["windows"] for event in faulty.events("dropped")] == [[[0, [4, 5, 6]]], [[0, [7]]]]
 
 

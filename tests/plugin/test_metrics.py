@@ -93,7 +93,7 @@ def test_metrics_equal_a_single_process(healthy, oracle):
 def test_metrics_through_kills_in_validation(tmp_path, healthy, hook):
     kills = [KillIn(tmp_path, 0, 4, hook), KillIn(tmp_path, 2, 12, hook), AwaitReplacements(5)]
     run, scores = measure(tmp_path, callbacks=kills)
-    assert scores == healthy[1] | {"trained": 16}
+    assert scores == healthy[1]
     assert len(run.events("lost")) == 2
 
 
@@ -118,9 +118,10 @@ def test_metrics_outlive_the_loss_of_all_replicas(tmp_path, healthy):
     assert torch.load(latest_snapshot(tmp_path / "snapshots"), weights_only=True)
 
 
-def test_a_training_metric_lacks_the_dead_replicas_share(tmp_path):
-    run, scores = measure(tmp_path, callbacks=[FaultInjector([Fault(0, 10)])])
-    assert scores["trained"] == 24 - 2 * 2
+@pytest.mark.parametrize(("policy", "lacking"), [("auto", 0), ("fixed", 2 * 2)])
+def test_a_training_metric_lacks_the_dead_replicas_share_unless_the_run_waits(tmp_path, policy, lacking):
+    run, scores = measure(tmp_path, callbacks=[FaultInjector([Fault(0, 10)])], strategy={"batch_policy": policy})
+    assert scores["trained"] == 24 - lacking
     assert len(run.events("lost")) == 1
 
 

@@ -45,8 +45,6 @@ class NoUpdate(Callback):
 
 
 CASES = {
-    "SyncBatchNorm": (with_layer(lambda: nn.SyncBatchNorm(2)), "Use BatchNorm or GroupNorm"),
-    "sync_batchnorm": ({"sync_batchnorm": True}, "Use BatchNorm or GroupNorm"),
     "sparse": (with_layer(lambda: nn.Embedding(2, 2, sparse=True)), "sparse=False"),
     "lazy": (with_layer(lambda: nn.LazyLinear(2)), "Run one forward pass before fit"),
     "LBFGS": (with_optimizer(lambda m: torch.optim.LBFGS(m.parameters())), "needs only the gradient"),

@@ -1,8 +1,7 @@
-"""Loaders that only their own replica can read. They run under the elastic policy."""
+"""Loaders that only their own replica can read. Here they go on without a lost one, under the elastic policy."""
 
 import os
 import re
-import warnings
 from collections import Counter
 
 import pytest
@@ -12,9 +11,9 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from lightning_ft import Snapshot, latest_snapshot
+from lightning_ft import Fault, FaultInjector, Snapshot, latest_snapshot
 from lightning_ft.errors import ConfigurationError
-from tests.harness import Points, assert_bit_equal
+from tests.harness import KillIn, Points, assert_bit_equal
 from tests.plugin.oracles import (
     Outage,
     Plain,
@@ -72,6 +71,7 @@ class FixedWhenBuilt(DistributedSampler):
 
 def program(make_loader, **options):
     defaults = {"make_model": Recorded, "use_distributed_sampler": False, "max_epochs": 2}
+    defaults["strategy"] = {"batch_policy": "elastic"}
     return built_in_a_hook(lambda trainer: make_loader(), **defaults | options)
 
 
@@ -192,15 +192,15 @@ def test_a_stateful_loader_through_kills(tmp_path, capfd):
     assert re.findall(r"reads and discards (\d+)", capfd.readouterr().err) == ["4", "4"]
 
 
-class FallsBackToRankZero(Half):
+class AlwaysRankZero(Half):
     def rank(self):
-        return dist.get_rank() if dist.is_initialized() else 0
+        return 0
 
 
 @pytest.mark.parametrize(
     ("dataset", "options", "message"),
     [
-        (FallsBackToRankZero(), {}, "all would train on the same data"),
+        (AlwaysRankZero(), {}, "all would train on the same data"),
         (Half((48, 0)), {}, r"streams of replicas \[1\] are empty"),
         (Half(), {"strategy": {"batch_policy": "fixed"}}, "Use batch_policy='elastic'"),
     ],
@@ -211,13 +211,18 @@ def test_a_stream_that_cannot_work_is_refused(tmp_path, dataset, options, messag
         run(tmp_path, program(lambda: loader(dataset), **options))
 
 
-def test_the_same_samples_under_different_noise_get_a_warning_with_the_line(tmp_path, capfd):
-    class Noisy(FallsBackToRankZero):
-        def __iter__(self):
-            return ((inputs + os.getpid() % 1000 / 1000, *rest) for inputs, *rest in super().__iter__())
+@pytest.mark.parametrize("kind", ["one with workers", "a sampler that is fixed when built"])
+def test_by_default_no_batch_of_a_stream_is_dropped(tmp_path, kind):
+    waiting = program(STREAMS[kind], strategy={})
+    faulty = run(tmp_path, waiting, FaultInjector([Fault(0, 4)]), KillIn(tmp_path, 1, 1, "on_train_batch_end"))
+    assert_both_replaced(faulty)
+    assert faulty.model.updates == [step(number, 0, 1) for number in range(4)] * 2
+    assert faulty.events("verdict")[0]["exact"]
 
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: os.write(2, f"{message}\n".encode())
-        run(tmp_path, program(lambda: loader(Noisy())))
-    line = FallsBackToRankZero.rank.__code__.co_firstlineno + 1
-    assert f"{__file__}:{line} asks for the default process group" in capfd.readouterr().err
+
+def test_a_dropped_batch_ends_the_claim_at_once(tmp_path, capfd):
+    gives_up = program(STREAMS["an IterableDataset"], strategy={"max_respawns": 0, "replacement_timeout": 0.01})
+    faulty = run(tmp_path, gives_up, FaultInjector([Fault(1, 6)]))
+    assert faulty.model.updates[5:] == [step(1, 0, 1), step(2, 0), step(3, 0)]
+    assert "step 6: bit-exact: no, because a batch of the lost replica 1 was dropped" in capfd.readouterr().err
+    assert [(event["exact"], event["since"]) for event in faulty.events("verdict")] == [(False, 6)]

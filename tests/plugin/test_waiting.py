@@ -2,6 +2,7 @@
 
 import os
 import random
+import time
 
 import numpy as np
 import pytest
@@ -16,17 +17,7 @@ from torchmetrics import MeanMetric
 
 from lightning_ft import Fault, FaultInjector, Snapshot, latest_snapshot
 from tests.harness import KillIn, Once, Points, assert_bit_equal
-from tests.plugin.oracles import Outage, Plain, assert_both_replaced, like_ddp, loader, run
-
-
-def verdict(ours):
-    (event,) = ours.events("verdict")
-    assert event["exact"] == (not ours.events("inexact"))
-    return event["cause"]
-
-
-def policies(ours):
-    return [event["policy"] for event in ours.events("policy")]
+from tests.plugin.oracles import Outage, Plain, assert_both_replaced, like_ddp, loader, policies, run, verdict
 
 
 def program(model, **options):
@@ -277,9 +268,7 @@ def test_a_replacement_that_is_on_its_way_is_awaited_beyond_the_timeout(tmp_path
     class Slow(Callback):
         def setup(self, trainer, module, stage):
             if kill.once.fired:
-                import time
-
-                time.sleep(0.5)
+                time.sleep(0.5)  # a slow set-up
 
     kill = KillIn(tmp_path, 1, 2)
     faulty = run(tmp_path / "faulty", program(ReadsRank, strategy={"replacement_timeout": 0.01}), kill, Slow())
