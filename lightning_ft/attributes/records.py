@@ -29,7 +29,7 @@ def record_of(value: Any, earlier: Record = (), kept: int = 0) -> Record:
     """`kept`: how many of a list's first items are as they were when `earlier` was made."""
     with suppress(ConfigurationError, NotImplementedError):  # It is not plain data, or is the system's generator.
         if isinstance(value, GENERATORS):
-            return _GENERATOR, _PLAIN.dumps(_state_of(value))
+            return _GENERATOR, _PLAIN.dumps(generator_state(value))
         if isinstance(value, (*CONTAINERS, tuple)) and len(value) > _MOST_ITEMS:
             return stand_in_for(value)
         if type(value) is list and value:
@@ -68,7 +68,7 @@ def is_blank(record: Record) -> bool:
 def rebuild(record: Record, current: Any = None) -> Any:
     """The value. If `current` can take it, it is changed in place and returned, since others may refer to it."""
     if record[0] == _GENERATOR:
-        return _with_state(current, *_PLAIN.loads(record[1]))
+        return with_state(current, *_PLAIN.loads(record[1]))
     value: Any = list(map(_PLAIN.loads, record[1:])) if record[0] == _LIST else _PLAIN.loads(record[1])
     if value.__class__ is not current.__class__:
         return value
@@ -94,7 +94,7 @@ def _is_blank(value: Any) -> bool:
     return (isinstance(value, CONTAINERS) or type(value) in (int, float)) and not value
 
 
-def _state_of(generator: Any) -> tuple[str, Any]:
+def generator_state(generator: Any) -> tuple[str, Any]:
     if isinstance(generator, torch.Generator):
         return f"torch {generator.device.type}", generator.get_state()
     if isinstance(generator, np.random.Generator):
@@ -104,7 +104,8 @@ def _state_of(generator: Any) -> tuple[str, Any]:
     return "random", generator.getstate()
 
 
-def _with_state(current: Any, kind: str, state: Any) -> Any:
+def with_state(current: Any, kind: str, state: Any) -> Any:
+    """Takes what `generator_state` gave. Returns `current`, or a new generator if that is none of the kind."""
     if kind == "random":
         generator: Any = current if isinstance(current, random.Random) else random.Random()
         generator.setstate(state)

@@ -56,8 +56,7 @@ class Tracker:
             sight = sights[cell.name] = _see(cell, last, trusts_items=not thorough or cell.name in self.changed)
             if last is None or last.record != sight.record:
                 news.add(cell.name)
-        for name in list(sights if thorough else self.changed):
-            cell, record = sights[name][:2]
+        for name, (cell, record, _, _) in list(sights.items()):
             if record is not _ABSENT and isinstance(cell.holder, dict) and cell.key not in cell.holder:
                 sights[name] = _Sight(cell._replace(value=None), _ABSENT)
                 news.add(name)

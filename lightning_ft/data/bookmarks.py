@@ -2,7 +2,7 @@
 
 from typing import Any, TypedDict
 
-from lightning_ft.data.attributes import Value
+from lightning_ft.data.loader_state import Value
 
 
 class Opening(TypedDict):

@@ -7,8 +7,8 @@ from typing import Any
 import xxhash
 
 from lightning_ft.codec import Codec
-from lightning_ft.data.attributes import Attribute, Attributes
 from lightning_ft.data.bookmarks import Closing, History, Opening, Place, State
+from lightning_ft.data.loader_state import Attribute, Attributes
 from lightning_ft.data.seeds import derive, reseed, seeded
 from lightning_ft.transport.digests import fingerprint
 

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from lightning_ft.codec import Codec
-from lightning_ft.data.attributes import Attributes, Value
 from lightning_ft.data.bookmarks import Closing, History, Place, State
+from lightning_ft.data.loader_state import Attributes, Value
 from lightning_ft.data.reader import MOST_REPEATED_BATCHES, Reader, length_of
 
 _INCOMPARABLE = "the stream's batches hold objects that cannot be compared, so its place could not be checked"

@@ -3,6 +3,7 @@
 A patch whose target was renamed would not fail: it would be ignored, and the run would be wrong. So the targets are
 checked at the start. Patches are made in replicas, which end with the call. The caller's process gets `CSV_WRITER` and
 `CSV_DELETION` only during the call. `COUNTS_AS_DDP` is made on import, and concerns our own class alone.
+A rehearsed program also gets those of `rehearsal/guards.py`, which are of public names.
 """
 
 import functools
@@ -88,13 +89,14 @@ class Patch(Enum):
     SIGNALS = f"{_CONNECTORS}.signal_connector:_SignalConnector", "register_signal_handlers", "end no step midway"
     CKPT_PATH = (
         f"{_CONNECTORS}.checkpoint_connector:_CheckpointConnector",
-        "_select_ckpt_path ._loaded_checkpoint ._ckpt_path",
+        "_select_ckpt_path _parse_ckpt_path _hpc_resume_path ._loaded_checkpoint ._ckpt_path",
         "load the newest snapshot after the loss of all replicas, and no file in a joiner",
     )
     # Rank-zero failover
     FILE_EXISTS = _CHECKPOINT, "file_exists", "ask the next leader if this one is lost"
     LINK = _CHECKPOINT, "_link_checkpoint", "replace the link atomically, on whoever leads"
     SHOULD_REMOVE = _CHECKPOINT, "_should_remove_checkpoint", "have joiners decide alike"
+    FOLDER = _CHECKPOINT, "_ModelCheckpoint__resolve_ckpt_dir", "find the last checkpoint for a rehearsal"
     LOGGER = f"{_PL}.loggers:Logger", "log_metrics log_hyperparams log_graph save finalize", "redo a lost leader's"
     CSV_WRITER = f"{_PL}.loggers.csv_logs:ExperimentWriter", "log_metrics log_hparams save", "share one file"
     CSV_DELETION = "lightning.fabric.loggers.csv_logs:_ExperimentWriter", "_check_log_dir_exists", "keep earlier rows"

@@ -26,18 +26,39 @@
   - test_buffers_that_the_forward_pass_reads
 "`on_train_batch_start` that edits the batch":
   - test_a_hook_that_edits_the_batch
+"A step that reads its rank, or changes a teacher, a queue, a counter or a generator":
+  - test_a_habit_is_seen_and_keeps_its_bits_through_kills_and_a_resume
+  - test_a_change_that_first_comes_in_a_takeover
 "Manual optimisation":
+  - test_by_default_a_gan_keeps_its_bits_through_kills_between_its_updates
   - test_a_gan
   - test_a_kill_between_a_gans_two_updates
   - test_a_gans_noise_differs_by_replica_and_a_resume_is_exact
   - test_accumulation_and_closures
   - test_a_backward_pass_that_bypasses_lightning_is_caught
-"A collective in `training_step`":
-  - test_a_collective_in_the_training_step
+"An `on_save_checkpoint` that changes the model":
+  - test_a_hook_that_changes_the_weights_for_a_checkpoint_leaves_no_trace
 "Weights that drift apart":
   - test_the_odd_one_out_is_healed_from_the_majority
   - test_divergence_without_a_majority_stops_the_run
+  - test_a_corrupt_leader_heals_nobody_and_the_verdict_survives_a_resume
+"Hardware that computes wrongly":
+  - test_the_culprit_is_named_and_replaced_and_the_step_is_right
+"Hooks":
+  - test_collectives_in_every_hook_and_a_kill_in_each
+"A replica's own attributes":
+  - test_a_habit_is_seen_and_keeps_its_bits_through_kills_and_a_resume
+  - test_an_object_that_cannot_be_sent_to_a_replacement
+  - test_what_is_too_large_or_not_plain_is_only_described
+"No replacement comes":
+  - test_with_no_replacement_on_its_way_the_run_goes_on_as_well_as_it_can
+  - test_a_dropped_batch_ends_the_claim_at_once
+  - test_a_replacement_that_is_on_its_way_is_awaited_beyond_the_timeout
+'A step that needs every rank, or `batch_policy="wait"`':
+  - test_a_step_that_needs_every_rank_ends_in_a_snapshot_and_75
+  - test_a_plain_program_waits_if_told_to
 '`batch_policy="elastic"` by choice':
+  - test_a_collective_in_the_training_step
   - test_without_a_fault_it_is_ddp
   - test_missed_batches_are_spread_over_the_rest_of_the_epoch
   - test_missed_batches_are_spread_evenly_over_steps_and_members
@@ -49,6 +70,7 @@
   - test_batches_that_were_accumulated_locally_are_reported_with_their_replica
 '`batch_policy="fixed"` where it cannot work':
   - test_the_fixed_policy_is_refused
+  - test_the_fixed_policy_still_takes_over_and_says_what_that_costs
   - test_a_stream_that_cannot_work_is_refused
 "DataModules, workers, reloaded loaders, `CombinedLoader`, batch limits":
   - test_prepare_data_ends_once_before_any_setup
@@ -65,6 +87,9 @@
   - test_a_weighted_sampler
 "Returning -1 from `on_train_batch_start`":
   - test_an_epoch_that_a_hook_cuts_short
+"A dataset with a generator of its own":
+  - test_a_habit_is_seen_and_keeps_its_bits_through_kills_and_a_resume
+  - test_a_generator_in_the_loaders_workers
 "Joining or resuming in mid-epoch":
   - test_seeking_into_ten_million_samples_loads_none_that_is_skipped
   - test_no_sample_is_loaded_twice_by_a_replacement_or_for_an_adopted_shard
@@ -74,21 +99,38 @@
   - test_unequal_streams_end_with_the_shortest
   - test_a_replacement_that_joins_after_the_end_of_its_stream
   - test_a_stream_combined_with_a_map_style_loader
+  - test_by_default_no_batch_of_a_stream_is_dropped
+"litdata, webdataset, Hugging Face datasets":
+  - test_a_streaming_library
+  - test_a_stream_that_a_replacement_cannot_repeat
 "torchdata's `StatefulDataLoader`":
   - test_samplers
   - test_a_stateful_loader_that_shuffles
   - test_a_stateful_loader_resumes_without_reading_again
   - test_a_stateful_loader_through_kills
+"`torch.distributed` in a step, such as in lightly's losses":
+  - test_lightlys_losses
+  - test_a_collective_that_first_comes_while_a_replica_is_missing
+  - test_a_collective_of_one_rank_is_an_error_that_names_it
+"In set-up and hooks":
+  - test_collectives_in_every_hook_and_a_kill_in_each
+  - test_a_first_collective_in_a_hook_that_finds_a_rank_missing
+  - test_a_sampler_that_asks_for_the_default_group
+"In an evaluation step":
+  - test_scores_are_ddps
+  - test_after_a_loss_all_start_again
+  - test_predictions_hold_each_batch_once
+"`async_op=True`, `isend`, `irecv`":
+  - test_as_under_stock_gloo
+  - test_wrong_arguments_are_refused_before_anything_is_sent
+"`SyncBatchNorm`":
+  - test_sync_batchnorm_converts_the_layers_for_the_fit_alone
 "`self.all_gather` and the strategy's collectives":
   - test_collectives_equal_ddps_and_joiners_hear_earlier_broadcasts
   - test_collectives_cover_the_live_members
   - test_a_collective_of_one_rank_is_an_error
-"`get_rank()`, `get_world_size()`":
-  - test_a_stream_goes_on_where_the_others_are
-"`is_initialized()`":
-  - test_the_same_samples_under_different_noise_get_a_warning_with_the_line
-"Collectives of `torch.distributed`":
-  - test_a_collective_of_torch_distributed_fails_with_the_way_round
+"`dist.broadcast(src=0)` of what `is_global_zero` has made":
+  - test_objects_that_the_leader_sends_from_rank_zero
 "`validate`, `test`, `predict`, torchmetrics":
   - test_each_sample_counts_once
   - test_each_sample_counts_once_through_kills
@@ -119,7 +161,7 @@
   - test_ranks_that_log_different_keys_get_a_result
   - test_a_synced_step_value_of_one_rank_is_an_error_that_names_it
 "torchmetrics in `training_step`":
-  - test_a_training_metric_lacks_the_dead_replicas_share
+  - test_a_training_metric_lacks_the_dead_replicas_share_unless_the_run_waits
   - test_compute_in_a_training_step_does_not_spoil_the_epochs
 "`ModelCheckpoint`":
   - test_top_k_and_a_link_to_the_last
@@ -171,7 +213,7 @@
   - test_the_old_trainer_names_the_import
   - test_an_old_module_names_the_import
   - test_snapshots_work_under_the_old_trainer
-"`SyncBatchNorm`, sparse gradients, lazy layers":
+"Sparse gradients, lazy layers":
   - test_it_is_refused_with_the_way_round
 "`LBFGS`, `ZeroRedundancyOptimizer`, parameters outside the module":
   - test_it_is_refused_with_the_way_round
@@ -182,8 +224,5 @@
 "Map-style data of unequal length, or the same first batch on every replica":
   - test_data_that_is_not_split_among_the_replicas_is_refused
   - test_a_stream_that_cannot_work_is_refused
-  - test_a_sampler_that_is_left_out_for_want_of_a_default_group_is_refused
-"A collective in an evaluation step":
-  - test_what_cannot_be_redone_is_refused
 "An evaluation stream that differs by rank, or an iterator":
   - test_what_cannot_be_redone_is_refused

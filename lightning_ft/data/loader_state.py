@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from lightning_ft.attributes.records import GENERATORS, generator_state, with_state
 from lightning_ft.codec import Codec
 from lightning_ft.codec.classes import attributes_of
 from lightning_ft.errors import FaultToleranceError
@@ -37,11 +38,6 @@ _SCALARS = frozenset({type(None), bool, int, float, str})
 # A dataset may refer to the trainer or the model, whose state is restored by others.
 _FOREIGN = (type, ModuleType, logging.Logger, PurePath, Tensor, torch.nn.Module, torch.optim.Optimizer)
 _FOREIGN_PACKAGES = frozenset({"lightning", "lightning_fabric", "lightning_ft", "pytorch_lightning", "threading"})
-_GENERATORS: dict[str, type] = {
-    "numpy.RandomState": np.random.RandomState,
-    "random.Random": random.Random,
-    "torch.Generator": torch.Generator,
-}
 _CODEC = Codec(None)
 
 
@@ -78,9 +74,8 @@ class Attribute:
             self.assign(contents)
         elif self.value is not None and kind == _kind_of(self.held):
             _fill(self.held, contents)
-        elif self.held is None and (generator := _new_generator(kind, contents)) is not None:
-            _fill(generator, contents)
-            self.assign(generator)
+        elif self.held is None and isinstance(contents, tuple):  # A generator that is made at the first read.
+            self.assign(with_state(None, *contents))
 
     def assign(self, held: object) -> None:
         if isinstance(self.owner, list | dict):
@@ -178,22 +173,9 @@ def _kind_of(held: object) -> str:
     return f"{type(held).__module__.partition('.')[0]}.{type(held).__name__}"
 
 
-def _new_generator(kind: str, contents: Any) -> object:
-    """For a dataset that makes its generator when it is first read."""
-    if kind == "numpy.Generator" and contents["bit_generator"] == "PCG64":
-        return np.random.default_rng()
-    return _GENERATORS[kind]() if kind in _GENERATORS else None
-
-
 def _contents_of(held: Any) -> Any:
-    if isinstance(held, random.Random):
-        return None if isinstance(held, random.SystemRandom) else list(held.getstate())
-    if isinstance(held, np.random.Generator):
-        return held.bit_generator.state
-    if isinstance(held, np.random.RandomState):
-        return held.get_state(legacy=False)
-    if isinstance(held, torch.Generator):
-        return held.get_state()
+    if isinstance(held, GENERATORS):
+        return None if isinstance(held, random.SystemRandom) else generator_state(held)
     if isinstance(held, ctypes._SimpleCData):  # As in a multiprocessing.Value.
         return [held.value]
     if isinstance(held, np.number):
@@ -209,12 +191,8 @@ def _contents_of(held: Any) -> Any:
 
 def _fill(held: Any, contents: Any) -> None:
     """In place, since others may refer to the object, and persistent workers may share its memory."""
-    if isinstance(held, random.Random):
-        held.setstate(tuple(contents))
-    elif isinstance(held, np.random.Generator):
-        held.bit_generator.state = contents
-    elif isinstance(held, np.random.RandomState | torch.Generator):
-        held.set_state(contents)
+    if isinstance(held, GENERATORS):
+        with_state(held, *contents)
     elif isinstance(held, ctypes._SimpleCData):
         held.value = contents[0]
     elif isinstance(held, np.ndarray | Tensor):
