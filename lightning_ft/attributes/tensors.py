@@ -16,6 +16,8 @@ class LargeTensors:
         """Those that have been seen to, if only in a step that was then taken back."""
         self.moved: set[str] = set()
         """Those that have between two reviews, which all members hold at the same points."""
+        self.made: set[str] = set()
+        """Those that a start hook has made, perhaps from weights that are others by the time of a resume."""
         self.digests: dict[str, str] = {}
         """As of the last review."""
 

@@ -21,11 +21,10 @@ class Undo:
     Unlike a `Tracker`, it keeps the very objects, and copies all of them each time.
     """
 
-    def __init__(self, owners: Iterable[object], *, parameters: bool = True, on_host: bool = False) -> None:
-        self._parameters = parameters
+    def __init__(self, owners: Iterable[object], *, besides: Iterable[Tensor] = (), on_host: bool = False) -> None:
         self._on_host = on_host
         self._steps: list[Callable[[], None]] = []
-        self._seen: set[int] = set()
+        self._seen = set(map(id, besides))
         self._packages: set[str] = set()
         for owner in owners:
             self._packages.add(package_of(owner))
@@ -40,8 +39,7 @@ class Undo:
             return
         self._seen.add(id(value))
         if isinstance(value, Tensor):
-            is_wanted = self._parameters or not isinstance(value, nn.Parameter)
-            if is_wanted and value.layout == torch.strided and not value.is_meta:
+            if value.layout == torch.strided and not (value.is_meta or value.is_nested):
                 self._steps.append(remember_tensor(value, on_host=self._on_host))
         elif isinstance(value, np.ndarray):
             if value.flags.writeable and not isinstance(value, np.memmap):

@@ -24,7 +24,7 @@ _DEEPEST_NESTING = 8
 """Of helper objects and containers, counted from the last layer."""
 _MOST_OPENED_ITEMS = 1000
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
-_NEVER_OPENED = (type, ModuleType, FunctionType, MethodType, Dataset, DataLoader, Optimizer, LRScheduler)
+_NEVER_OPENED = (type, ModuleType, FunctionType, MethodType, Dataset, DataLoader, Optimizer)
 _FRAMEWORK = ("lightning", "lightning_ft")
 
 
@@ -102,7 +102,7 @@ class Walk:
 
     def _is_helper(self, value: object) -> bool:
         """Other libraries' objects may stand for files, connections or threads, unless they hold numbers."""
-        if isinstance(value, nn.Module):
+        if isinstance(value, nn.Module | LRScheduler):
             return True
         if not _may_be_opened(value):
             return False
@@ -110,20 +110,24 @@ class Walk:
         return (package in self._packages and package != "torch") or not is_installed(package) or _holds_numbers(value)
 
 
-def generators_in(name: str, value: Any, seen: set[int], depth: int = 0) -> Iterator[Cell]:
-    """For datasets and transforms, whose other attributes are data or caches."""
+def settings_in(name: str, value: Any, seen: set[int], deepest: int = _DEEPEST_NESTING) -> Iterator[Cell]:
+    """The generators and numbers of a dataset or a transform, whose other attributes are data or caches.
+
+    A flag that is False may turn True when a file is opened, and then must not in a process that has opened none.
+    """
     is_container = isinstance(value, list | tuple | dict)
-    if id(value) in seen or depth > _DEEPEST_NESTING or not (is_container or _has_attributes(value)):
+    if id(value) in seen or deepest < 0 or not (is_container or _has_attributes(value)):
         return
     seen.add(id(value))
     holder = value if is_container else vars(value)
     for key, item in _items(holder) if len(holder) <= _MOST_OPENED_ITEMS // 10 else ():
-        if type(item) not in SCALARS:
-            place = f"{name}[{key!r}]" if is_container else f"{name}.{key}"
-            if not isinstance(item, GENERATORS):
-                yield from generators_in(place, item, seen, depth + 1)
-            elif not _is_global(item):
-                yield Cell(place, holder, key, item)
+        place = f"{name}[{key!r}]" if is_container else f"{name}.{key}"
+        if isinstance(item, GENERATORS):
+            yield from () if _is_global(item) else (Cell(place, holder, key, item),)
+        elif type(item) not in SCALARS:
+            yield from settings_in(place, item, seen, deepest - 1)
+        elif not is_container and (type(item) in (int, float) or item is True):
+            yield Cell(place, holder, key, item)
 
 
 def package_of(value: object) -> str:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from lightning_ft.attributes.records import Record, record_of
-from lightning_ft.attributes.walk import Cell, generators_in
+from lightning_ft.attributes.records import GENERATORS, Record, record_of
+from lightning_ft.attributes.walk import Cell, settings_in
 from lightning_ft.data.plans import distributed_sampler_of, plan_batches
 from lightning_ft.data.rank_reads import RankReads
 from lightning_ft.data.seeds import derive, reseed
@@ -58,7 +58,8 @@ class _Batches(Dataset[Any]):
         return _FromWorker(batch, RankReads.take(), drawn)
 
     def _generator_states(self) -> dict[str, Record]:
-        return {cell.name: record_of(cell.value) for cell in _generators(self.dataset, self._collate)}
+        cells = _settings(self.dataset, self._collate)
+        return {cell.name: record_of(cell.value) for cell in cells if isinstance(cell.value, GENERATORS)}
 
     def load(self, order: _Order) -> Any:
         seed, indices = order
@@ -70,10 +71,10 @@ class _Batches(Dataset[Any]):
         return self._collate([self.dataset[index] for index in indices])
 
 
-def _generators(dataset: object, collate: object, suffix: str = "") -> Iterator[Cell]:
+def _settings(dataset: object, collate: object, suffix: str = "") -> Iterator[Cell]:
     seen: set[int] = set()
-    yield from generators_in(f"dataset{suffix}", dataset, seen)
-    yield from generators_in(f"collate_fn{suffix}", collate, seen)
+    yield from settings_in(f"dataset{suffix}", dataset, seen)
+    yield from settings_in(f"collate_fn{suffix}", collate, seen)
 
 
 @dataclass(frozen=True)
@@ -188,9 +189,8 @@ class ShardedLoader:
         """A generator that lives in the loader's workers, where it can be neither saved nor set."""
         return next((reader.workers_generator for reader in self._readers.values() if reader.workers_generator), None)
 
-    def generators(self, suffix: str) -> Iterator[Cell]:
-        """Those that this process draws from as it loads."""
-        return iter(()) if self.loader.num_workers else _generators(self.loader.dataset, self.loader.collate_fn, suffix)
+    def settings(self, suffix: str) -> Iterator[Cell]:
+        return _settings(self.loader.dataset, self.loader.collate_fn, suffix)
 
     def pad(self) -> None:
         """From now on all shards have as many batches, as under DDP."""

@@ -84,13 +84,14 @@ class Census:
         elif len(present) > 1:
             self.common.add(name)
         for slot in (slot for slot in range(self._member.size) if slot not in present):
-            moves_along = old.get(slot) == old.get(present[0]) and (name in self.common or not matters)
-            if alike is not None and (moves_along or is_blank(alike)):
-                self.attributes.setdefault(slot, {})[name] = alike
-                continue
+            own = self.attributes.setdefault(slot, {})
+            if alike is not None and (old.get(slot) == old.get(present[0]) or is_blank(alike)):
+                own[name] = alike
+                if name in self.common or is_blank(alike):
+                    continue
+            elif not matters:
+                own.pop(name, None)
             findings[Trait.INEXACT] = f"{name} has changed without replica {slot}, whose own value is unknown"
-            if not matters:
-                self.attributes.get(slot, {}).pop(name, None)
         return findings if matters else {}
 
 

@@ -43,10 +43,12 @@ class Claim:
 
     def conclude(self) -> None:
         self.state()
-        if self._member.leads:
-            flaw = self._policy.flaw
-            self._log.say(f"verdict: {self._exactness}" + (f" (since step {self._ended_at})" if flaw else ""))
-            self._log.event("verdict", exact=flaw is None, cause=flaw, since=self._ended_at)
+        self._member.leader_does("the verdict", self._give_verdict)
+
+    def _give_verdict(self) -> None:
+        flaw = self._policy.flaw
+        self._log.say(f"verdict: {self._exactness}" + (f" (since step {self._ended_at})" if flaw else ""))
+        self._log.event("verdict", exact=flaw is None, cause=flaw, since=self._ended_at)
 
     @property
     def _batch_policy(self) -> str:

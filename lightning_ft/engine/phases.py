@@ -39,11 +39,12 @@ class Phases:
         """Whether the program's habits are still being learnt."""
         return self.steps <= _FIRST_WATCHED_STEPS
 
-    def open(self, phase: Phase) -> None:
+    def open(self, phase: Phase, *, watched: bool) -> None:
         policy, is_step = self._policy, phase is Phase.STEP
         self.current, self.was_lost = phase, False
         self.is_whole = policy.waits and not policy.goes_without
-        self.is_watched = is_step and (self.steps < _FIRST_WATCHED_STEPS or self.steps % _WATCH_EVERY_N_STEPS == 0)
+        is_due = self.steps < _FIRST_WATCHED_STEPS or self.steps % _WATCH_EVERY_N_STEPS == 0
+        self.is_watched = is_step and (watched or is_due)
         self.census.is_current = False
         self._model.mark(phase, fully=self.is_whole or self.is_watched)
         self._member.begin_phase(needs_everyone=self.is_whole)

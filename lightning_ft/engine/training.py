@@ -52,7 +52,7 @@ class Training:
         self._auditor = auditor = Auditor(member, state, health, log)
         self._boundary = Boundary(member, step.policy, auditor, self.healer, self._snapshots, health, log, min_replicas)
         member.patience = lambda: step.policy.patience
-        self._resumes = self._at_boundary = False
+        self._resumes = self._at_boundary = self._hooks_have_run = False
 
     def resume(self, checkpoint: Checkpoint, *, after_losing_all: bool) -> None:
         """Before `found`."""
@@ -98,16 +98,18 @@ class Training:
         self._boundary.enter()
         self._state.census.is_current = True
 
-    def begin(self, phase: Phase) -> None:
-        """Other phases than steps count only while the run waits for replacements."""
+    def begin(self, phase: Phase, *, watched: bool = False) -> None:
+        """Other phases than steps count only while the run waits for replacements. `watched`: alike on all members."""
         phases, state, is_step = self._step.phases, self._state, phase is Phase.STEP
         if not (is_step or state.policy.waits):
+            self._hooks_have_run = True  # What they change has to be seen on all members, to be known as common.
             return
         self._at_boundary, state.phase = True, phase
         if is_step and not phases.was_lost:
             self.health.step_has_ended()
-        if not state.census.is_current and (state.policy.waits or phases.was_lost or phases.is_young):
-            state.census.hold(thorough=phases.is_young)
+        thorough, self._hooks_have_run = phases.is_young or self._hooks_have_run, False
+        if not state.census.is_current and (state.policy.waits or phases.was_lost or thorough):
+            state.census.hold(thorough=thorough)
         if phases.was_lost and self._member.leads:
             self._log.event("abandoned", place=phase.value)
         if phases.steps:
@@ -121,7 +123,7 @@ class Training:
             self._step.close_unused_shards()
             self.health.step_begins()
         self._at_boundary = self._auditor.is_current = False
-        phases.open(phase)
+        phases.open(phase, watched=watched)
 
     @property
     def is_lost(self) -> bool:

@@ -158,6 +158,8 @@ class Replica:
                 self._log.event("init_sync", mode=mode, bytes=report.bytes, to=report.receivers)
         if self.fitting is None:
             self._report_start()
+        else:
+            self.fitting.trainable.own_state.after_set_up()
 
     def _report_start(self) -> None:
         if self._has_reported_start:

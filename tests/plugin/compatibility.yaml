@@ -29,6 +29,10 @@
 "A step that reads its rank, or changes a teacher, a queue, a counter or a generator":
   - test_a_habit_is_seen_and_keeps_its_bits_through_kills_and_a_resume
   - test_a_change_that_first_comes_in_a_takeover
+  - test_what_reaches_the_gradient_makes_the_run_wait
+"A step that reads `is_global_zero`":
+  - test_what_reaches_the_gradient_makes_the_run_wait
+  - test_what_cannot_be_kept_is_said
 "Manual optimisation":
   - test_by_default_a_gan_keeps_its_bits_through_kills_between_its_updates
   - test_a_gan
@@ -48,6 +52,7 @@
   - test_collectives_in_every_hook_and_a_kill_in_each
 "A replica's own attributes":
   - test_a_habit_is_seen_and_keeps_its_bits_through_kills_and_a_resume
+  - test_what_hooks_set_needs_no_waiting
   - test_an_object_that_cannot_be_sent_to_a_replacement
   - test_what_is_too_large_or_not_plain_is_only_described
 "No replacement comes":

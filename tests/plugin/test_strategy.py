@@ -215,7 +215,7 @@ def test_every_event_has_the_documented_fields(tmp_path):
     callbacks = [Snapshot(tmp_path / "snapshots"), FaultInjector([Fault(1, 2)]), AwaitReplacements(3)]
     events = fit(tmp_path, callbacks=callbacks).events()
     expected = {"launch", "started", "view", "init_sync", "lost", "recovered", "healed", "snapshot", "finished"}
-    assert {e["event"] for e in events} - {"progress"} == expected
+    assert {e["event"] for e in events} - {"progress"} == expected | {"policy", "verdict"}
     for event in events:
         assert event["v"] == 1
         assert all(type(event[field]) is int for field in ("replica", "incarnation", "step"))

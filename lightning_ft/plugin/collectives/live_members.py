@@ -77,6 +77,8 @@ class Collectives:
         self._asked_who_leads: tuple[str | None, int] | None = None
         self.on_call: Callable[[Call], None] = lambda call: None
         self.on_shortfall: Callable[[str], None] = lambda cause: None
+        self.on_leader_asked: Callable[[], None] = lambda: None
+        """While a shard is computed."""
         self.on_scores: Callable[[], None] = lambda: None
         """An evaluation is complete, and loggers and monitoring callbacks come next."""
         self.trainer = trainer
@@ -139,6 +141,8 @@ class Collectives:
 
     def note_who_leads_was_asked(self) -> None:
         self._asked_who_leads = self._place
+        if self.guard is not None:
+            self.on_leader_asked()
 
     def check_source(self, call: Call) -> None:
         """Code that picks the sender by `is_global_zero`, and sends from rank 0, relies on their being the same."""

@@ -58,7 +58,8 @@ class Routing:
                 and group in (None, dist.group.WORLD)
                 and all(x is None for x in object_list)
             ):
-                object_list[:] = self._collectives.broadcast(None if all(x is None for x in own) else own, 0) or own
+                leaders: Any = self._collectives.broadcast(None if all(x is None for x in own) else own, 0)
+                object_list[:] = leaders or own
 
         Patch.OBJECT_BROADCAST.replace(broadcast_object_list)
 

@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import nn
 
 from lightning_ft.attributes.undo import Undo
 from lightning_ft.data.plans import distributed_sampler_of
@@ -97,12 +98,15 @@ class EvaluationPass(Generic[T]):
         """All of it is done again if its steps make collectives, and a replica is lost or the shards are uneven."""
         member, trainer = self._member, self._trainer
         hook_before = trainer.lightning_module._current_fx_name
+        owners = [trainer.lightning_module, *user_callbacks(trainer)]
+        layers = (value for owner in owners for value in (owner, *vars(owner).values()) if isinstance(value, nn.Module))
+        weights = [parameter for layer in layers for parameter in layer.parameters()]
         while True:
             self._agree_on_lockstep()
             if member.in_phase:  # Training takes the whole validation back.
                 self._run(loaders, end_hook, conclude, rewind)
                 return
-            undo = Undo([trainer.lightning_module, *user_callbacks(trainer)], parameters=False, on_host=True)
+            undo = Undo(owners, besides=weights)
             member.begin_phase(needs_everyone=self.in_lockstep and len(member.live) == member.size)
             try:
                 self._run(loaders, end_hook, conclude, rewind)

@@ -158,8 +158,10 @@ class Checkpointer:
         if not hooks_of(trainer, "on_save_checkpoint"):
             return dump(trainer, **more)
         groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        undo = Undo([trainer.lightning_module, *user_callbacks(trainer), *groups], parameters=False, on_host=True)
         weights = state.weights()
+        undo = Undo(
+            [trainer.lightning_module, *user_callbacks(trainer), *groups], besides=weights.values(), on_host=True
+        )
         copies = copies_of(weights, weights.keys() - state.untrained().keys(), on_host=True)
         checkpoint = dump(trainer, **more)
         undo()

@@ -1,63 +1,104 @@
-"""The attributes of the module, the user's callbacks and the data's generators, which no checkpoint need hold."""
+"""The attributes of the module, the user's callbacks, the optimizers and the data, which no checkpoint need hold."""
 
+import io
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torchmetrics import Metric
 from xxhash import xxh3_64_hexdigest
 
-from lightning_ft.attributes.records import Record, is_large
+from lightning_ft.attributes.records import GENERATORS, Record, is_large
 from lightning_ft.attributes.tensors import LargeTensors
 from lightning_ft.attributes.tracker import Tracker
-from lightning_ft.attributes.walk import Cell, Walk
+from lightning_ft.attributes.walk import SCALARS, Cell, Walk, settings_in
 from lightning_ft.codec import is_plain_tensor
 from lightning_ft.plugin.accessors import user_callbacks
 from lightning_ft.plugin.metrics.torchmetrics_states import SHARD_RECORD, shard_states
 
-_CALLBACK = "callback "
 _VALUES = "'s content"
 _MOST_WATCHED_BYTES = 256 << 20
 """A larger attribute is taken for data."""
+_YEAR_S = 365 * 86400
 _LIGHTNINGS = frozenset(vars(LightningModule())) | {"_hparams_initial", "_hparams_name", "_metric_attributes"}
 _METRICS_CACHES = frozenset({"_computed", "_forward_cache", "_cache", "_defaults", "_device", SHARD_RECORD})
+_OPTIMIZERS = frozenset(vars(Optimizer([torch.zeros(1)], {}))) | {"step", "_opt_called", "_step_count"}
+_LOGGING = ("lightning.fabric.loggers", "lightning.pytorch.loggers", "torch.utils.tensorboard", "wandb", "mlflow")
+_GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
 
 class OwnState:
     """Looks at them, and gives them a predecessor's values."""
 
-    def __init__(self, trainer: Trainer, generators: Callable[[], Iterable[Cell]]) -> None:
+    def __init__(
+        self, trainer: Trainer, data: Callable[[], Iterable[Cell]], hooks_edit_batches: Callable[[], bool]
+    ) -> None:
         self.tracker = Tracker()
         self.tensors = LargeTensors()
+        self.unsavable: str | None = None
+        """An attribute whose state nobody can read, and what it is."""
         self._trainer = trainer
-        self._generators = generators
+        self._data = data
+        self._hooks_edit_batches = hooks_edit_batches
         self._holders: dict[str, Any] = {}
         self._large: dict[str, Cell] = {}
+        self._settings: dict[str, Cell] = {}
+        self._has_begun = False
+        self._by_sanity_check: set[str] = set()
 
-    @staticmethod
-    def matters(name: str) -> bool:
-        """A callback's attributes reach the weights only by way of the module's, or of a batch that it edits."""
-        return not name.startswith(_CALLBACK)
+    def matters(self, name: str) -> bool:
+        """A callback's attributes reach the weights only if it gets the loss or the gradients, or edits batches."""
+        callback = self.callback_of(name)
+        hooks = (*_GRADIENT_HOOKS, *["on_train_batch_start"] * self._hooks_edit_batches())
+        return callback is None or any(is_overridden(hook, callback, Callback) for hook in hooks)
+
+    def callback_of(self, name: str) -> Callback | None:
+        return self._callbacks().get(name.partition(".")[0]) if name.startswith("callback ") else None
 
     @property
     def records(self) -> dict[str, Record]:
-        digests = self.tensors.digests
-        large = {name + _VALUES: (b"digest", digests[name].encode()) for name in self._shared if name in digests}
-        return self.tracker.records | large
+        digests, names = self.tensors.digests, self.tensors.made.union(self._shared)
+        return self.tracker.records | {n + _VALUES: (b"digest", digests[n].encode()) for n in names if n in digests}
+
+    @property
+    def drawn(self) -> list[str]:
+        """The data's generators that this process has drawn from."""
+        names = self.tracker.changed & self._settings.keys()
+        return sorted(name for name in names if isinstance(self._settings[name].value, GENERATORS))
+
+    def after_set_up(self) -> None:
+        self.look(thorough=True)
+
+    @contextmanager
+    def sanity_checking(self) -> Iterator[None]:
+        """A replacement skips it, and so has to be sent what it leaves."""
+        self.look(thorough=True)
+        yield
+        self._by_sanity_check = self.look(thorough=True)
 
     def begin(self) -> None:
-        """Takes the baseline: what set-up leaves, in a replacement too."""
+        """Takes the baseline. A replacement has run the start hooks too, and keeps the scalars that they have set."""
         self.look(thorough=True)
+        sights, self._has_begun = self.tracker.sights, True
+        made = {name for name in self.tracker.changed if name.startswith("self")}
+        self.tracker.rebase(self._by_sanity_check | {n for n in made if type(sights[n].cell.value) not in SCALARS})
+        self.tensors.made = made & self._large.keys()
         self.tensors.review(self.untrained())
 
     def fingerprints(self) -> dict[str, str]:
-        """Of the baseline, without generators that may never be drawn from."""
-        sights = self.tracker.sights.items()
-        prints = {n: xxh3_64_hexdigest(b"".join(sight.record)) for n, sight in sights if n.startswith("self")}
+        """Of the baseline, without the data's generators, which may never be drawn from."""
+        idle = {name for name, cell in self._settings.items() if isinstance(cell.value, GENERATORS)}
+        sights = {name: sight for name, sight in self.tracker.sights.items() if name not in idle and self.matters(name)}
+        prints = {name: xxh3_64_hexdigest(b"".join(sight.record)) for name, sight in sights.items()}
         return prints | {name: own for name, own in self.tensors.digests.items() if name in self._large}
 
     def keep_track_of(self, names: Iterable[str]) -> None:
@@ -67,17 +108,23 @@ class OwnState:
 
     def look(self, *, thorough: bool = False) -> set[str]:
         """Returns what has changed since the last look, apart from large tensors."""
+        trainer = self._trainer
         busy = set() if thorough else {name.rpartition(".")[0] for name in self.tracker.changed}
 
         def skips(name: str, part: nn.Module) -> bool:
             return not thorough and type(part).__module__.startswith("torch.nn.modules.") and name not in busy
 
-        walk = Walk(self._trainer.lightning_module, _ignored)
-        cells = [*walk.cells(dict(self._callbacks()), skips), *self._generators()]
+        walk = Walk(trainer.lightning_module, _ignored)
+        owners = self._callbacks() | {f"optimizer {index}": each for index, each in enumerate(trainer.optimizers)}
+        cells = [cell for cell in walk.cells(owners, skips) if not _is_incidental(cell.value)]
         self._holders = walk.holders
         large = {cell.name: cell for cell in cells if cell.is_weight or is_large(cell.value)}
         self._large = large if thorough else self._large | large
-        return self.tracker.look(cells, thorough=thorough)
+        if thorough:
+            self._find_settings()
+            self.unsavable = next(filter(None, map(self._why_unsavable, cells)), None)
+        settings = (c._replace(value=c.holder[c.key]) for c in self._settings.values() if _is_there(c))
+        return self.tracker.look([*cells, *settings], thorough=thorough)
 
     def weights(self) -> dict[str, Tensor]:
         return dict(self._trainer.lightning_module.named_parameters(prefix="self"))
@@ -110,6 +157,7 @@ class OwnState:
         self.tracker.rebase(small)
         self.tensors.review(self.untrained())
         self.tensors.changed, self.tensors.moved = set(large["changed"]), set(large["values"])
+        self.tensors.made = {name.removesuffix(_VALUES) for name in records.keys() - small.keys()}
         own = self.records
         lacking += [name for name in records.keys() - small.keys() if own.get(name) != records[name]]
         return [name for name in lacking if self.matters(name)]
@@ -127,19 +175,51 @@ class OwnState:
         elif owner in self._holders:
             self._holders[owner][key] = value.clone()
 
-    def _callbacks(self) -> Iterator[tuple[str, object]]:
-        names: list[str] = []
-        for callback in user_callbacks(self._trainer):
-            names.append(name := type(callback).__name__)
+    def _callbacks(self) -> dict[str, Any]:
+        named: dict[str, Any] = {}
+        for index, callback in enumerate(user_callbacks(self._trainer)):
+            name = f"callback {type(callback).__name__}"
             if not isinstance(callback, ProgressBar):  # Whoever leads shows it.
-                yield f"{_CALLBACK}{name}{f' {names.count(name)}' if names.count(name) > 1 else ''}", callback
+                named[f"{name} {index}" if name in named else name] = callback
+        return named
+
+    def _find_settings(self) -> None:
+        """A number counts only if it was one from the start: one that takes the place of None may be a descriptor."""
+        datamodule = getattr(self._trainer, "datamodule", None)
+        for cell in (*settings_in("datamodule", datamodule, set(), deepest=0), *self._data()):
+            if not self._has_begun or cell.name in self._settings or isinstance(cell.value, GENERATORS):
+                self._settings[cell.name] = cell
+
+    def _why_unsavable(self, cell: Cell) -> str | None:
+        value = cell.value
+        if type(value) in SCALARS or not cell.name.startswith("self"):
+            return None
+        if isinstance(value, Iterator) and not isinstance(value, io.IOBase) and not cell.is_opened:
+            return f"{cell.name} is an iterator"
+        is_inner = isinstance(value, Optimizer) and not isinstance(value, LightningOptimizer) and value.state
+        if is_inner and not any(value.state is known.state for known in self._trainer.optimizers):
+            return f"{cell.name} is an optimizer that the trainer does not know"
+        return None
 
 
 def _ignored(owner: object) -> Collection[str] | None:
     if isinstance(owner, Metric):
         # After an evaluation, every member has every shard's state.
         return _METRICS_CACHES if shard_states(owner) is None else None
+    if isinstance(owner, Optimizer):
+        return _OPTIMIZERS
     return _LIGHTNINGS if isinstance(owner, LightningModule) else ()
+
+
+def _is_incidental(value: object) -> bool:
+    """Times of day and loggers differ between any two processes, and are no reason to wait."""
+    if type(value) in SCALARS:
+        return type(value) is float and abs(value - time.time()) < _YEAR_S
+    return type(value).__module__.startswith(_LOGGING)
+
+
+def _is_there(cell: Cell) -> bool:
+    return cell.key in cell.holder if isinstance(cell.holder, dict) else cell.key < len(cell.holder)
 
 
 def _as_tensor(cell: Cell) -> Tensor | None:

@@ -81,10 +81,10 @@ class TrainingFeed:
                 return f"the loader's workers draw from {name}, a generator that cannot be saved there"
         return None
 
-    def generators(self) -> Iterator[Cell]:
+    def settings(self) -> Iterator[Cell]:
         for index, source in enumerate(self._sources):
             if isinstance(source, ShardedLoader):
-                yield from source.generators(f" {index}" if index else "")
+                yield from source.settings(f" {index}" if index else "")
 
     def mark(self, *, keeps: bool) -> None:
         """A step begins. With `keeps`, streams keep its batches for a `rewind`."""

@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.utilities import CombinedLoader
 
+from lightning_ft.data.rank_reads import RankReads
 from lightning_ft.data.seeds import Seeds
 from lightning_ft.engine.exits import Abandoned, Left, Stopped
 from lightning_ft.engine.interfaces import Checkpoint, Phase
@@ -55,6 +56,7 @@ class Fitting:
         self.on_boundary: Callable[[], None] = lambda: None
         self._log_health_with_steps()
         collectives.on_call, collectives.on_scores = self._note_call, self._close_validation
+        collectives.on_leader_asked = self._note_who_leads_is_read
         collectives.on_shortfall = lambda cause: self._policy.note(Trait.INEXACT, cause)
 
     def use_loaders(self, combined: CombinedLoader, sources: list[Source]) -> None:
@@ -98,7 +100,8 @@ class Fitting:
 
     def begin(self, phase: Phase) -> None:
         self.checkpointer.entry, self.checkpointer.in_epoch = None, False
-        self.engine.begin(phase)
+        # Programs often take up a habit with some epoch.
+        self.engine.begin(phase, watched=self._trainer.fit_loop.epoch_loop.batch_progress.current.ready == 0)
 
     def repeat(self, work: Callable[[], None]) -> None:
         """Runs `work`, which begins and closes phases, again each time that one of them is lost."""
@@ -119,7 +122,8 @@ class Fitting:
     def validating(self) -> Iterator[None]:
         trainer, trainable = self._trainer, self.trainable
         if trainer.sanity_checking:
-            yield
+            with trainable.own_state.sanity_checking():
+                yield
         elif trainable.phases.current is Phase.STEP:
             with trainable.phases.paused(), trainable.with_agreed_buffers():
                 yield
@@ -164,6 +168,12 @@ class Fitting:
         if call.source is not None:
             self._policy.note(Trait.LISTENS, reason)
         (phases.note if trainer.training else self._policy.note)(Trait.TALKS, reason)
+
+    def _note_who_leads_is_read(self) -> None:
+        RankReads.note()
+        leader = self.collectives.member.view.leader
+        if leader and self._trainer.training:
+            self._policy.note(Trait.INEXACT, f"training_step reads is_global_zero, which has moved to rank {leader}")
 
     def _compare_attributes(self) -> None:
         """Set-up may have left something that depends on the rank."""

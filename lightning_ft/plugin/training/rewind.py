@@ -49,6 +49,7 @@ class Rewinder:
         self._steps: _Steps = []
         self._copies: Copies | None = None
         """None unless the mark is full."""
+        self._versions: dict[str, tuple[int, int]] = {}
 
     def mark(self, phase: Phase, *, fully: bool) -> None:
         self._steps = [functools.partial(vars(part).update, dict(vars(part))) for part in self._progress]
@@ -61,7 +62,8 @@ class Rewinder:
             self._stepper.watch.step_begins(self._copies or {})
 
     def unmark(self) -> None:
-        self._steps, self._copies = [], None
+        self._state.tensors.changed |= self._written()
+        self._steps, self._copies, self._versions = [], None, {}
         self._stepper.watch.step_ends()
         self._stepper.feed.unmark()
 
@@ -89,8 +91,10 @@ class Rewinder:
             news = state.tensors.review(state.untrained()) & state.weights().keys()
             if news and not self._stepper.phases.is_young:
                 policy.note(Trait.CHANGES, f"{min(news)} changes now and then, though no optimizer has it")
-        if drawn := [name for name in state.tracker.changed if name.startswith(("dataset", "collate_fn"))]:
-            policy.note(Trait.RANKED, f"loading a batch draws from {min(drawn)}")
+            if state.unsavable:
+                policy.note(Trait.INEXACT, f"{state.unsavable}, whose state cannot be saved")
+        if drawn := state.drawn:
+            policy.note(Trait.RANKED, f"loading a batch draws from {drawn[0]}")
         return state.records
 
     def matters(self, attribute: str) -> bool:
@@ -103,6 +107,15 @@ class Rewinder:
     def _progress(self) -> list[object]:
         """Objects whose attributes are only ever replaced, so that a shallow copy keeps them."""
         return [*_loops_and_counters(self._trainer.fit_loop), self._trainer._logger_connector]
+
+    @property
+    def _updates_in_step(self) -> bool:
+        return self._stepper.is_manual or Trait.LATE in self._policy.traits
+
+    def _written(self) -> set[str]:
+        """The weights that the step has written to so far, as far as their version counters tell."""
+        now = _versions_of(self._state.weights()) if self._versions else {}
+        return {name for name, version in now.items() if self._versions.get(name) != version}
 
     def _mark_attributes(self, phase: Phase) -> None:
         state, phases, module = self._state, self._stepper.phases, self._trainer.lightning_module
@@ -117,6 +130,8 @@ class Rewinder:
             names = tensors.keys() - (() if is_first else state.untrained().keys()) - self._copies.keys()
             self._copies |= copies_of(tensors, names, on_host=True)
         self._steps += self._copies.values()
+        if phase is Phase.STEP and not self._updates_in_step:
+            self._versions = _versions_of(state.weights())
 
     def _mark_trainer(self, phase: Phase) -> None:
         trainer, module, stepper = self._trainer, self._trainer.lightning_module, self._stepper
@@ -136,8 +151,8 @@ class Rewinder:
             owners = [module, *callbacks, loop.val_loop._seen_batches_per_dataloader]
         owners += [{"groups": optimizer.param_groups} for optimizer in trainer.optimizers]
         owners += [part for config in trainer.lr_scheduler_configs for part in _schedulers_in(config.scheduler)]
-        self._steps.append(Undo(owners, parameters=False, on_host=phase is not Phase.STEP))
-        if phase is Phase.STEP and (stepper.is_manual or Trait.LATE in self._policy.traits):
+        self._steps.append(Undo(owners, besides=module.parameters(), on_host=phase is not Phase.STEP))
+        if phase is Phase.STEP and self._updates_in_step:
             self._mark_optimizers()
 
     def _mark_optimizers(self) -> None:
@@ -156,6 +171,8 @@ class Rewinder:
         state = self._state
         if self._copies is None:
             return min(state.tracker.changed | state.tensors.changed, default=None)
+        if written := self._written() - self._copies.keys():
+            return min(written)
         unsaved = {name: tensor for name, tensor in state.untrained().items() if name not in self._copies}
         reviewed = state.tensors.digests
         return next((name for name, now in digests_of(unsaved).items() if reviewed.get(name, now) != now), None)
@@ -167,6 +184,10 @@ def _loops_and_counters(part: object) -> Iterator[object]:
         is_counter = is_dataclass(value) and type(value).__module__.endswith("loops.progress")
         if is_counter or isinstance(value, _Loop):
             yield from _loops_and_counters(value)
+
+
+def _versions_of(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, int]]:
+    return {name: (tensor.data_ptr(), tensor._version) for name, tensor in tensors.items()}
 
 
 def _schedulers_in(scheduler: object) -> Iterator[object]:

@@ -1,7 +1,7 @@
 """A LightningModule within a step: its own batches, those of lost replicas, and what they change besides gradients."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch.trainer import call
 from torch import Tensor
 
+from lightning_ft.attributes.walk import Cell
 from lightning_ft.data.seeds import Seeds
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.phases import Phases
@@ -44,12 +45,12 @@ class LightningTrainable:
         self, collectives: Collectives, seeds: Seeds, log: ReplicaLog, policy: Policy, backend: GradientBackend
     ) -> None:
         self._trainer = trainer = collectives.trainer
-        self.own_state = OwnState(trainer, lambda: self.feed.generators())
+        self.batch_hooks = BatchStartHooks(trainer)
+        self.own_state = OwnState(trainer, self._data_settings, lambda: self.batch_hooks.edited_anywhere)
         self.phases = Phases(Rewinder(trainer, self.own_state, policy, self), collectives.member, policy)
-        self.watch = StepWatch(self.own_state, self.phases, policy)
+        self.watch = StepWatch(trainer, self.own_state, self.phases, policy)
         self.step = Step(self, collectives.member, policy, self.phases, backend, log)
         self.results = SharedResults(True, collectives)
-        self.batch_hooks = BatchStartHooks(trainer)
         self.is_past_update = False
         """Whether a step's gradients are committed, and its last hooks have not ended."""
         self._expects_own_batch = False
@@ -263,6 +264,9 @@ class LightningTrainable:
                 "Call it for every batch, or in a hook such as on_train_batch_end."
             )
         self.phases.note(Trait.COLLECTIVE if call.has_all_ranks else Trait.UNSHARED, call.purpose)
+
+    def _data_settings(self) -> Iterable[Cell]:
+        return self.feed.settings() if hasattr(self, "feed") else ()
 
     def _compute_afresh(self, shard: int, positions: Sequence[int]) -> None:
         self._stale_gradients = True

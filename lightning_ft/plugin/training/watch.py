@@ -2,6 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_ft.attributes.tensors import copies_of, digests_of
 from lightning_ft.attributes.tracker import Sights
@@ -12,14 +16,19 @@ from lightning_ft.plugin.state.own_state import OwnState
 
 Copies = dict[str, Callable[[], None]]
 
+_SETTINGS = "an optimizer's settings"
+
 
 class StepWatch:
     """Reads of the rank are noticed in every step. Changes are searched for in watched steps, and in every takeover."""
 
-    def __init__(self, state: OwnState, phases: Phases, policy: Policy) -> None:
+    def __init__(self, trainer: Trainer, state: OwnState, phases: Phases, policy: Policy) -> None:
         self.computed: set[str] = set()
         """The attributes and tensors that computing a batch has been seen to change."""
+        self._trainer = trainer
         self._state = state
+        self._groups: list[dict[str, Any]] = []
+        self._hooks_edit = False
         self._phases = phases
         self._policy = policy
         self._digests: dict[str, str] = {}
@@ -45,13 +54,17 @@ class StepWatch:
     def before_computing(self, *, accumulates: bool, hooks_edit: bool, stands_in: bool) -> None:
         """The batch's start hooks have run. `stands_in`: whether this step may go on to another replica's batches."""
         has_read_rank, changed = RankReads.take(), self._look()
+        if hooks_edit and not self._hooks_edit:
+            self._hooks_edit = True
+            self._state.look(thorough=True)
+            changed = changed | {name for name in self._state.tracker.changed if self._may_edit_batches(name)}
         if hooks_edit and (has_read_rank or changed):
             what = "reads its rank" if has_read_rank else f"changes {min(changed)}"
             self._phases.note(Trait.RANKED, f"on_train_batch_start edits the batch, and {what}")
         if accumulates:
             self._note_hooks_changes(changed)
             return
-        state = self._state
+        state, self._groups = self._state, self._settings() if self._phases.is_watched else []
         state.tensors.changed |= self._changed_tensors()
         if stands_in and (self.computed or self._phases.is_watched):
             state.look()
@@ -63,7 +76,8 @@ class StepWatch:
         if updates and tensors:
             tensors &= self._state.untrained().keys()
         self._state.tensors.changed |= tensors
-        self._note_computation("training_step", self._look() | tensors)
+        settings = {_SETTINGS} if self._groups and self._groups != self._settings() and not updates else set()
+        self._note_computation("training_step", self._look() | tensors | settings)
 
     @contextmanager
     def standing_in(self, *, for_good: bool) -> Iterator[None]:
@@ -73,7 +87,7 @@ class StepWatch:
         """
         state, tracker = self._state, self._state.tracker
         state.look()
-        tensors = state.untrained() | {name: t for name, t in state.weights().items() if name in self.computed}
+        tensors, settings = state.everything(), self._settings()
         sights, digests, copies = tracker.sights, digests_of(tensors), copies_of(tensors, self.computed)
         common = self._phases.census.common if for_good else sights.keys()
         if self._start is not None:
@@ -88,9 +102,23 @@ class StepWatch:
         unlike |= {name for name, now in digests_of(tensors).items() if now != digests[name]}
         for restore in copies.values():
             restore()
+        if settings != self._settings():
+            unlike.add(_SETTINGS)
+            for group, values in zip(self._parameter_groups(), settings, strict=True):
+                group.update(values)
         causes = [f"changed {name}" for name in sorted(unlike) if state.matters(name)]
         if for_good and (causes := causes + ["read the rank"] * RankReads.take()):
             self._policy.note(Trait.INEXACT, f"a lost replica's batch has {causes[0]} on the one that took it over")
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+
+    def _settings(self) -> list[dict[str, Any]]:
+        return [{k: v for k, v in group.items() if type(v) in (int, float)} for group in self._parameter_groups()]
+
+    def _may_edit_batches(self, name: str) -> bool:
+        callback = self._state.callback_of(name)
+        return callback is not None and is_overridden("on_train_batch_start", callback, Callback)
 
     def _look(self) -> set[str]:
         return self._state.look(thorough=True) if self._phases.is_watched else set()
