@@ -4,15 +4,17 @@ import math
 
 import numpy as np
 
-from simulation.model import Batch, Update, gradient_of
-from simulation.scenario import MANUAL, Scenario
+from simulation.habits import Habit
+from simulation.model import Batch, Commit, Own, gradient_of
+from simulation.reference import mean_in_order
+from simulation.scenario import Scenario
 
 
-def flaw_in(scenario: Scenario, update: Update, *, owed: int, dropped: int) -> str | None:
-    """`owed` and `dropped`: how many batches the engine, after this step, means to make up and has given up."""
+def flaw_in(scenario: Scenario, commit: Commit) -> str | None:
+    update, owed, dropped, policy = commit.update, commit.owed, commit.dropped, scenario.settings.batch_policy
     before, shares, size = update.before, update.shares, scenario.size
     window = range(before.position, min(before.position + scenario.accumulates, scenario.epoch_batches))
-    is_fixed = scenario.settings.batch_policy != "elastic" and scenario.obstacle is None
+    is_fixed = policy == "wait" or (policy != "elastic" and scenario.habits.obstacle is None)
     if is_fixed and shares.keys() != {(shard, position) for shard in range(size) for position in window}:
         return f"every batch once: it has the (shard, batch) pairs {list(shares)}"
     if again := [batch for batch in shares if batch in before.trained or batch[1] >= window.stop]:
@@ -22,20 +24,15 @@ def flaw_in(scenario: Scenario, update: Update, *, owed: int, dropped: int) -> s
         return f"every batch once: it is not the mean of its batches, but {shares}"
     unaccounted = size * (before.epoch * scenario.epoch_batches + window.stop) - before.trained_in_all - len(shares)
     # A manual replica that is lost between its reduction and the commit counts as dropped, though it was not.
-    if unaccounted > owed + dropped or (unaccounted < owed + dropped and scenario.obstacle != MANUAL):
+    if unaccounted > owed + dropped or (unaccounted < owed + dropped and Habit.MANUAL not in scenario.habits):
         return f"every batch once: {unaccounted} are missing, of which {owed} are owed and {dropped} dropped"
-    if is_fixed and scenario.settings.reduction == "ordered":
-        expected = _tree_sum([_accumulated([(s, p) for p in window], update.weight) for s in range(size)])
-        if update.gradient != (expected := expected * np.float32(1 / size)):
+    is_plain = not scenario.habits.kinds and scenario.settings.verify_every in (None, 1)
+    if is_fixed and is_plain and scenario.settings.reduction == "ordered":
+        expected = mean_in_order([_accumulated([(s, p) for p in window], update.weight) for s in range(size)])
+        if update.gradient != expected:
             return f"the same bits: its gradient is {update.gradient!r}, and {expected!r} without faults"
     return None
 
 
 def _accumulated(batches: list[Batch], weight: float) -> np.float32:
-    return sum((gradient_of(batch, weight) for batch in batches), np.float32(0))
-
-
-def _tree_sum(values: list[np.float32]) -> np.float32:
-    while len(values) > 1:
-        values = [sum(values[first : first + 2], np.float32(0)) for first in range(0, len(values), 2)]
-    return values[0]
+    return sum((gradient_of(batch, weight, Own(), 0) for batch in batches), np.float32(0))

@@ -82,3 +82,4 @@ class ReplicaProcess(Process):
         self.is_stalled = False
         self.drifted_at: int | None = None
         """The step in which its weights were changed behind the others' backs."""
+        self.miscomputes = False

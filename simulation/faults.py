@@ -65,7 +65,9 @@ class Faults:
             case Kind.STALL_REPLICA:
                 replica.stall_s = 2 * fault.duration_s
             case Kind.DRIFT if self._oracle.is_whole and self._cluster.scenario.size > 2:
-                replica.will_drift = True
+                replica.will_drift = self._oracle.exactness.has_an_excuse = True
+            case Kind.MISCOMPUTE if self._oracle.is_whole:
+                replica.will_miscompute = True
             case Kind.SIGTERM_REPLICA:
                 replica.ask_to_leave()
             case _:

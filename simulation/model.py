@@ -2,19 +2,21 @@
 
 import json
 import zlib
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_ft.engine.interfaces import SECTION, Checkpoint
-from lightning_ft.engine.policy import Window
+from lightning_ft.attributes.records import Record
+from lightning_ft.engine.interfaces import SECTION, Checkpoint, Phase
+from lightning_ft.engine.policy import Policy, Trait, Window
 from lightning_ft.snapshots.schedule import SnapshotSchedule
-from simulation.scenario import MANUAL, Scenario
+from simulation.habits import Habit, Habits, mix
+from simulation.scenario import Scenario
 
 _ROUNDED, _UNTRAINED, _LEDGER = range(3)
 """The parts of the weights. From the last on, each batch of an epoch has an element, whose gradient is 1."""
@@ -59,8 +61,61 @@ class Update:
     """The rest, where it is not 0."""
 
 
-def gradient_of(batch: Batch, weight: float) -> np.float32:
-    return np.float32(hash((batch, weight)) % 1000 / 7)
+@dataclass(frozen=True)
+class Commit:
+    """What one window of batches has led to, for the oracle."""
+
+    before: Version
+    after: Version
+    update: Update
+    """The first, if there were two."""
+    weight: float
+    present: list[int]
+    """The slots that have computed its shards."""
+    owed: int
+    """How many batches the engine means to make up after it."""
+    dropped: int
+
+
+class Own(NamedTuple):
+    """What a replica has that no checkpoint holds. Each part is a digest of its whole past, and gradients show it."""
+
+    private: int = 0
+    teacher: int = 0
+    cursor: int = 0
+    """The place in its stream."""
+
+    @property
+    def attributes(self) -> dict[str, int]:
+        """Those that have changed."""
+        return {name: value for name, value in (("private", self.private), ("teacher", self.teacher)) if value}
+
+    def at_batch(self, habits: Habits, slot: int, step: int, is_first: bool) -> "Own":
+        own = self._replace(cursor=mix(self.cursor, slot)) if Habit.STREAM in habits else self
+        own = own.changed(slot, step) if habits.changes_own(slot, step) else own
+        return own.taught(step) if is_first and habits.shows(Habit.TEACHER, step) else own
+
+    def changed(self, slot: int, by: int) -> "Own":
+        return self._replace(private=1 + mix(self.private, slot, by))
+
+    def taught(self, by: int) -> "Own":
+        return self._replace(teacher=1 + mix(self.teacher, by))
+
+    def word(self, slot: int) -> int:
+        """What it says in a collective."""
+        return mix(slot, *self)
+
+
+class _Mark(NamedTuple):
+    counters: Counters
+    weights: Tensor
+    gradient: Tensor | None
+    own: Own
+    is_full: bool
+
+
+def gradient_of(batch: Batch, weight: float, own: Own, heard: int) -> np.float32:
+    return np.float32(hash((batch, weight, own, heard)) % 1000 / 7)
 
 
 def version_of(checkpoint: Checkpoint) -> Version:
@@ -72,11 +127,13 @@ def _version(counters: Counters, weights: Tensor) -> Version:
 
 
 class Toy:
-    """The engine's `Trainable` and `Checkpointable`. Its effect is a wish to stop, as a callback's might be."""
+    """The engine's `Trainable`, `Rewindable` and `Checkpointable`. Its effect is a wish to stop, as a callback's is."""
 
     def __init__(
         self,
         scenario: Scenario,
+        slot: int,
+        policy: Policy,
         schedule: SnapshotSchedule | None,
         work_on: Callable[[int, int], None],
         is_time_to_stop: Callable[[], bool],
@@ -84,11 +141,24 @@ class Toy:
         """`work_on` takes the time of a shard's batch."""
         self.counters = Counters()
         self.weights = torch.zeros(_LEDGER + scenario.size * scenario.epoch_batches)
-        self.is_manual = scenario.obstacle == MANUAL
-        self._scenario = scenario
+        self.own = Own()
+        self.phase = Phase.EPOCH_START
+        self.present: list[int] = []
+        self.is_manual = Habit.MANUAL in scenario.habits
+        self.miscomputes = False
+        self.on_offer: Callable[[bool], None] = lambda is_audited: None
+        self._scenario, self._habits = scenario, scenario.habits
+        self._slot = slot
+        self._policy = policy
         self._schedule = schedule
         self._work_on = work_on
         self._is_time_to_stop = is_time_to_stop
+        self._mark: _Mark | None = None
+        self._audited: Version | None = None
+
+    @property
+    def weight(self) -> float:
+        return float(self.weights.numpy()[_ROUNDED])
 
     @property
     def version(self) -> Version:
@@ -98,16 +168,26 @@ class Toy:
         first = self.counters.position
         return range(first, min(first + self._scenario.accumulates, self._scenario.epoch_batches))
 
-    def begin_epoch(self) -> None:
-        self.counters = replace(self.counters, epoch=self.epoch + 1, position=0, trained=frozenset())
+    def go_on(self) -> None:
+        """To the next phase."""
+        if self.phase is Phase.EPOCH_END:
+            self.counters = replace(self.counters, epoch=self.epoch + 1, position=0, trained=frozenset())
+            self.phase = Phase.EPOCH_START
+        elif self.phase is Phase.STEP and self.counters.position == self._scenario.validates_at:
+            self.phase = Phase.VALIDATION
+        else:
+            self.phase = Phase.STEP
+        if not self.next_window():
+            self.weights.grad = None
 
-    def backward(self, shard: int, position: int) -> None:
+    def backward(self, shard: int, position: int, heard: int = 0, *, counts: bool = True) -> None:
+        """A batch `counts` in only one of its passes."""
         self._work_on(shard, position)
         if self.weights.grad is None:
             self.weights.grad = torch.zeros_like(self.weights)
         gradient = self.weights.grad.numpy()
-        gradient[_ROUNDED] += gradient_of((shard, position), self.weights[_ROUNDED].item())
-        gradient[_LEDGER + shard * self._scenario.epoch_batches + position] += 1
+        gradient[_ROUNDED] += gradient_of((shard, position), self.weight, self.own, heard) + self.miscomputes
+        gradient[_LEDGER + shard * self._scenario.epoch_batches + position] += counts
 
     def update(self) -> Update:
         if self.weights.grad is None:
@@ -119,14 +199,17 @@ class Toy:
         weights[_ROUNDED] /= 2
         weights += gradient
         self.weights.grad = None
+        self.counters = replace(before, step=before.step + 1)
+        return update
+
+    def advance(self, update: Update) -> None:
+        before = self.counters
         self.counters = replace(
             before,
-            step=before.step + 1,
             position=self.next_window().stop,
-            trained=before.trained.union(shares),
-            trained_in_all=before.trained_in_all + len(shares),
+            trained=before.trained.union(update.shares),
+            trained_in_all=before.trained_in_all + len(update.shares),
         )
-        return update
 
     def drift(self) -> None:
         self.weights[_UNTRAINED] += 1
@@ -141,6 +224,10 @@ class Toy:
     def epoch(self) -> int:
         return self.counters.epoch
 
+    @property
+    def keeps_gradients(self) -> bool:
+        return self.is_manual and self.weights.grad is not None
+
     def steps_left(self, position: int) -> int:
         return len(range(position, self._scenario.epoch_batches, self._scenario.accumulates))
 
@@ -148,45 +235,93 @@ class Toy:
         return {"weights": self.weights}
 
     def take_over(self, shard: int, positions: Sequence[int]) -> None:
+        habits, step = self._habits, self.global_step
+        if habits.changes_own(shard, step):
+            self._policy.note(Trait.RANKED, "a step changes an attribute by its batch")
+        if habits.shows(Habit.COLLECTIVE, step) or (
+            habits.shows(Habit.PAIR, step) and shard >= self._scenario.size - 2
+        ):
+            # A real run ends with an error here. This one goes on, so that the rest of its schedule is not wasted.
+            self._policy.note(Trait.INEXACT, "nobody answers a collective for a lost replica's batch")
         for position in positions:
             self.backward(shard, position)
+
+    @contextmanager
+    def trying(self, shard: int, positions: Sequence[int]) -> Iterator[None]:
+        self.take_over(shard, positions)
+        yield
+        self.weights.grad = None
 
     def make_up(self, windows: Sequence[Window]) -> None:
         for window in windows:
             self.take_over(*window)
 
-    def take_effects(self, shard: int) -> bool:
-        return self._is_time_to_stop()
+    def take_effects(self, shard: int) -> tuple[int, bool]:
+        return self._slot, self._is_time_to_stop()
 
-    def apply_effects(self, effects: Mapping[int, bool]) -> None:
-        self.counters = replace(self.counters, is_final=any(effects.values()))
+    def apply_effects(self, effects: Mapping[int, tuple[int, bool]]) -> None:
+        self.present = sorted({slot for slot, _ in effects.values()})
+        self.counters = replace(self.counters, is_final=any(stops for _, stops in effects.values()))
 
     def keep_shards(self, shards: Collection[int]) -> None:
         """It has nothing open."""
+
+    # Rewindable
+
+    def mark(self, phase: Phase, *, fully: bool) -> None:
+        gradient = None if self.weights.grad is None else self.weights.grad.clone()
+        self._mark, self._audited = _Mark(self.counters, self.weights.clone(), gradient, self.own, fully), None
+
+    def unmark(self) -> None:
+        self._mark = None
+
+    def rewind(self) -> None:
+        mark, self._mark = self._mark, None
+        if mark is None:
+            raise RuntimeError("The engine rewinds to a mark that it has not set.")
+        self.counters, self.weights.grad = mark.counters, mark.gradient
+        self.weights.copy_(mark.weights)
+        self.own = mark.own if mark.is_full else self.own._replace(cursor=mark.own.cursor)
+        if self.own != mark.own:
+            self._policy.note(Trait.INEXACT, "a step was done again, and had changed an attribute the first time")
+
+    def look(self, *, thorough: bool) -> dict[str, Record]:
+        return {name: (b"data", b"%d" % value) for name, value in self.own.attributes.items()}
+
+    def matters(self, attribute: str) -> bool:
+        return True
+
+    def bookmarks(self) -> list[Any]:
+        return [self.own.cursor] if Habit.STREAM in self._habits else []
 
     # Checkpointable
 
     named_tensors = destinations = parameters
 
     def save(self, *, final: bool = False, for_peer: bool = False) -> Checkpoint:
+        if for_peer:
+            self.on_offer(self._audited == self.version)
         callbacks = {self._schedule.state_key: self._schedule.state_dict()} if self._schedule else {}
         return {"weights": self.weights, "counters": self.counters, "callbacks": callbacks, SECTION: {}}
 
     def load(self, checkpoint: Checkpoint, *, from_peer: bool) -> bool:
         self.weights.copy_(checkpoint["weights"])
         self.counters = checkpoint["counters"]
+        section = checkpoint[SECTION]
+        attributes = {name: int(record[1]) for name, record in section["attributes"].get(self._slot, {}).items()}
+        self.own = Own(**attributes, cursor=section["bookmarks"].get(self._slot, [0])[0])
+        self.phase, self._audited = Phase[section["phase"]], self.version if from_peer else None
         if self._schedule:
             self._schedule.load_state_dict(checkpoint["callbacks"][self._schedule.state_key])
         return True
 
     def fingerprint(self) -> str:
-        return str(self.version)
-
-    def bookmarks(self) -> list[None]:
-        return []
+        self._audited = self.version
+        return str(self._audited)
 
     def alone(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def at_last_commit(self) -> AbstractContextManager[bool]:
-        return nullcontext(True)
+        has_batch_hooks = Habit.LATE_STATE in self._habits or Habit.LATE_TALK in self._habits
+        return nullcontext(self.phase is Phase.STEP and not has_batch_hooks)

@@ -13,15 +13,17 @@ from lightning_ft.supervisor.calls import Finish
 from simulation.accounting import flaw_in
 from simulation.cluster import Cluster, ReplicaProcess, SupervisorProcess
 from simulation.disks import Files
-from simulation.model import Update, Version, version_of
+from simulation.exactness import Exactness, Waiting
+from simulation.model import Commit, Version, version_of
 from simulation.scenario import HEARTBEAT_TIMEOUT_S, OUTAGES, QUORUM_TIMEOUT_S, Fault, Kind
 
 
 class _History:
     """One generation of one lineage."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, waiting: Waiting) -> None:
         self.name = name
+        self.waiting = waiting
         self.models: dict[int, Version] = {}
         self.view: View | None = None
         """The latest that a replica has entered."""
@@ -54,6 +56,7 @@ class Oracle:
         self._newest_steps: dict[Files, int] = {}
         self._last_accident = -1.0
         self.suffered: list[Fault] = []
+        self.exactness = Exactness(cluster, self.seen, self.suffered)
         self._last_state: State | None = None
         self.is_finished = False
         self.fewest_members = 0
@@ -80,7 +83,8 @@ class Oracle:
             self._cluster.kernel.note(f"decides {_changes(self._last_state, state)}")
         self._last_state = state
         name = f"generation {state.generation} of lineage {state.lineage}"
-        history = self._histories.setdefault((state.lineage, state.generation), _History(name))
+        fresh = _History(name, Waiting.at_the_start(self._cluster))
+        history = self._histories.setdefault((state.lineage, state.generation), fresh)
         if history.decided is None and (before := self._histories.get((state.lineage, state.generation - 1))):
             history.saved_steps = dict(before.saved_steps)
         if state.current_view and history.view and state.current_view.number < history.view.number:
@@ -122,7 +126,9 @@ class Oracle:
             self._fail(f"one history: {replica.name} has {model}, and the others {history.models.get(model.step)}")
         self._holders[replica] = model
 
-    def commits(self, replica: ReplicaProcess, before: Version, model: Version, update: Update, **batches: int) -> None:
+    def commits(self, replica: ReplicaProcess, commit: Commit, *, flaw: str | None) -> None:
+        """`flaw`: why the replica does not claim exactness."""
+        before, model, update = commit.before, commit.after, commit.update
         if replica.drifted_at is not None:
             if model.step > replica.drifted_at + AUDIT_EVERY_N_STEPS:
                 self._fail(f"audits: {replica.name} has drifted at step {replica.drifted_at}, and trains on")
@@ -138,15 +144,21 @@ class Oracle:
             history.models[model.step] = model
             self._committed.add(model)
             scenario = self._cluster.scenario
-            self.seen[f"steps under {scenario.settings.batch_policy}, with {scenario.obstacle or 'no obstacle'}"] += 1
+            for habit in [habit.value for habit in scenario.habits.kinds] or ["no habit"]:
+                self.seen[f"steps under {scenario.settings.batch_policy}, with {habit}"] += 1
             self.seen["batches made up"] += sum(position < update.before.position for _, position in update.shares)
-            if flaw := flaw_in(scenario, update, **batches):
-                self._fail(f"{flaw}, at step {model.step}")
+            if mistake := flaw_in(scenario, commit):
+                self._fail(f"{mistake}, at step {model.step}")
+            self.exactness.is_first_to_commit(commit, history.waiting)
             if history is not self._current and not (history.may_go_on or self.is_finished):
                 self._fail(f"one history: {history.name} trains on, after another has been founded")
         if history.models.get(before.step) != before or history.models[model.step] != model:
             self._fail(f"one history: {replica.name} commits {model}, and another {history.models[model.step]}")
+        self.exactness.commits(replica, commit, flaw, history.waiting)
         self._holders[replica] = model
+
+    def names(self, replica: ReplicaProcess, culprit: int) -> None:
+        self.exactness.names(culprit, self._history_of[replica].waiting)
 
     # No step lost
 

@@ -13,16 +13,18 @@ from lightning_ft.engine.initial_sync import sync_initial_state
 from lightning_ft.engine.lifecycle import take_part
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Member
-from lightning_ft.engine.policy import Policy
+from lightning_ft.engine.phases import Phases
+from lightning_ft.engine.policy import Policy, Trait
 from lightning_ft.engine.step import Step
 from lightning_ft.engine.training import Training
-from lightning_ft.errors import QuorumTimeout, SnapshotError, UnrelatedFailure
+from lightning_ft.errors import QuorumTimeout, ReplicasDiverged, SnapshotError, UnrelatedFailure
 from lightning_ft.ipc.config import ReplicaConfig
 from lightning_ft.ipc.messages import Started
 from lightning_ft.membership.records import Start
 from lightning_ft.snapshots.schedule import SnapshotSchedule
 from lightning_ft.supervisor.entry import describe_exception
 from lightning_ft.transport.backend import GradientBackend
+from simulation.loop import Loop
 from simulation.model import Toy
 from simulation.oracle import Oracle
 from simulation.replicas import Replica
@@ -69,9 +71,12 @@ class Program:
         events: Any = self
         member = Member(config, size, link, connect, _CheapCodec(b"key"))
         self._member, self._schedule = member, _Schedule(replica) if self._scenario.snapshot_every else None
-        self._model = Toy(self._scenario, self._schedule, self._work_on, self._is_time_to_stop)
+        policy = Policy(settings, size, _CPU)
+        self._model = Toy(self._scenario, member.slot, policy, self._schedule, self._work_on, self._is_time_to_stop)
+        self._model.on_offer = lambda is_audited: oracle.exactness.donates(replica, is_audited=is_audited)
         log = ReplicaLog(events, member, lambda: self._model.global_step)
-        self._step = Step(self._model, member, Policy(settings, size, _CPU, log), GradientBackend(_CPU, None, 1), log)
+        phases = Phases(self._model, member, policy)
+        self._step = Step(self._model, member, policy, phases, GradientBackend(_CPU, None, 1), log)
         self._training = Training(
             self._step,
             self._model,
@@ -87,7 +92,14 @@ class Program:
         work, training = (self._evaluate, None) if self._site.call else (self._fit, self._training)
         try:
             take_part(self._member, work, lambda: self._model.version.to_bytes(), training)
-        except (QuorumTimeout, UnrelatedFailure, SnapshotError, FileNotFoundError, Abandoned) as error:
+        except (
+            QuorumTimeout,
+            ReplicasDiverged,
+            UnrelatedFailure,
+            SnapshotError,
+            FileNotFoundError,
+            Abandoned,
+        ) as error:
             self._replica.link.send(describe_exception(error))
             self._replica.end(1)
         else:
@@ -98,25 +110,23 @@ class Program:
         self._oracle.seen[f"{event} events"] += 1
         if event == "healed":
             self._oracle.holds(self._replica, self._model.version)
+            self._oracle.seen[f"joiners before {self._model.phase.value}"] += 1
             self._cluster.passes(Point.HEALED)
+        elif event == "miscomputed":
+            self._oracle.names(self._replica, details["culprit"])
         elif details.get("out_of_quorum"):
             self._oracle.abandons(self._replica)
 
     def _fit(self) -> None:
         model, step, training = self._model, self._step, self._training
-        if self._scenario.obstacle:
-            step.policy.rule_out_takeover(self._scenario.obstacle)
+        if obstacle := self._scenario.habits.obstacle:
+            step.policy.note(Trait.UNSHARED, obstacle.value)
         try:
             self._start()
-            while not model.counters.is_final:
-                if not model.next_window():
-                    step.end_epoch()
-                    model.begin_epoch()
-                training.between_steps()
-                self._train_one_step()
-            step.end_epoch()
+            Loop(self._replica, self._oracle, model, self._member, step, training).run()
             training.finish()
         except Stopped:
+            self._oracle.seen[f"replicas that stopped before {model.phase.value}"] += 1
             self._oracle.stops(self._replica, model.version)
             raise
         self._oracle.ends_training(self._replica)
@@ -136,26 +146,6 @@ class Program:
         snapshots = (self._schedule.run, self._schedule.generation) if self._schedule else ()
         member.tell_supervisor(Started(Start(self._model.global_step, *snapshots), _SETUP))
 
-    def _train_one_step(self) -> None:
-        model, step, replica = self._model, self._step, self._replica
-        if replica.will_drift and replica.drifted_at is None:
-            replica.drifted_at = model.global_step
-            model.drift()
-        before = model.version
-        for position in model.next_window():
-            step.add_batch(position)
-            model.backward(self._member.slot, position)
-        if model.is_manual:
-            step.reduce()
-            update = model.update()
-            step.commit()
-        else:
-            step.commit()
-            update = model.update()
-        owed = sum(len(positions) for _, positions in step.backlog.windows)
-        self._oracle.commits(replica, before, model.version, update, owed=owed, dropped=step.dropped)
-        self._cluster.passes(Point.COMMITTED)
-
     def _evaluate(self) -> None:
         def score(shard: int) -> int:
             self._work_on(shard, 0, evaluating=True)
@@ -169,6 +159,8 @@ class Program:
         replica, kernel, scenario = self._replica, self._kernel, self._scenario
         replica.vitals.working_on(evaluating=evaluating, batch=position, shard=shard)
         self._oracle.seen["batches of other replicas"] += shard != self._member.slot
+        if replica.miscomputes:
+            self._oracle.exactness.miscomputes(replica, self._model.global_step)
         self._cluster.passes(Point.COMPUTING)
         replica.is_stalled, stall_s, replica.stall_s = replica.stall_s > 0, replica.stall_s, 0.0
         batch_s = scenario.step_s / scenario.accumulates * (1 if shard == self._member.slot else 0.2)

@@ -62,8 +62,14 @@ class Progress:
         """How many replicas it may take from a healthy run. None: anything may happen."""
         if self._cluster.store.mishaps or self._cluster.fabric.partial_collectives:
             return None
+        scenario = self._cluster.scenario
+        is_replaced_at_once = fault.kind not in _COSTS_A_MACHINE and scenario.settings.max_respawns > len(
+            scenario.faults
+        )
+        if scenario.may_wait and not (is_replaced_at_once or fault.kind in _COSTS_NOTHING):
+            return None
         if fault.kind in _COSTS_A_MACHINE:
-            return None if self._cluster.scenario.embedded else self._cluster.scenario.block_size
+            return None if scenario.embedded else scenario.block_size
         return 1 if fault.kind in _COSTS_A_REPLICA else 0 if fault.kind in _COSTS_NOTHING else None
 
     def _should_have_survived(self) -> bool:

@@ -27,7 +27,7 @@ class Replica(ReplicaProcess):
         self.link = Link(self)
         self.stall_s = 0.0
         """For how long its next batch hangs."""
-        self.will_drift = False
+        self.will_drift = self.will_miscompute = False
         self.group: Group | None = None
         self.outbox: list[object] = []
         self._oracle = oracle

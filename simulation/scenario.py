@@ -1,14 +1,14 @@
 """What a seed stands for: a cluster, its settings and a list of faults."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from random import Random
 
 from lightning_ft.settings import BatchPolicy, Settings
+from simulation.habits import Habit, Habits, draw_habits
 
 HEARTBEAT_TIMEOUT_S = 0.5
 QUORUM_TIMEOUT_S = 2.0
-MANUAL = "manual optimisation"
 
 
 class Point(Enum):
@@ -29,6 +29,9 @@ class Point(Enum):
     BEFORE_SWAP = "before a compare-and-set"
     BEFORE_DECISION = "before the compare-and-set of a state"
     AFTER_DECISION = "after the compare-and-set of a state"
+    PLAIN_TRANSFER = "before one of the program's own transfers"
+    BETWEEN_UPDATES = "between two manual updates"
+    HOOKS = "in a hook"
 
 
 class Kind(Enum):
@@ -57,6 +60,7 @@ class Kind(Enum):
     LATE_SWAP = "compare-and-set lands late"
     FREEZE_COORDINATOR = "coordinator frozen"
     EMPTY_COORDINATOR = "coordinator restarts empty"
+    MISCOMPUTE = "replica computes wrongly"
 
 
 OUTAGES = {
@@ -100,17 +104,31 @@ class Scenario:
     faults: tuple[Fault, ...]
     epoch_batches: int
     accumulates: int
-    obstacle: str | None
-    """What rules takeover out."""
+    habits: Habits
     snapshot_interval_s: float | None
 
     @property
     def size(self) -> int:
         return self.block_size * self.machines
 
+    @property
+    def validates_at(self) -> int:
+        """The position before which each epoch has a validation."""
+        return 2
+
+    @property
+    def waits_from_the_start(self) -> bool:
+        return self.settings.batch_policy == "wait" or self.habits.obstacle is not None
+
+    @property
+    def may_wait(self) -> bool:
+        return self.settings.batch_policy == "wait" or bool(self.habits.kinds)
+
 
 _WEIGHTS = {Kind.KILL_REPLICA: 3.0, Kind.EMPTY_COORDINATOR: 2.5, Kind.POWER_OFF_ALL: 0.4, Kind.STOP_SIGNAL: 0.3}
-_WEIGHTS[Kind.DRIFT] = 0.0
+_WEIGHTS[Kind.DRIFT] = _WEIGHTS[Kind.MISCOMPUTE] = 0.0
+_OF_HABITS = (Point.PLAIN_TRANSFER, Point.BETWEEN_UPDATES, Point.HOOKS)
+_POINTS = (*(point for point in Point if point not in _OF_HABITS), Point.TRANSFER, Point.HEALED, Point.CONNECTING)
 _THEMES = (
     (Kind.EMPTY_COORDINATOR, Kind.CUT_FROM_COORDINATOR, Kind.PAUSE_MACHINE, Kind.POWER_OFF),
     (Kind.EMPTY_COORDINATOR, Kind.PARTITION, Kind.KILL_ALL_REPLICAS, Kind.PAUSE_SUPERVISOR),
@@ -130,9 +148,8 @@ def draw(rng: Random) -> Scenario:
     size = machines * block
     least = rng.choice((1, 1, 1, 2, rng.randint(1, size)))
     faults, evaluates = _draw_faults(rng), rng.random() < 0.15
-    policy: BatchPolicy = rng.choice(("fixed", "fixed", "fixed", "elastic", "elastic", "auto", "auto"))
-    obstacle = rng.choice((None, "a stream", MANUAL)) if policy == "auto" else None
-    return Scenario(
+    policy: BatchPolicy = rng.choice(("fixed", "fixed", "elastic", "elastic", "auto", "auto", "auto", "wait"))
+    scenario = Scenario(
         block_size=block,
         machines=machines,
         spares=rng.choice((0, 0, 0, 0, 0, 1, 1, 2)) if machines > 1 or rng.random() < 0.3 else 0,
@@ -146,6 +163,8 @@ def draw(rng: Random) -> Scenario:
             heartbeat_timeout=HEARTBEAT_TIMEOUT_S,
             stall_timeout=1.5 + size / 4,
             quorum_timeout=QUORUM_TIMEOUT_S,
+            replacement_timeout=QUORUM_TIMEOUT_S,
+            verify_every=None,
             pre_barrier=True,
             pre_barrier_timeout=QUORUM_TIMEOUT_S,
             fast_rendezvous=True,
@@ -165,22 +184,46 @@ def draw(rng: Random) -> Scenario:
         evaluates=evaluates,
         faults=faults,
         epoch_batches=rng.choice((3, 5, 12)),
-        accumulates=1 if obstacle == MANUAL else rng.choice((1, 1, 2)),
-        obstacle=obstacle,
+        accumulates=rng.choice((1, 1, 2)),
+        habits=Habits(),
         snapshot_interval_s=rng.choice((None, None, None, 0.2)),
     )
+    if size > 2 and rng.random() < 0.16:
+        return _with_a_bad_replica(rng, scenario)
+    return with_habits(rng, scenario, draw_habits(rng, policy))
+
+
+def with_habits(rng: Random, scenario: Scenario, habits: Habits) -> Scenario:
+    scenario = replace(scenario, habits=habits, accumulates=1 if Habit.MANUAL in habits else scenario.accumulates)
+    if not scenario.may_wait:
+        return scenario
+    # Only under the ordered reduction is there a claim to check.
+    reduction = "ordered" if scenario.size <= 8 and rng.random() < 0.8 else scenario.settings.reduction
+    timeout_s = rng.choice((0.0, 0.3, 0.3, 1.0, 3.0))
+    faults = [replace(f, point=rng.choice(_OF_HABITS)) if rng.random() < 0.25 else f for f in scenario.faults]
+    settings = replace(scenario.settings, reduction=reduction, replacement_timeout=timeout_s)
+    return replace(scenario, settings=settings, faults=tuple(faults))
+
+
+def _with_a_bad_replica(rng: Random, scenario: Scenario) -> Scenario:
+    """One, and too few kills to leave it alone: nothing can contradict a last replica."""
+    policy, at = scenario.settings.batch_policy, rng.uniform(0.3, 1.0)
+    verifies = policy != "elastic" and rng.random() < 0.5
+    kills = rng.randint(0, 1 if verifies else min(scenario.size - 2, 3))
+    faults = [Fault(Kind.MISCOMPUTE if verifies else Kind.DRIFT, at, None, 0.0)]
+    faults += [Fault(Kind.KILL_REPLICA, at + rng.uniform(0, 0.4), rng.choice(_POINTS), 0.0) for _ in range(kills)]
+    settings = replace(scenario.settings, verify_every=rng.choice((1, 1, 3)) if verifies else None, max_respawns=10)
+    scenario = replace(scenario, settings=settings, faults=tuple(faults), train_until=at + rng.uniform(0.0, 1.4))
+    return with_habits(rng, scenario, Habits() if verifies else draw_habits(rng, policy))
 
 
 def _draw_faults(rng: Random) -> tuple[Fault, ...]:
-    if rng.random() < 0.02:
-        # Alone, since an audit cannot undo what a drifted replica has passed on to a joiner, or outvote one of two.
-        return (Fault(Kind.DRIFT, rng.uniform(0.3, 1.0), None, 0.0),)
     # A few kinds in each schedule meet more often than all kinds in all of them would.
     kinds = rng.choices(list(Kind), [_WEIGHTS.get(kind, 1.0) for kind in Kind], k=rng.randint(2, 5))
     kinds = list(rng.choice(_THEMES)) if rng.random() < 0.3 else kinds
     at, faults = rng.uniform(0.0, 0.45), []
     for _ in range(rng.choice((1, 2, 3, 4, 4, 6, 8, 12))):
-        point = rng.choice((*Point, Point.TRANSFER, Point.HEALED, Point.CONNECTING)) if rng.random() < 0.6 else None
+        point = rng.choice(_POINTS) if rng.random() < 0.6 else None
         (longest_s,) = rng.choices(
             (HEARTBEAT_TIMEOUT_S / 2, 2.5 * HEARTBEAT_TIMEOUT_S, 2 * QUORUM_TIMEOUT_S), (4, 4, 1)
         )

@@ -1,0 +1,132 @@
+"""The toy's epochs: its phases, each done again if it is lost, as Lightning's loops are made to do in a real replica."""
+
+from collections.abc import Callable
+
+from lightning_ft.engine.exits import PhaseLost
+from lightning_ft.engine.interfaces import Phase
+from lightning_ft.engine.member import Member
+from lightning_ft.engine.policy import Trait
+from lightning_ft.engine.step import Step
+from lightning_ft.engine.training import Training
+from simulation.habits import Habit
+from simulation.model import Commit, Toy
+from simulation.oracle import Oracle
+from simulation.replicas import Replica
+from simulation.scenario import Point
+from simulation.talk import Talk, WrappedError
+
+
+class Loop:
+    def __init__(
+        self, replica: Replica, oracle: Oracle, model: Toy, member: Member, step: Step, training: Training
+    ) -> None:
+        self._replica, self._oracle, self._model = replica, oracle, model
+        self._slot, self._step, self._training = member.slot, step, training
+        self._phases, self._policy = step.phases, step.policy
+        self._cluster = cluster = replica.site.cluster
+        self._scenario, self._habits = cluster.scenario, cluster.scenario.habits
+        self._talk = Talk(member, step, self._habits, cluster.passes)
+        self._unclosed: list[Commit] = []
+        """What the open phase has done, which counts only once it is closed."""
+
+    def run(self) -> None:
+        model = self._model
+        while not model.counters.is_final:
+            if model.phase is Phase.STEP and not model.next_window():
+                model.phase = Phase.EPOCH_END
+            if model.phase is Phase.EPOCH_END:
+                self._step.end_epoch()
+            self._repeat(self._train if model.phase is Phase.STEP else self._run_hooks)
+            model.go_on()
+        self._step.end_epoch()
+
+    def _repeat(self, work: Callable[[], None]) -> None:
+        while True:
+            self._training.begin(self._model.phase)
+            claims = self._policy.flaw is None and Trait.INEXACT not in self._policy.news
+            self._oracle.exactness.begins(self._replica, self._model, claims=claims)
+            try:
+                work()
+                return
+            except (PhaseLost, WrappedError):
+                if not self._training.is_lost:
+                    raise
+            self._oracle.seen[f"replicas that took back {self._model.phase.value}"] += 1
+            self._unclosed = []
+            self._training.take_back()
+
+    def _run_hooks(self) -> None:
+        model = self._model
+        if self._phases.current is not None:
+            self._dwell(Point.HOOKS)
+        if Habit.HOOKS in self._habits:
+            model.own = model.own.changed(self._slot, self._talk.in_hook(model.own.word(self._slot)))
+            self._dwell(Point.HOOKS)
+        self._step.confirm()
+
+    def _train(self) -> None:
+        model, replica = self._model, self._replica
+        if replica.will_miscompute:
+            replica.miscomputes = model.miscomputes = True
+        self._train_one_window()
+        while self._phases.current is not None and model.next_window() and not model.counters.is_final:
+            self._train_one_window()
+        self._step.confirm()
+        self._report()
+        if replica.will_drift and replica.drifted_at is None:
+            replica.drifted_at = model.global_step
+            model.drift()
+
+    def _train_one_window(self) -> None:
+        model, step, window = self._model, self._step, self._model.next_window()
+        before, number = model.version, model.global_step
+        for position in window:
+            step.add_batch(position)
+            earlier, model.own = model.own, model.own.at_batch(self._habits, self._slot, number, position == window[0])
+            if earlier.attributes != model.own.attributes:
+                self._phases.note(Trait.CHANGES, "a step changes an attribute")
+            self._backward(position, number)
+        if model.is_manual:
+            step.reduce()
+            update = model.update()
+            self._cluster.passes(Point.BETWEEN_UPDATES)
+            self._backward(window[0], number, counts=False)
+            if self._habits.keeps_gradients(window[0]):
+                step.skip_reduction()
+            else:
+                step.reduce()
+                model.update()
+            step.commit()
+        else:
+            step.commit()
+            update = model.update()
+        model.advance(update)
+        owed = sum(len(positions) for _, positions in step.backlog.windows)
+        self._unclosed.append(Commit(before, model.version, update, model.weight, model.present, owed, step.dropped))
+        self._report()
+        self._after_the_update(number)
+        step.finish()
+
+    def _backward(self, position: int, number: int, *, counts: bool = True) -> None:
+        heard = self._talk.in_step(self._model.own.word(self._slot), number)
+        self._model.backward(self._slot, position, heard, counts=counts)
+
+    def _after_the_update(self, number: int) -> None:
+        model = self._model
+        if self._habits.shows(Habit.LATE_TALK, number):
+            self._policy.note(Trait.LATE, "a hook's collective needs every replica")
+            model.own = model.own.taught(self._talk.in_hook(model.own.word(self._slot)))
+        if Habit.LATE_STATE in self._habits:
+            model.own = model.own.changed(self._slot, number)  # Only the census can find this out.
+            self._dwell(Point.HOOKS)
+
+    def _report(self) -> None:
+        if self._phases.current is None and self._unclosed:
+            commits, self._unclosed = self._unclosed, []
+            for commit in commits:
+                self._oracle.commits(self._replica, commit, flaw=self._policy.flaw)
+            self._cluster.passes(Point.COMMITTED)
+
+    def _dwell(self, point: Point) -> None:
+        self._cluster.passes(point)
+        self._cluster.kernel.sleep(self._cluster.kernel.rng.random() * self._scenario.step_s / 5)
