@@ -1,6 +1,7 @@
-"""Trains minGPT on four replicas through real faults at random times, and compares it with a run that had none.
+"""Trains a model on four replicas through real faults at random times, and compares it with a run that had none.
 
 python -m benchmarks.soak --text book.txt --faults 1000
+python -m benchmarks.soak --program contrastive --faults 300
 """
 
 import os
@@ -8,6 +9,7 @@ import os
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", RES_OPTIONS="attempts:0")
 
 import argparse
+import functools
 import json
 import multiprocessing
 import random
@@ -16,7 +18,7 @@ import statistics
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.process import BaseProcess
@@ -28,8 +30,7 @@ from lightning.pytorch import Callback, Trainer, seed_everything
 from torch.distributed import TCPStore
 
 from benchmarks import processes
-from examples.mingpt.data import TextData
-from examples.mingpt.model import GPT
+from benchmarks.soak_programs import PROGRAMS, Program
 from examples.mingpt.report import weights_sha256
 from lightning_ft import FaultTolerantStrategy, Snapshot, latest_snapshot
 from lightning_ft.coordinator.store_client import StoreClient
@@ -52,15 +53,13 @@ class _Odometer(Callback):
         _furthest_step.value = max(_furthest_step.value, trainer.global_step)
 
 
-def _train(text: str | None, folder: Path, max_steps: int, *, goes_on: bool) -> None:
+def _train(make: Callable[[], Program], folder: Path, max_steps: int, *, goes_on: bool) -> None:
     """With `goes_on`, the same process resumes whenever the run is stopped, until the file `enough` exists."""
     signal.alarm(0)
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     while True:
         seed_everything(0, verbose=False)
-        data = TextData(text, block_size=16, max_val_chars=1024)
-        shape: dict[str, Any] = {"block_size": 16, "n_layer": 1, "n_head": 2, "n_embd": 32, "dropout": 0.05}
-        model = GPT(len(data.alphabet), learning_rate=5e-3, weight_decay=0.1, warmup_steps=10, **shape)
+        model, data = make()
         trainer = Trainer(
             accelerator="cpu",
             devices=_REPLICAS,
@@ -182,17 +181,19 @@ def _report_growth(samples: list[dict[str, float]]) -> bool:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
-    parser.add_argument("--text", help="a text file (default: Python's language reference)")
+    parser.add_argument("--program", choices=PROGRAMS, default="mingpt", help="contrastive waits for replacements")
+    parser.add_argument("--text", help="for mingpt, a text file (default: Python's language reference)")
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("runs", "soak", time.strftime("%Y%m%dT%H%M%S")))
     arguments = parser.parse_args(argv)
+    make = functools.partial(PROGRAMS[arguments.program], arguments.text)
     harmed, unharmed = arguments.out / "faults", arguments.out / "none"
     for folder in (harmed, unharmed):
         folder.mkdir(parents=True)
 
     began = time.monotonic()
-    supervisor = processes.fork(lambda: _train(arguments.text, harmed, -1, goes_on=True), harmed / "console")
+    supervisor = processes.fork(lambda: _train(make, harmed, -1, goes_on=True), harmed / "console")
     try:
         chaos = _Chaos(supervisor, harmed, arguments.seed)
         while chaos.struck.total() < arguments.faults:
@@ -210,17 +211,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     seconds, events = time.monotonic() - began, _events(harmed)
     steps = max(event["step"] for event in events) + 10
     for folder in (harmed, unharmed):
-        run = processes.fork(lambda: _train(arguments.text, folder, steps, goes_on=False), folder / "console")  # noqa: B023
+        run = processes.fork(lambda: _train(make, folder, steps, goes_on=False), folder / "console")  # noqa: B023
         _finish(run, _HANG_S + 2 * seconds)
 
     counts = Counter(event["event"] for event in events)
     print(f"{chaos.struck.total()} faults in {seconds:.0f} s and {steps} steps: {dict(chaos.struck)}")
     print(f"replicas lost: {counts['lost']}, healed: {counts['healed']}; all lost: {counts['generation']} times")
     print(f"stopped and resumed, because all that were left had SIGTERM: {counts['launch'] - 1} times")
+    flaws = [event for event in _events(harmed) if event["event"] == "inexact"]
+    print(f"phases abandoned: {counts['abandoned']}")
+    for flaw in sorted(flaws, key=lambda event: event["step"])[:1]:
+        print(f"no longer claimed to be exact from step {flaw['step']}, because {flaw['cause']}")
     flat = _report_growth(chaos.samples)
     hashes = [(folder / "hash").read_text() for folder in (harmed, unharmed)]
     print(f"with faults: {hashes[0]}\nwithout:     {hashes[1]}")
-    return 0 if flat and hashes[0] == hashes[1] and not counts["diverged"] else 1
+    return 0 if flat and hashes[0] == hashes[1] and not (counts["diverged"] or flaws) else 1
 
 
 if __name__ == "__main__":
