@@ -53,6 +53,14 @@ class Census:
         self.take_in(self._member.gather("the start of a step", lambda: own))
         self.is_current = True
 
+    def restore(self, attributes: Mapping[int, Mapping[str, Record]]) -> None:
+        """From a snapshot. A step may be taken over before any of them is seen to change again."""
+        self.attributes = {slot: dict(own) for slot, own in attributes.items()}
+        for name in sorted({name for own in attributes.values() for name in own}):
+            records = {attributes.get(slot, {}).get(name) for slot in range(self._member.size)}
+            if len(records) > 1 and self._model.matters(name):
+                self._policy.note(Trait.OWN_STATE, f"{name} differs between the replicas")
+
     def take_in(self, statements: Mapping[int, Statement], *, of_commit: bool = False) -> None:
         """`of_commit`: they are from a step's commit, which hooks follow."""
         before: dict[str, dict[int, Record | None]] = {}

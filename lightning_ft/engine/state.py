@@ -64,5 +64,6 @@ class ReplicaState:
             self._claim.load_state_dict(section["claim"], from_peer=from_peer)
         if self.model.load(checkpoint, from_peer=from_peer):
             step.backlog, census.bookmarks = Backlog(section["backlog"]), dict(section["bookmarks"])
-            census.attributes = {slot: dict(own) for slot, own in section.get("attributes", {}).items()}
+            if not from_peer:
+                census.restore(section.get("attributes", {}))
         step.dropped = section.get("dropped", 0)
