@@ -53,6 +53,10 @@ class Census:
         self.take_in(self._member.gather("the start of a step", lambda: own))
         self.is_current = True
 
+    def hold_alone(self) -> None:
+        """When no round can be made. What follows for the other slots is worked out as for any that are absent."""
+        self.take_in({self._member.slot: self.statement(looks=True, thorough=True)._replace(bookmarks=None)})
+
     def restore(self, attributes: Mapping[int, Mapping[str, Record]]) -> None:
         """From a snapshot. A step may be taken over before any of them is seen to change again."""
         self.attributes = {slot: dict(own) for slot, own in attributes.items()}

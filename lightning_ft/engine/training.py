@@ -149,4 +149,7 @@ class Training:
             self._at_boundary = True
         elif not self._at_boundary:
             self._state.phase = Phase.STEP
+        # Hooks may have run since the last census. Within a step that changes attributes, though, that one is right.
+        if self._at_boundary or not self._step.policy.is_about_to_wait:
+            self._state.census.hold_alone()
         return self._snapshots.take_alone(at_boundary=self._at_boundary)
