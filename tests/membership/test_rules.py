@@ -1,3 +1,5 @@
+import pytest
+
 from lightning_ft.membership.rules import Obstacle, Wait, assign_shards, next_view
 from lightning_ft.membership.views import ReplicaId, Report, SlotStatus, View
 
@@ -71,3 +73,32 @@ def test_adopted_shards_are_spread_evenly_and_stay_within_a_step():
     assert sorted(first.count(slot) for slot in (0, 3, 5)) == [2, 3, 3]
     second = assign_shards(8, [0, 5], first)
     assert all(new == old for new, old in zip(second, first, strict=True) if old != 3)
+
+
+def waiting(slot, patience, rounds=10):
+    return SlotStatus(ReplicaId(slot, 0), True, True, Report(4, True, rounds, True, patience))
+
+
+def decide_patiently(*statuses, min_replicas=1):
+    return next_view(VIEW, statuses, number=5, generation=0, min_replicas=min_replicas, patient=True)
+
+
+@pytest.mark.parametrize("patience", ["replacements", "all"])
+def test_patient_members_get_no_view_until_every_slot_is_filled(patience):
+    assert decide_patiently(joiner(0), waiting(1, patience), dead(2)) == Wait(Obstacle.INCOMPLETE, (2,), patience)
+    assert decide_patiently(joiner(0), waiting(1, patience), joiner(2)).joiners == (0, 2)
+
+
+def test_patience_counts_only_if_the_members_and_the_controller_both_have_it():
+    assert decide_patiently(dead(0), waiting(1, "none"), waiting(2, "none")).slots == [1, 2]
+    assert decide(dead(0), waiting(1, "all"), waiting(2, "all")).slots == [1, 2]
+
+
+def test_a_member_that_is_behind_gets_a_view_to_catch_up_in_before_the_wait():
+    for other in (reported(2), waiting(2, "all", rounds=9)):
+        assert decide_patiently(dead(0), waiting(1, "all"), other).slots == [1, 2]
+
+
+def test_the_minimum_holds_for_members_that_would_go_on_without_replacements():
+    decision = decide_patiently(dead(0), waiting(1, "replacements"), dead(2), min_replicas=2)
+    assert decision == Wait(Obstacle.TOO_FEW, (0, 2))
