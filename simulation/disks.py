@@ -1,9 +1,11 @@
 """A folder in memory, under the production code that names, finds and prunes snapshots."""
 
 import copy
+import zlib
 from collections.abc import Callable
 from typing import Any
 
+from lightning_ft.engine.interfaces import SECTION
 from lightning_ft.snapshots.folder import SnapshotFolder
 from lightning_ft.snapshots.format import Label, file_name
 from simulation.model import version_of
@@ -80,4 +82,7 @@ class Files:
 
 
 def _checksum(checkpoint: dict[str, Any]) -> str:
-    return f"{version_of(checkpoint).digest:08x}" * 2
+    """Two snapshots of one step may be from different places after it."""
+    section = checkpoint[SECTION]
+    place = checkpoint["counters"].epoch, section["phase"], section["attributes"], section["inexact"]
+    return f"{version_of(checkpoint).digest:08x}{zlib.crc32(repr(place).encode()):08x}"

@@ -37,16 +37,26 @@ class Exactness:
         self._seen, self._suffered = seen, suffered
         self._reference = Reference(cluster.scenario)
         self._culprits: list[ReplicaProcess] = []
+        self._was_struck_while_learning = False
         self._is_tainted = False
         """Whether a wrong gradient may have gone into a step that nobody was asked to verify."""
 
-    def begins(self, replica: ReplicaProcess, model: Toy, *, claims: bool) -> None:
+    def begins(self, replica: ReplicaProcess, model: Toy, live: list[int], *, claims: bool) -> None:
         """A phase. `claims`: whether the replica knows of nothing that has ended exactness."""
+        if len(live) < self._scenario.size:
+            self.has_an_excuse = True
+            if self._scenario.settings.batch_policy == "wait":
+                self._fail(f"waiting: {replica.name} begins {model.phase.value} with only {live}")
         if not claims or not self._scenario.habits.kinds:
             return
         place = model.phase, model.epoch, model.counters.position
         if model.own != (expected := self._reference.own_before(*place, replica.id.slot)):
             self._fail(f"own state: {replica.name} has {model.own} at {place}, and {expected} without faults")
+
+    def is_struck(self, fault: Fault, steps: int) -> None:
+        """`steps`: how many the run has committed. It learns what follows an update only from its first time."""
+        is_learnt = steps > self._scenario.habits.from_step + 1 and fault.kind is Kind.KILL_REPLICA
+        self._was_struck_while_learning |= not is_learnt or bool(self._suffered)
 
     def donates(self, replica: ReplicaProcess, *, is_audited: bool) -> None:
         if not is_audited:
@@ -83,7 +93,6 @@ class Exactness:
             waiting.needs_all |= habits.needs_every_rank(step)
             waiting.is_due |= waiting.needs_all or any(habits.shows(habit, step) for habit in _SEEN_BY_THE_COMMIT)
         elif waiting.is_due:
-            self.has_an_excuse = True
             self._seen["steps after giving up on a replacement"] += 1
             what, waited_s = f"step {commit.after.step} has only {commit.present}", self._kernel.now - waiting.whole_at
             if waiting.needs_all:
@@ -101,11 +110,10 @@ class Exactness:
 
     @property
     def _must_be_exact(self) -> bool:
-        """A run can be caught out by the first thing that it does after an update."""
         scenario = self._scenario
-        is_late = Habit.LATE_STATE in scenario.habits or Habit.LATE_TALK in scenario.habits
         is_ordered = scenario.settings.reduction == "ordered"
-        return scenario.waits_from_the_start and is_ordered and not (is_late or self.has_an_excuse)
+        may_be_caught_out = scenario.habits.has_batch_hooks and self._was_struck_while_learning
+        return scenario.waits_from_the_start and is_ordered and not (may_be_caught_out or self.has_an_excuse)
 
 
 _SEEN_BY_THE_COMMIT = (Habit.OWN_STATE, Habit.TEACHER)

@@ -46,6 +46,7 @@ class Faults:
         if self._hit_replica(fault, replica) or self._hit_machine(fault, site, sites) or self._hit_network(fault, site):
             self.fired[fault.kind.value] += 1
             self.fired[f"struck {point.value if point else 'at a random moment'}"] += 1
+            self._oracle.exactness.is_struck(fault, self._oracle.seen["steps"])
             self._oracle.suffered.append(fault)
 
     def _hit_replica(self, fault: Fault, replica: Replica | None) -> bool:

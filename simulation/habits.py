@@ -16,6 +16,7 @@ class Habit(Enum):
     OWN_STATE = "an attribute of each slot's own"
     TEACHER = "an attribute that changes alike"
     LATE_STATE = "an own attribute that changes after the update"
+    LATE_TEACHER = "an attribute that changes alike after the update"
     LATE_TALK = "a collective after the update"
     HOOKS = "collectives and changes between steps"
 
@@ -28,7 +29,7 @@ class Handling(Enum):
     WRAPS = auto()
 
 
-_ALWAYS = {Habit.STREAM, Habit.MANUAL, Habit.KEEPS, Habit.LATE_STATE, Habit.HOOKS}
+_ALWAYS = {Habit.STREAM, Habit.MANUAL, Habit.KEEPS, Habit.LATE_STATE, Habit.LATE_TEACHER, Habit.HOOKS}
 _UNSHARED = (Habit.STREAM, Habit.MANUAL)
 _TRANSFERS = (Habit.COLLECTIVE, Habit.PAIR)
 
@@ -56,6 +57,10 @@ class Habits:
 
     def needs_every_rank(self, step: int) -> bool:
         return any(self.shows(habit, step) for habit in _TRANSFERS)
+
+    @property
+    def has_batch_hooks(self) -> bool:
+        return any(habit in self.kinds for habit in (Habit.LATE_STATE, Habit.LATE_TEACHER, Habit.LATE_TALK))
 
     @property
     def obstacle(self) -> Habit | None:

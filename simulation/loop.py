@@ -1,4 +1,4 @@
-"""The toy's epochs: its phases, each done again if it is lost, as Lightning's loops are made to do in a real replica."""
+"""The toy's epochs: its phases, each done again if it is lost, as in a real replica's Lightning loops."""
 
 from collections.abc import Callable
 
@@ -20,7 +20,7 @@ class Loop:
     def __init__(
         self, replica: Replica, oracle: Oracle, model: Toy, member: Member, step: Step, training: Training
     ) -> None:
-        self._replica, self._oracle, self._model = replica, oracle, model
+        self._replica, self._oracle, self._model, self._member = replica, oracle, model, member
         self._slot, self._step, self._training = member.slot, step, training
         self._phases, self._policy = step.phases, step.policy
         self._cluster = cluster = replica.site.cluster
@@ -44,7 +44,7 @@ class Loop:
         while True:
             self._training.begin(self._model.phase)
             claims = self._policy.flaw is None and Trait.INEXACT not in self._policy.news
-            self._oracle.exactness.begins(self._replica, self._model, claims=claims)
+            self._oracle.exactness.begins(self._replica, self._model, self._member.live, claims=claims)
             try:
                 work()
                 return
@@ -116,6 +116,8 @@ class Loop:
         if self._habits.shows(Habit.LATE_TALK, number):
             self._policy.note(Trait.LATE, "a hook's collective needs every replica")
             model.own = model.own.taught(self._talk.in_hook(model.own.word(self._slot)))
+        if Habit.LATE_TEACHER in self._habits:
+            model.own = model.own.taught(number)
         if Habit.LATE_STATE in self._habits:
             model.own = model.own.changed(self._slot, number)  # Only the census can find this out.
             self._dwell(Point.HOOKS)

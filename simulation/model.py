@@ -323,5 +323,4 @@ class Toy:
         return nullcontext()
 
     def at_last_commit(self) -> AbstractContextManager[bool]:
-        has_batch_hooks = Habit.LATE_STATE in self._habits or Habit.LATE_TALK in self._habits
-        return nullcontext(self.phase is Phase.STEP and not has_batch_hooks)
+        return nullcontext(self.phase is Phase.STEP and not self._habits.has_batch_hooks)

@@ -71,6 +71,8 @@ class Reference:
         if habits.shows(Habit.LATE_TALK, step):
             heard = self._said_by(self._slots)
             self._own = [own.taught(heard) for own in self._own]
+        if Habit.LATE_TEACHER in habits:
+            self._own = [own.taught(step) for own in self._own]
         if Habit.LATE_STATE in habits:
             self._own = [own.changed(slot, step) for slot, own in enumerate(self._own)]
 

@@ -4,16 +4,22 @@ import dataclasses
 from random import Random
 from unittest import mock
 
+import pytest
 from msgspec.structs import replace
 
 from lightning_ft.engine import audit
+from lightning_ft.engine.boundary import Boundary
+from lightning_ft.engine.census import Census
 from lightning_ft.engine.commit import Gradients
 from lightning_ft.engine.healing import Healer
-from lightning_ft.engine.interfaces import SECTION
+from lightning_ft.engine.interfaces import SECTION, Phase
 from lightning_ft.engine.member import Member
+from lightning_ft.engine.phases import Phases
+from lightning_ft.engine.policy import Policy, Trait
 from lightning_ft.engine.state import ReplicaState
 from lightning_ft.engine.step import Step
 from lightning_ft.engine.training import Training
+from lightning_ft.engine.verification import Verifier
 from lightning_ft.membership import recovery
 from lightning_ft.membership.controller import Controller
 from lightning_ft.membership.failure_detector import FailureDetector
@@ -23,19 +29,25 @@ from lightning_ft.transport.buckets import Buckets
 from lightning_ft.transport.channel import GroupBroken
 from lightning_ft.transport.memory import HostCopier
 from simulation.coordinator import Client
+from simulation.habits import Habit, Habits, Handling
+from simulation.model import Toy
 from simulation.scenario import Fault, Kind, Point, draw
 from simulation.world import simulate
 
 MOST_SEEDS = 400
+NO_HABITS = Habits()
 KILL = Fault(Kind.KILL_REPLICA, 0.5, Point.COMPUTING, 0.0)
 
 
-def scenario_with(seed, machines, faults, block_size=1, spares=0, **more):
+def scenario_with(seed, machines, faults, block_size=1, spares=0, habits=NO_HABITS, **more):
     scenario = draw(Random(seed))
-    policy = {"batch_policy": "fixed", "reduction": "native"} | more
-    settings = dataclasses.replace(scenario.settings, min_replicas=1, initial_replicas=None, max_respawns=10, **policy)
+    policy = {"batch_policy": "fixed", "reduction": "native", "verify_every": None, "replacement_timeout": 1.0} | more
+    settings = dataclasses.replace(
+        scenario.settings, **{"min_replicas": 1, "initial_replicas": None, "max_respawns": 10} | policy
+    )
     shape = {"machines": machines, "block_size": block_size, "spares": spares, "embedded": False}
-    program = {"snapshot_every": 3, "evaluates": False, "obstacle": None, "train_until": 2.5}
+    program = {"snapshot_every": 3, "evaluates": False, "habits": habits, "train_until": 2.5}
+    program |= {"accumulates": 1} if Habit.MANUAL in habits else {}
     return dataclasses.replace(scenario, **shape, **program, settings=settings, faults=tuple(faults))
 
 
@@ -110,6 +122,7 @@ def test_an_unverified_joiner_as_donor(monkeypatch):
         return outcome
 
     def offer_what_it_has(self):
+        self._state.model.fingerprint()  # Or the lack of an audit would be noticed first.
         checkpoint = self._state.save(for_peer=True)
         checkpoint[SECTION]["snapshot_unconfirmed"] = False
         return self._admission(checkpoint)
@@ -184,6 +197,139 @@ def test_a_snapshot_that_is_written_from_the_live_weights(monkeypatch):
     assert_caught(monkeypatch, "snapshots", Fault(Kind.DELAYS, 0.1, None, 0.0))
 
 
+# Waiting for a replacement.
+
+
+def waiting(*habits, batch_policy="auto", **more):
+    return {"batch_policy": batch_policy, "reduction": "ordered", "habits": Habits(habits, **more)}
+
+
+def test_a_lost_phase_that_the_others_are_not_told_of(monkeypatch):
+    compare_rounds = Member._compare_rounds
+
+    def keep_it_to_itself(self):
+        is_lost = self.phase_is_lost
+        outcome = compare_rounds(self)
+        self.phase_is_lost = is_lost
+        return outcome
+
+    monkeypatch.setattr(Member, "_compare_rounds", keep_it_to_itself)
+    kill = Fault(Kind.KILL_REPLICA, 0.5, Point.PLAIN_TRANSFER, 0.0)
+    assert_caught(monkeypatch, ("crash", "waiting"), kill, **waiting(Habit.PAIR))
+
+
+def test_a_loss_that_is_forgotten_when_the_program_swallows_its_exception(monkeypatch):
+    transfer = Member.transfer
+
+    def forgetful(self, work):
+        try:
+            return transfer(self, work)
+        finally:
+            self.needs_everyone &= not self.phase_is_lost
+            self.phase_is_lost = False
+
+    monkeypatch.setattr(Member, "transfer", forgetful)
+    partial = Fault(Kind.PARTIAL_COLLECTIVE, 0.5, Point.PLAIN_TRANSFER, 0.0)
+    program = waiting(Habit.COLLECTIVE, handling=Handling.SWALLOWS)
+    assert_caught(monkeypatch, "the same bits", partial, machines=2, **program)
+
+
+@pytest.mark.parametrize(("part", "habit"), [("attributes", Habit.OWN_STATE), ("bookmarks", Habit.STREAM)])
+def test_a_replacement_that_gets_the_donors_own_state(monkeypatch, part, habit):
+    save = ReplicaState.save
+
+    def with_its_own_for_all(self, *, final=False, for_peer=False):
+        checkpoint = save(self, final=final, for_peer=for_peer)
+        by_slot = checkpoint[SECTION][part]
+        if for_peer and by_slot:
+            by_slot.update(dict.fromkeys(by_slot, by_slot[self._step._member.slot]))
+        return checkpoint
+
+    monkeypatch.setattr(ReplicaState, "save", with_its_own_for_all)
+    assert_caught(monkeypatch, "own state", KILL, **waiting(habit))
+
+
+def test_a_lost_step_that_is_not_rewound(monkeypatch):
+    take_back = Phases.take_back
+
+    def without_rewinding(self):
+        with mock.patch.object(self._model, "rewind"):
+            take_back(self)
+
+    monkeypatch.setattr(Phases, "take_back", without_rewinding)
+    assert_caught(monkeypatch, "own state", KILL, **waiting(Habit.TEACHER))
+
+
+def test_a_lost_step_whose_gradients_stay_banked(monkeypatch):
+    take_back = Step.take_back
+
+    def without_discarding(self):
+        with mock.patch.object(self._gradients, "discard"):
+            take_back(self)
+
+    monkeypatch.setattr(Step, "take_back", without_discarding)
+    assert_caught(monkeypatch, ("every batch once", "crash"), KILL, **waiting(batch_policy="wait"))
+
+
+def test_a_step_that_is_closed_before_its_last_hooks(monkeypatch):
+    agree = Policy.agree
+
+    def never_late(self, *findings):
+        agree(self, *({trait: why for trait, why in each.items() if trait is not Trait.LATE} for each in findings))
+
+    monkeypatch.setattr(Policy, "agree", never_late)
+    kill = Fault(Kind.KILL_REPLICA, 0.7, Point.COMMITTED, 0.0)
+    assert_caught(monkeypatch, "the same bits", kill, **waiting(Habit.STREAM, Habit.LATE_STATE))
+
+
+def test_a_step_that_is_closed_while_gradients_are_kept(monkeypatch):
+    monkeypatch.setattr(Toy, "keeps_gradients", False)
+    assert_caught(monkeypatch, "the same bits", KILL, **waiting(Habit.MANUAL, Habit.KEEPS))
+
+
+def test_a_joiner_that_always_enters_at_a_step(monkeypatch):
+    save = ReplicaState.save
+
+    def before_a_step(self, **options):
+        with mock.patch.object(self, "phase", Phase.STEP):
+            return save(self, **options)
+
+    monkeypatch.setattr(ReplicaState, "save", before_a_step)
+    kill = Fault(Kind.KILL_REPLICA, 0.3, Point.HOOKS, 0.0)
+    assert_caught(monkeypatch, "own state", kill, **waiting(Habit.STREAM, Habit.HOOKS))
+
+
+def test_a_heal_without_an_audit(monkeypatch):
+    cross = Boundary.cross
+
+    def as_if_audited(self):
+        self.auditor.is_current = True
+        cross(self)
+
+    monkeypatch.setattr(Boundary, "cross", as_if_audited)
+    assert_caught(monkeypatch, "audits", KILL)
+
+
+def test_a_replacement_that_is_given_up_at_once(monkeypatch):
+    monkeypatch.setattr(Controller, "_gives_up", lambda self, wait, *_: wait.patience == "replacements")
+    assert_caught(monkeypatch, "waiting", Fault(Kind.POWER_OFF, 0.5, None, 1.8), **waiting(Habit.STREAM))
+
+
+def test_a_replacement_that_is_never_given_up(monkeypatch):
+    monkeypatch.setattr(Controller, "_gives_up", lambda *_: False)
+    assert_caught(monkeypatch, "progress", KILL, max_respawns=0, **waiting(Habit.STREAM))
+
+
+def test_a_verification_that_is_never_made(monkeypatch):
+    monkeypatch.setattr(Verifier, "verify", lambda *_: None)
+    assert_caught(monkeypatch, "verification", Fault(Kind.MISCOMPUTE, 0.5, None, 0.0), verify_every=1)
+
+
+def test_a_verification_that_always_blames_the_checker(monkeypatch):
+    monkeypatch.setattr(Verifier, "_decide", lambda self, checks, checker, *_: checker)
+    assert_caught(monkeypatch, "verification", Fault(Kind.MISCOMPUTE, 0.5, None, 0.0), verify_every=1)
+
+
 # Bugs that the code once had, and that random schedules reach once in tens of thousands.
 
 
@@ -228,3 +374,15 @@ def test_a_spare_stands_in_at_an_emptied_coordinator_for_the_frozen_last_holder(
         Fault(Kind.EMPTY_COORDINATOR, 0.9, None, 0.0),
     )
     assert_caught(monkeypatch, "no step lost", *faults, machines=1, block_size=2, spares=1)
+
+
+def test_a_resume_forgets_that_the_replicas_attributes_differ(monkeypatch):
+    monkeypatch.setattr(Census, "restore", lambda self, attributes: setattr(self, "attributes", dict(attributes)))
+    faults = (Fault(Kind.KILL_ALL_REPLICAS, 1.0, None, 0.0), Fault(Kind.POWER_OFF, 1.0, None, 2.5))
+    assert_caught(monkeypatch, "the same bits", *faults, **waiting(Habit.LATE_STATE))
+
+
+def test_a_snapshot_that_is_written_alone_misses_what_the_last_hooks_changed(monkeypatch):
+    monkeypatch.setattr(Census, "hold_alone", lambda self: None)
+    faults = (Fault(Kind.FREEZE_COORDINATOR, 0.5, None, 3.0), Fault(Kind.KILL_REPLICA, 0.6, Point.COMMITTED, 0.0))
+    assert_caught(monkeypatch, "own state", *faults, **waiting(Habit.STREAM, Habit.LATE_TEACHER))

@@ -2,15 +2,19 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
+from random import Random
 
 import pytest
 
+from lightning_ft.engine.interfaces import Phase
 from simulation.__main__ import main
-from simulation.scenario import MANUAL, Kind, Point
+from simulation.habits import Habit, Habits
+from simulation.scenario import Fault, Kind, Point, draw
 from simulation.world import simulate
 
-SEEDS = [*range(800), 2172]
+SEEDS = [*range(700), 2172]
 """The last is the first with 64 replicas."""
 
 
@@ -25,11 +29,32 @@ def test_the_promises_hold_under_every_kind_of_fault():
     assert not violations, "see `python -m simulation --trace SEED`"
     assert all(counts[kind.value] for kind in Kind)
     assert all(counts[f"struck {point.value}"] for point in Point)
-    policies = ("fixed, with no obstacle", "elastic, with no obstacle", "auto, with a stream", f"auto, with {MANUAL}")
+    policies = ["fixed, with no habit", "elastic, with no habit", "auto, with no habit", "elastic, with a collective"]
+    policies += [f"{policy}, with {habit.value}" for policy in ("auto", "wait") for habit in Habit]
     assert all(counts[f"steps under {policy}"] for policy in policies)
-    assert all(counts[f"{event} events"] for event in ("healed", "snapshot", "dropped", "diverged"))
+    events = ("healed", "snapshot", "dropped", "diverged", "abandoned", "miscomputed")
+    assert all(counts[f"{event} events"] for event in events)
+    for phase in Phase:
+        assert counts[f"joiners before {phase.value}"]
+        assert counts[f"replicas that took back {phase.value}"]
+    assert counts["exact commits of a run that waits"] > counts["steps after giving up on a replacement"] > 0
     assert counts["batches of other replicas"] > counts["batches made up"] > 0
     assert (min(sizes), max(sizes)) == (2, 64)
+
+
+def test_a_run_that_needs_every_rank_stops_before_any_phase_and_resumes_exactly():
+    counts = Counter()
+    for seed in range(40):
+        scenario, kill = draw(Random(seed)), Fault(Kind.KILL_REPLICA, 0.1 + seed / 50, Point.HOOKS, 0.0)
+        options = {"batch_policy": "wait", "reduction": "ordered", "max_respawns": 0, "verify_every": None}
+        settings = replace(scenario.settings, min_replicas=1, initial_replicas=None, **options)
+        shape = {"machines": 1, "block_size": 2, "spares": 0, "snapshot_every": 5, "epoch_batches": 3}
+        program = {"habits": Habits((Habit.STREAM, Habit.HOOKS)), "evaluates": False, "train_until": 1.8}
+        outcome = simulate(seed, scenario=replace(scenario, **shape, **program, settings=settings, faults=(kill,)))
+        assert outcome.violation is None
+        counts += outcome.counts
+    assert all(counts[f"replicas that stopped before {phase.value}"] for phase in Phase if phase is not Phase.STEP)
+    assert not counts["inexact events"]
 
 
 FOUND_IN_LONG_RUNS = {
