@@ -65,7 +65,7 @@ class _Contrastive(LightningModule):
             for teachers, students in zip(self.teacher.parameters(), self.student.parameters(), strict=True):
                 teachers.lerp_(students, 0.05)
         own = functional.normalize(self.student(batch + 0.3 * torch.randn_like(batch)))
-        everyones = torch.cat(all_gather(own))  # type: ignore[no-untyped-call]
+        everyones = torch.cat(all_gather(own))
         matches = torch.arange(len(batch)) + distributed.get_rank() * len(batch)
         return functional.cross_entropy(functional.normalize(self.teacher(batch)) @ everyones.T / 0.2, matches)
 

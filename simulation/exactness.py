@@ -55,7 +55,8 @@ class Exactness:
 
     def is_struck(self, fault: Fault, steps: int) -> None:
         """`steps`: how many the run has committed. It learns what follows an update only from its first time."""
-        is_learnt = steps > self._scenario.habits.from_step + 1 and fault.kind is Kind.KILL_REPLICA
+        habits = self._scenario.habits
+        is_learnt = steps > habits.from_step + 1 + (Habit.KEEPS in habits) and fault.kind is Kind.KILL_REPLICA
         self._was_struck_while_learning |= not is_learnt or bool(self._suffered)
 
     def donates(self, replica: ReplicaProcess, *, is_audited: bool) -> None:
