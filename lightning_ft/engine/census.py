@@ -33,6 +33,8 @@ class Census:
         self.bookmarks: dict[int, list[Any]] = {}
         self.common: set[str] = set()
         """The attributes that several replicas were last seen to change alike."""
+        self.personal: set[str] = set()
+        """Those that they were last seen to differ in, or to which a takeover has added."""
         self.is_current = False
         """Whether one has been held at this boundary."""
         self._model = model
@@ -55,7 +57,7 @@ class Census:
 
     def hold_alone(self) -> None:
         """When no round can be made. What follows for the other slots is worked out as for any that are absent."""
-        self.take_in({self._member.slot: self.statement(looks=True, thorough=True)._replace(bookmarks=None)})
+        self.take_in({self._member.slot: self.statement(looks=True, thorough=True)._replace(bookmarks=[])})
 
     def restore(self, attributes: Mapping[int, Mapping[str, Record]]) -> None:
         """From a snapshot. A step may be taken over before any of them is seen to change again."""
@@ -64,6 +66,10 @@ class Census:
             records = {attributes.get(slot, {}).get(name) for slot in range(self._member.size)}
             if len(records) > 1 and self._model.matters(name):
                 self._policy.note(Trait.OWN_STATE, f"{name} differs between the replicas")
+
+    def set_apart(self, names: set[str]) -> None:
+        self.common -= names
+        self.personal |= names
 
     def take_in(self, statements: Mapping[int, Statement], *, of_commit: bool = False) -> None:
         """`of_commit`: they are from a step's commit, which hooks follow."""
@@ -89,15 +95,17 @@ class Census:
         alike, matters = new[0] if new.count(new[0]) == len(new) else None, self._model.matters(name)
         findings: Findings = {}
         if alike is None:
-            self.common.discard(name)
+            self.set_apart({name})
             findings[Trait.OWN_STATE] = f"{name} differs between the replicas"
             if self._follows_commit:
                 findings[Trait.LATE] = f"{name} changes after the update"
         elif len(present) > 1:
             self.common.add(name)
+            self.personal.discard(name)
         for slot in (slot for slot in range(self._member.size) if slot not in present):
             own = self.attributes.setdefault(slot, {})
-            if alike is not None and (old.get(slot) == old.get(present[0]) or is_blank(alike)):
+            moves_along = old.get(slot) == old.get(present[0]) and name not in self.personal
+            if alike is not None and (moves_along or is_blank(alike)):
                 own[name] = alike
                 if name in self.common or is_blank(alike):
                     continue

@@ -123,7 +123,7 @@ class Member:
         self.in_phase = self.needs_everyone = False
 
     def need_everyone(self) -> None:
-        self.needs_everyone = True
+        self.needs_everyone = self.vitals.needs_everyone = True
         self._check_phase()
 
     def lose_phase(self, reason: str) -> NoReturn:

@@ -48,6 +48,7 @@ class Phases:
         self.census.is_current = False
         self._model.mark(phase, fully=self.is_whole or self.is_watched)
         self._member.begin_phase(needs_everyone=self.is_whole)
+        self._member.vitals.needs_everyone = self.is_whole
 
     def note(self, trait: Trait, reason: str) -> None:
         """What this replica has just seen. If that calls for waiting, it counts for the step under way too."""

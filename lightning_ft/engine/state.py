@@ -46,6 +46,7 @@ class ReplicaState:
                 self.policy.goes_without,
                 step.phases.steps,
                 set(census.common),
+                set(census.personal),
             )
         return checkpoint
 
@@ -53,8 +54,8 @@ class ReplicaState:
         """The checkpoint may be one that something else wrote."""
         section, step, census, policy = checkpoint.get(SECTION, {}), self._step, self.census, self.policy
         if from_peer:
-            traits, policy.goes_without, step.phases.steps, common = section["seen"]
-            policy.traits, census.common = dict(traits), set(common)
+            traits, policy.goes_without, step.phases.steps, common, personal = section["seen"]
+            policy.traits, census.common, census.personal = dict(traits), set(common), set(personal)
             census.attributes = {slot: dict(own) for slot, own in section["attributes"].items()}
             census.bookmarks = dict(section["bookmarks"])
             self._health.load_state_dict(section["health"])

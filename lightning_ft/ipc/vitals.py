@@ -24,6 +24,8 @@ class Vitals(ctypes.Structure):
     holds_state: int
     step: int
     has_committed: int
+    needs_everyone: int
+    """Whether it would wait for a lost replica's replacement."""
     evaluating: int
     batch: int
     shard: int

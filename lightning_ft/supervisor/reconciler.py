@@ -181,4 +181,5 @@ class Reconciler:
             pool.step = max(pool.step, restart.step)
             if included and view.leader in own_slots:
                 self.reporter.generation(self.leader, view.generation, state.lost_at_step, restart)
-        self.reporter.view(state, view, old, pool.step, own_slots)
+        waits = any(process.vitals.needs_everyone for _, process in pool.live)
+        self.reporter.view(state, view, old, pool.step, own_slots, waits=waits)

@@ -26,7 +26,9 @@ class Reporter:
         ending = " and is not replaced (max_respawns)" if retired else ""
         self._unannounced.append((replica, f"step {step}: replica {replica.slot} lost ({cause}){ending}", self._now()))
 
-    def view(self, state: State, view: View, before: View | None, step: int, own_slots: Collection[int]) -> None:
+    def view(
+        self, state: State, view: View, before: View | None, step: int, own_slots: Collection[int], *, waits: bool
+    ) -> None:
         for replica in before.members if before and before.number + 1 == view.number else ():
             if replica.slot in state.losses and replica.slot not in own_slots:
                 cause = state.losses[replica.slot] or "its machine has replaced it"
@@ -45,7 +47,8 @@ class Reporter:
             hosts=[state.hosts[slot // state.spec.block_size].name for slot in view.slots],
             lineage=state.lineage,
         )
-        self.announce(f"going on with {len(view.members) - len(view.joiners)} of {state.spec.size}", timed=True)
+        left = f"{len(view.members) - len(view.joiners)} of {state.spec.size}"
+        self.announce(f"{left} wait for its replacement" if waits else f"going on with {left}", timed=not waits)
 
     def generation(self, leader: ReplicaId, number: int, lost_at_step: int, restart: Restart) -> None:
         lost_steps = max(lost_at_step - restart.step, 0)

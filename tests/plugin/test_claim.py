@@ -95,11 +95,11 @@ def test_an_object_that_cannot_be_sent_to_a_replacement(tmp_path):
 
         def training_step(self, batch, batch_idx):
             if not self.is_ready:
-                self.is_ready, self.scales = True, iter(range(1, 99))
-            return super().training_step(batch, batch_idx) / next(self.scales)
+                self.is_ready, self.limits = True, torch.finfo()
+            return super().training_step(batch, batch_idx) / self.limits.bits
 
     faulty = run(tmp_path, program(Lazy), FaultInjector([Fault(1, 2)]))
-    assert verdict(faulty) == "replica 1 could not be given back self.scales" and len(faulty.events("lost")) == 1
+    assert verdict(faulty) == "replica 1 could not be given back self.limits" and len(faulty.events("lost")) == 1
 
 
 def test_a_first_collective_in_a_hook_that_finds_a_rank_missing(tmp_path):

@@ -112,7 +112,7 @@ HABITS = {
 
 @pytest.mark.parametrize("reason", HABITS)
 def test_what_reaches_the_gradient_makes_the_run_wait(tmp_path, reason):
-    faulty = run(tmp_path / "faulty", HABITS[reason], KillIn(tmp_path, 1, 6, "on_after_backward"))
+    faulty = run(tmp_path / "faulty", HABITS[reason], KillIn(tmp_path, 1, 6, "on_train_batch_end"))
     assert_bit_equal(faulty, run(tmp_path / "healthy", HABITS[reason]))
     assert reason in faulty.events("policy")[-1]["reason"] and verdict(faulty) is None
     assert len(faulty.events("healed")) == 1

@@ -254,7 +254,9 @@ def test_a_collective_that_first_comes_while_a_replica_is_missing(tmp_path):
 def test_with_no_replacement_on_its_way_the_run_goes_on_as_well_as_it_can(tmp_path, capfd, model, cause):
     strategy = {"max_respawns": 0, "replacement_timeout": 0.3}
     faulty = run(tmp_path / "faulty", program(model, strategy=strategy), FaultInjector([Fault(1, 4)]))
-    assert "step 4: no replacement has come for replicas [1]" in capfd.readouterr().err
+    console = capfd.readouterr().err
+    assert "step 4: replica 1 lost (killed by SIGKILL); 1 of 2 wait for its replacement" in console
+    assert "step 4: no replacement has come for replicas [1]" in console
     (lost,), views = faulty.events("lost"), faulty.events("view")
     assert views[-1]["time"] - lost["time"] >= 0.3 and faulty.trainer.global_step == 8
     if cause:

@@ -61,6 +61,9 @@ class OwnState:
         hooks = (*_GRADIENT_HOOKS, *["on_train_batch_start"] * self._hooks_edit_batches())
         return callback is None or any(is_overridden(hook, callback, Callback) for hook in hooks)
 
+    def is_metrics(self, name: str) -> bool:
+        return "_reductions" in self._holders.get(name.rpartition(".")[0], ())
+
     def callback_of(self, name: str) -> Callback | None:
         return self._callbacks().get(name.partition(".")[0]) if name.startswith("callback ") else None
 

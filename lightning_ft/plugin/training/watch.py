@@ -89,7 +89,9 @@ class StepWatch:
         state.look()
         tensors, settings = state.everything(), self._settings()
         sights, digests, copies = tracker.sights, digests_of(tensors), copies_of(tensors, self.computed)
-        common = self._phases.census.common if for_good else sights.keys()
+        census = self._phases.census
+        # A metric's count may be the same everywhere, and still belongs with its own sum.
+        common = {name for name in census.common if not state.is_metrics(name)} if for_good else set(sights)
         if self._start is not None:
             tracker.restore(self._start[0], self.computed & common)
             for name in self.computed & self._start[1].keys():
@@ -99,6 +101,7 @@ class StepWatch:
         state.look()
         unlike = {name for name, now in tracker.sights.items() if name not in sights or sights[name][1] != now[1]}
         tracker.restore(sights, unlike & common if for_good else unlike)
+        census.set_apart(unlike - common if for_good else set())
         unlike |= {name for name, now in digests_of(tensors).items() if now != digests[name]}
         for restore in copies.values():
             restore()
