@@ -77,7 +77,7 @@ class Step:
             model.make_up(made_up)
         effects = {member.slot: model.take_effects(member.slot)}
         is_late = phases.is_whole and Trait.LATE in self.policy.traits
-        own = phases.census.statement(looks=not is_late and (self.policy.waits or phases.is_watched))
+        own = phases.census.statement(looks=not is_late and (self.policy.is_about_to_wait or phases.is_watched))
 
         def share() -> _Share:
             self._take_over_lost_shards(effects)
