@@ -124,8 +124,6 @@ def _as_loaded(batch: Any) -> Any:
 
 
 def ours(workload: Workload, replicas: int, **settings: Any) -> LightningJob:
-    # "auto" comes to "fixed" for these workloads. Naming it makes sure that each step holds every replica's batch.
-    settings = {"batch_policy": "fixed"} | settings
     return LightningJob("lightning_ft", workload, replicas, lambda: FaultTolerantStrategy(**settings))
 
 

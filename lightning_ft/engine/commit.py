@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -29,13 +29,12 @@ class _Layout:
     reducer_view: int = -1
 
 
-@dataclass(frozen=True)
-class _Offer(Generic[T]):
+class _Offer(NamedTuple):
     signature: str
     subtrees: list[Subtree]
     used: int
     weight: int
-    attachment: T
+    attachment: Any
 
 
 class Gradients:
@@ -68,12 +67,12 @@ class Gradients:
         if layout is None:
             raise RuntimeError("No gradient has been banked.")
 
-        def attempt() -> tuple[dict[int, _Offer[T]], list[Tensor]]:
+        def attempt() -> tuple[dict[int, _Offer], list[Tensor]]:
             attachment = prepare()
             subtrees = dict(layout.sums.subtrees)
             own = _Offer(layout.buckets.signature, sorted(subtrees), self._used, self._weight, attachment)
             backend.await_own_kernels()
-            offers = member.exchange(purpose, own)
+            offers = {slot: _Offer._make(offer) for slot, offer in member.exchange(purpose, tuple(own)).items()}
             if others := [slot for slot, offer in offers.items() if offer.signature != own.signature]:
                 raise CollectiveMismatch(
                     f"At {purpose}, replicas {others} train other parameters than replica {member.slot}. "

@@ -22,6 +22,12 @@ class _Share(NamedTuple):
     statement: Statement
     keeps_gradients: bool
 
+    @classmethod
+    def of(cls, sent: tuple[Any, ...]) -> "_Share":
+        """It travels as bare tuples, since naming a class in a message costs as much as all the rest."""
+        effects, made_up, statement, keeps_gradients = sent
+        return cls(effects, made_up, Statement(*statement), keeps_gradients)
+
 
 class Step:
     """The step under way. The loop calls `add_batch` before each of its own batches, and `commit` after the last.
@@ -79,18 +85,19 @@ class Step:
         is_late = phases.is_whole and Trait.LATE in self.policy.traits
         own = phases.census.statement(looks=not is_late and (self.policy.is_about_to_wait or phases.is_watched))
 
-        def share() -> _Share:
+        def share() -> tuple[Any, ...]:
             self._take_over_lost_shards(effects)
-            return _Share(dict(effects), made_up, own._replace(findings=self.policy.news), model.keeps_gradients)
+            return dict(effects), made_up, (self.policy.news, *own[1:]), model.keeps_gradients
 
         if model.is_manual:
-            shares = member.commit(f"the agreement on {self._name}", lambda: member.exchange(self._name, share()))
+            sent = member.commit(f"the agreement on {self._name}", lambda: member.exchange(self._name, share()))
         else:
             digest = self.verifier.gradients() if self.verifier.is_due else None
             self._gradients.bank(member.slot, weight=1 + len(made_up))
             if digest is not None:
                 self.verifier.verify(digest, tuple(self.window))
-            shares = self._gradients.commit(self._name, share)
+            sent = self._gradients.commit(self._name, share)
+        shares = {slot: _Share.of(each) for slot, each in sent.items()}
         # Gradients that are still on their replicas would be lost with one, so their batches stay undoable.
         goes_on = phases.is_whole and any(each.keeps_gradients for each in shares.values())
         self._is_late = is_late and not goes_on

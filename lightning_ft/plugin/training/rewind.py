@@ -46,14 +46,15 @@ class Rewinder:
         self._state = state
         self._policy = policy
         self._stepper = stepper
+        self._saved_progress: list[dict[str, Any]] = []
         self._steps: _Steps = []
         self._copies: Copies | None = None
         """None unless the mark is full."""
         self._versions: dict[str, tuple[int, int]] = {}
 
     def mark(self, phase: Phase, *, fully: bool) -> None:
-        self._steps = [functools.partial(vars(part).update, dict(vars(part))) for part in self._progress]
-        self._copies = None
+        self._saved_progress = list(map(dict.copy, self._progress))
+        self._steps, self._copies = [], None
         if fully:
             self._mark_attributes(phase)
             self._mark_trainer(phase)
@@ -74,6 +75,8 @@ class Rewinder:
             trainer.profiler.stop("optimizer_step")  # type: ignore[attr-defined]
         self._stepper.forget_step()
         self._state.look(thorough=True)
+        for attributes, saved in zip(self._progress, self._saved_progress, strict=True):
+            attributes.update(saved)
         for step in self._steps:
             step()
         module._current_fx_name, trainer.training = None, True
@@ -104,9 +107,9 @@ class Rewinder:
         return self._stepper.feed.bookmarks
 
     @functools.cached_property
-    def _progress(self) -> list[object]:
-        """Objects whose attributes are only ever replaced, so that a shallow copy keeps them."""
-        return [*_loops_and_counters(self._trainer.fit_loop), self._trainer._logger_connector]
+    def _progress(self) -> list[dict[str, Any]]:
+        """The `vars` of objects whose attributes are only ever replaced, so that a shallow copy keeps them."""
+        return list(map(vars, (*_loops_and_counters(self._trainer.fit_loop), self._trainer._logger_connector)))
 
     @property
     def _updates_in_step(self) -> bool:
