@@ -24,7 +24,7 @@ _LENGTH = struct.Struct("!Q")
 _ENTRY = struct.Struct("!IQ")  # a rank, and the length of its payload
 _INLINE_BYTES = 1200  # with both headers, a frame fits one Ethernet packet
 _FRAME_BYTES = _LENGTH.size + _INLINE_BYTES
-_FRAME_TAG, _DATA_TAG, _END_TAG, _UNUSED_TAG = range(4)
+_FRAME_TAG, _DATA_TAG, _END_TAG, _UNUSED_TAG, _EXPECTED_DATA_TAG, _EXPECTED_END_TAG = range(6)
 
 _FLUSH_TIMEOUT = timedelta(seconds=2)
 """For a short send that the peer is known to expect. It is written at once, or its connection is dead."""
@@ -72,6 +72,7 @@ class Channel:
         self._contacted: set[int] = set()
         # Gloo spins on a message whose buffer is gone, so all are kept until the peers are known to have them.
         self._posted: dict[int, list[Work]] = {}
+        self._expected: list[list[Work]] = []
         self._frames: dict[int, tuple[bytearray, Tensor]] = {}
         self._nothing = self._frame(rank)[1][:0]
 
@@ -117,6 +118,21 @@ class Channel:
             if staged is not tensor:
                 tensor.copy_(staged)
 
+    def expect(self, receives: Sequence[tuple[int, Tensor]]) -> list[Work]:
+        """Posts the receives of a later `deliver`, whose data can then leave at once. They are flat, and on the host.
+
+        Nothing but `deliver` fills them, so this is safe before the peers are known to agree on the sizes.
+        """
+        expected: list[Work] = []
+        self._expected.append(expected)
+        self._guarded(self._post_pairs, self._receive, receives, expected)
+        return expected
+
+    def deliver(self, sends: Sequence[tuple[int, Tensor]], expected: Sequence[Work]) -> None:
+        """As `transfer`, with what `expect` has returned. At most one tensor goes to each peer."""
+        self._guarded(self._deliver, sends, expected)
+        self._expected = [each for each in self._expected if each is not expected]
+
     def confirm(self, peers: Sequence[int]) -> None:
         """Completes the earlier transfers with `peers`, which call this too."""
         self._swap(sorted(peers), b"")
@@ -145,6 +161,7 @@ class Channel:
             with suppress(Exception):
                 self._gloo.recv([self._nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
         self._contacted.clear()
+        self._expected.clear()
         self._posted.clear()
         self.scratch.clear()
         self._gloo = None  # last, because this is the one destructor that lets go of the GIL
@@ -241,6 +258,18 @@ class Channel:
                     self._send(tensor, peer, _DATA_TAG)
                 self._send(self._nothing, peer, _END_TAG)
         for end_mark in end_marks:
+            end_mark.wait(self._timeout)
+
+    def _post_pairs(
+        self, post: Callable[[Tensor, int, int], Work], pairs: Sequence[tuple[int, Tensor]], posted: list[Work]
+    ) -> None:
+        for peer, tensor in sorted(pairs, key=lambda pair: pair[0]):
+            if tensor.numel():
+                posted += post(tensor, peer, _EXPECTED_DATA_TAG), post(self._nothing, peer, _EXPECTED_END_TAG)
+
+    def _deliver(self, sends: Sequence[tuple[int, Tensor]], expected: Sequence[Work]) -> None:
+        self._post_pairs(self._send, sends, [])
+        for end_mark in expected[1::2]:
             end_mark.wait(self._timeout)
 
     def _all_reduce(self, tensor: Tensor) -> None:

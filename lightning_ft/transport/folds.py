@@ -11,7 +11,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_ft.transport.exchanges import Exchange
-from lightning_ft.transport.headers import EVERYONE, INLINE_BYTES, describe_tensor
+from lightning_ft.transport.headers import EVERYONE, INLINE_BYTES, Header, describe_tensor
 from lightning_ft.transport.peers import Peers
 
 _FOLDS: dict[str, Callable[..., Tensor]] = {
@@ -49,8 +49,7 @@ class AllReduce(Exchange):
         what = f"({self._op}) of {describe_tensor(own.dtype, own.numel())}"
         header = self._header(what if target == EVERYONE else f"{what} to rank {target}")
         if own.nbytes > INLINE_BYTES and own.nbytes * len(peers.others) > _WHOLE_BYTES:
-            peers.meet(header)
-            total = self._fold_in_shares(peers)
+            total = self._fold_in_shares(peers, header)
             return [total] if self._is_for(self.rank) else []
         counts = dict.fromkeys(self.ranks, own.numel()) if self._is_for(self.rank) else {}
         parts = self._exchange(peers, header, {target: own}, counts, own.dtype)
@@ -59,8 +58,8 @@ class AllReduce(Exchange):
     def _is_for(self, rank: int) -> bool:
         return self._target in (EVERYONE, rank)
 
-    def _fold_in_shares(self, peers: Peers) -> Tensor:
-        """In each round a rank receives its share of every rank's tensor, and folds it. That travels with the next."""
+    def _fold_in_shares(self, peers: Peers, header: Header) -> Tensor:
+        """In each round a rank receives its share of every rank's tensor, folds it, and sends that to the others."""
         own, rank, size = self._own, self.rank, len(peers.present)
         rounds = -(-own.nbytes // _ROUND_BYTES)
         share = -(-own.numel() // (rounds * size))
@@ -69,18 +68,19 @@ class AllReduce(Exchange):
         direct = peers.others[:1] if size == len(self.ranks) else []
         staged = peers.others[len(direct) :]
         inboxes = dict(zip(staged, peers.rooms([share] * len(staged), own.dtype), strict=True))
-        sends: list[tuple[int, Tensor]] = []
-        receives: list[tuple[int, Tensor]] = []
         for first in range(0, rounds * size, size):
             cuts = {each: slice(n * share, (n + 1) * share) for n, each in enumerate(peers.present, first)}
             folded = total[cuts[rank]]
             parts = dict.fromkeys(direct, folded) | {peer: inbox[: folded.numel()] for peer, inbox in inboxes.items()}
-            peers.transfer([*sends, *((peer, own[cuts[peer]]) for peer in peers.others)], [*receives, *parts.items()])
+            # Both now, so that gloo's word that we are ready travels with the header.
+            scatter = peers.expect(list(parts.items()))
+            gather = peers.expect([(peer, total[cuts[peer]]) for peer in peers.others if self._is_for(rank)])
+            if not first:
+                peers.meet(header)
+            scatter([(peer, own[cuts[peer]]) for peer in peers.others])
             parts[rank] = own[cuts[rank]]
             _fold(self._op, [parts[peers.stand_in(each)] for each in self.ranks], folded)
-            sends = [(peer, folded) for peer in peers.others if self._is_for(peer)]
-            receives = [(peer, total[cuts[peer]]) for peer in peers.others if self._is_for(rank)]
-        peers.transfer(sends, receives)
+            gather([(peer, folded) for peer in peers.others if self._is_for(peer)])
         if not self.is_alike:  # Otherwise the peers' folded shares have proved that they are done with the input.
             peers.confirm(peers.others)
         return total

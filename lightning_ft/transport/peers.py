@@ -1,6 +1,6 @@
 """A channel as one operation sees it: by global rank, and with only the operation's own ranks."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -54,6 +54,14 @@ class Peers:
         if self._channel is not None and (sends or receives):
             at = self._channel_ranks
             self._channel.transfer([(at[peer], t) for peer, t in sends], [(at[peer], t) for peer, t in receives])
+
+    def expect(self, receives: Parcels) -> Callable[[Parcels], None]:
+        """Returns a function that completes the transfer with its sends. See `Channel.expect`."""
+        channel, at = self._channel, self._channel_ranks
+        if channel is None:
+            return lambda sends: None
+        expected = channel.expect([(at[peer], tensor) for peer, tensor in receives])
+        return lambda sends: channel.deliver([(at[peer], tensor) for peer, tensor in sends], expected)
 
     def confirm(self, peers: Iterable[int]) -> None:
         """See `Channel.confirm`."""

@@ -157,13 +157,13 @@ def test_an_operation_is_performed_again_after_its_group_broke():
     operations = [AllReduce(rank, range(2), noise(rank, count), "SUM") for rank in range(2)]
 
     def break_after_a_transfer(channel):
-        transfer = channel.transfer
+        deliver = channel.deliver
 
-        def last_transfer(sends, receives):
-            transfer(sends, receives)
+        def last_transfer(sends, expected):
+            deliver(sends, expected)
             channel.fail("a peer was lost")
 
-        channel.transfer = last_transfer
+        channel.deliver = last_transfer
         return operations[channel.rank].perform(channel, range(2))
 
     with Ranks(2) as ranks, pytest.raises(GroupBroken):
