@@ -50,9 +50,7 @@ def take_back(loggers: list[Logger], pins: list[Pin]) -> None:
         if isinstance(logger, MLFlowLogger) and logger._run_id is not None:
             try:
                 open_mlflow(logger)
-                # The last leader has ended the run only in the store that it could reach.
-                if logger._initialized and logger._mlflow_client.get_run(logger._run_id).info.status == "RUNNING":
-                    logger._mlflow_client.set_terminated(logger._run_id, "FINISHED")
+                end_mlflow(logger)
             except Exception as error:  # A server that is down must not cost the trained model.
                 warnings.warn(f"MLflow's run could not be looked up after the training: {error!r}", stacklevel=1)
 
@@ -73,17 +71,21 @@ def _describe(logger: Logger) -> Pin:
 
 def _point_at(logger: Logger, pin: Pin) -> None:
     if isinstance(logger, WandbLogger):
-        if logger.version != pin["run"] and not is_opened_by_leader(logger):
-            _forget_wandb_run(logger)
-        if is_opened_by_leader(logger):
-            logger._id = logger._wandb_init["id"] = pin["run"]
-            logger._wandb_init["resume"] = "allow"
-    elif isinstance(logger, MLFlowLogger) and pin["run"] not in (None, logger._run_id):
-        logger._run_id, logger._experiment_id, logger._initialized = pin["run"], pin["experiment"], False
+        point_wandb_at(logger, pin["run"])
+    elif isinstance(logger, MLFlowLogger):
+        point_mlflow_at(logger, pin["run"], pin["experiment"])
     elif isinstance(logger, CSVLogger | TensorBoardLogger) and not _describe(logger).items() <= pin.items():
         logger._name, logger._version, logger._experiment = pin["name"], pin["version"], None
         if isinstance(logger, CSVLogger):
             csv_log.pin(logger, creates=False)
+
+
+def point_wandb_at(logger: WandbLogger, run: str) -> None:
+    if logger.version != run and not is_opened_by_leader(logger):
+        _forget_wandb_run(logger)
+    if is_opened_by_leader(logger):
+        logger._id = logger._wandb_init["id"] = run
+        logger._wandb_init["resume"] = "allow"
 
 
 def is_opened_by_leader(logger: WandbLogger) -> bool:
@@ -105,6 +107,11 @@ def _forget_wandb_run(logger: WandbLogger) -> None:
     vars(logger).pop("_attach_id", None)
 
 
+def point_mlflow_at(logger: MLFlowLogger, run: str | None, experiment: str | None) -> None:
+    if run is not None and run != logger._run_id:
+        logger._run_id, logger._experiment_id, logger._initialized = run, experiment, False
+
+
 def open_mlflow(logger: MLFlowLogger) -> None:
     """A store of this machine's own lacks the first leader's run, and gets one run that stands in for it."""
     try:
@@ -120,3 +127,10 @@ def open_mlflow(logger: MLFlowLogger) -> None:
             say(f"this machine's MLflow store lacks run {absent}; logging to a new run, tagged {_CONTINUES}")
             logger.tags = {**(logger.tags or {}), _CONTINUES: absent}
         _ = logger.experiment
+
+
+def end_mlflow(logger: MLFlowLogger) -> None:
+    """The last leader has ended the run only in the store that it could reach."""
+    client, run = logger._mlflow_client, logger._run_id
+    if logger._initialized and run is not None and client.get_run(run).info.status == "RUNNING":
+        client.set_terminated(run, "FINISHED")
