@@ -48,7 +48,7 @@ class Reporter:
             lineage=state.lineage,
         )
         left = f"{len(view.members) - len(view.joiners)} of {state.spec.size}"
-        self.announce(f"{left} wait for its replacement" if waits else f"going on with {left}", timed=not waits)
+        self.announce(f"{'waiting' if waits else 'going on'} with {left}", timed=not waits)
 
     def generation(self, leader: ReplicaId, number: int, lost_at_step: int, restart: Restart) -> None:
         lost_steps = max(lost_at_step - restart.step, 0)

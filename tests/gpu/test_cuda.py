@@ -72,6 +72,26 @@ def test_a_resumed_run_changes_no_bit(tmp_path, backend, gpus):
     assert_bit_equal(run, fit(tmp_path / "reference", backend, gpus))
 
 
+class Waits(Noisy):
+    def __init__(self):
+        super().__init__()
+        self.teacher, self.centre = nn.Linear(16, 2).requires_grad_(False), None
+
+    def training_step(self, batch, batch_idx):
+        self.teacher.weight.data.lerp_(self.layers[-1].weight.data, 0.1)
+        total = batch[0].mean(0)
+        torch.distributed.all_reduce(total)
+        self.centre = batch[0].mean(0) if self.centre is None else (self.centre + total) / 4
+        return super().training_step((batch[0] - self.centre, *batch[1:]), batch_idx) * self.teacher.weight.sum()
+
+
+@pytest.mark.parametrize(("backend", "gpus"), [SHARED, TWO])
+def test_a_step_that_waits_changes_no_bit(tmp_path, backend, gpus):
+    run = fit(tmp_path / "faults", backend, gpus, Waits, callbacks=[FaultInjector([Fault(1, 0), Fault(0, 3)])])
+    assert len(run.events("healed")) == 2 and run.events("verdict")[0]["exact"]
+    assert_bit_equal(run, fit(tmp_path / "reference", backend, gpus, Waits))
+
+
 @needs_gpus(2)
 def test_nccls_own_all_reduce_follows_ddp_through_a_kill(tmp_path):
     faults = [FaultInjector([Fault(1, 3)]), AwaitReplacements(6)]

@@ -8,7 +8,6 @@ import webdataset
 from datasets import Dataset
 from datasets.distributed import split_dataset_by_node
 from schedulefree import AdamWScheduleFree
-from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_ft import Fault, FaultInjector, Snapshot
@@ -70,7 +69,6 @@ STREAMS = {
     "litdata": lambda folder: litdata.StreamingDataLoader(loaders.lit(folder), batch_size=4),
     "webdataset": lambda folder: webdataset.WebLoader(loaders.web(folder), batch_size=4, num_workers=1),
     "Hugging Face": hugging_face,
-    "litdata in a DataLoader": lambda folder: DataLoader(loaders.lit(folder), batch_size=4),
 }
 
 

@@ -18,6 +18,7 @@ from torchmetrics import MeanMetric
 from lightning_ft import Fault, FaultInjector, Snapshot, latest_snapshot
 from tests.harness import KillIn, Once, Points, assert_bit_equal
 from tests.plugin.oracles import Outage, Plain, assert_both_replaced, like_ddp, loader, policies, run, verdict
+from tests.programs import run_on_machines
 
 
 def program(model, **options):
@@ -210,6 +211,20 @@ def test_collectives_in_every_hook_and_a_kill_in_each(tmp_path):
     like_ddp(tmp_path / "even", program(TalksEverywhere, **options | {"val": loader(Points(24), batch_size=4)}))
 
 
+def test_machines_that_share_no_secret_exchange_their_own_states(tmp_path):
+    class Both(KeepsThings):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) + Contrastive.training_step(self, batch, batch_idx)
+
+    def machine(node):
+        faulty = run(tmp_path / "faulty", program(Both, devices=1, num_nodes=2), kill)
+        assert_bit_equal(faulty, healthy)
+
+    healthy, kill = run(tmp_path / "healthy", program(Both)), KillIn(tmp_path, 0, 2)
+    statuses, outputs = run_on_machines([tmp_path / "first", tmp_path / "second"], machine)
+    assert statuses == [0, 0] and kill.once.fired and "verdict: bit-exact: yes" in outputs[1]
+
+
 def test_a_plain_program_is_still_taken_over(tmp_path, capfd):
     class Counts(Plain):
         """What hooks change alike everywhere is no reason to wait, and a replacement gets it."""
@@ -255,7 +270,7 @@ def test_with_no_replacement_on_its_way_the_run_goes_on_as_well_as_it_can(tmp_pa
     strategy = {"max_respawns": 0, "replacement_timeout": 0.3}
     faulty = run(tmp_path / "faulty", program(model, strategy=strategy), FaultInjector([Fault(1, 4)]))
     console = capfd.readouterr().err
-    assert "step 4: replica 1 lost (killed by SIGKILL); 1 of 2 wait for its replacement" in console
+    assert "(killed by SIGKILL) and is not replaced (max_respawns); waiting with 1 of 2" in console
     assert "step 4: no replacement has come for replicas [1]" in console
     (lost,), views = faulty.events("lost"), faulty.events("view")
     assert views[-1]["time"] - lost["time"] >= 0.3 and faulty.trainer.global_step == 8

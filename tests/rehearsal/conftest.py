@@ -2,6 +2,7 @@ import importlib
 import multiprocessing
 import os
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,7 @@ from lightning_ft.rehearsal import program
 
 
 @pytest.fixture
-def rehearse(tmp_path, monkeypatch, capfd):
+def rehearse(monkeypatch, capfd):
     """Rehearses a function, in forks that spare each run its imports. Returns the exit status and all that is said."""
 
     def run(function, steps=8):
@@ -33,6 +34,8 @@ def rehearse(tmp_path, monkeypatch, capfd):
         return status, "".join(reversed(capfd.readouterr()))
 
     importlib.import_module("torch._dynamo")  # Once, and not in each run.
-    (temporary := tmp_path / "tmp").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
-    return run
+    # Not under `tmp_path`, which can be too long for the sockets of a loader's workers.
+    with tempfile.TemporaryDirectory() as name:
+        temporary = Path(name)
+        monkeypatch.setattr(tempfile, "tempdir", name)
+        yield run
