@@ -82,7 +82,7 @@ class Waits(Noisy):
         total = batch[0].mean(0)
         torch.distributed.all_reduce(total)
         self.centre = batch[0].mean(0) if self.centre is None else (self.centre + total) / 4
-        return super().training_step((batch[0] - self.centre, *batch[1:]), batch_idx) * self.teacher.weight.sum()
+        return super().training_step((batch[0] - self.centre, *batch[1:]), batch_idx) * self.teacher.weight.norm()
 
 
 @pytest.mark.parametrize(("backend", "gpus"), [SHARED, TWO])
