@@ -8,6 +8,10 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+LONGEST_SLEEP_S = 0.1
+"""Long waits are cut into these. Python runs signal handlers only while the main thread is awake, and a signal does
+not wake it if it comes just before the sleep, or goes to another thread."""
+
 
 class Overdue(TimeoutError):
     """A deadline has passed. Deadlines are on the clock of `time.monotonic`."""
@@ -22,7 +26,8 @@ class BackgroundCall(Future[T]):
         self._thread.start()
 
     def wait(self, deadline: float) -> "BackgroundCall[T]":
-        self._thread.join(min(deadline - time.monotonic(), threading.TIMEOUT_MAX))
+        while self._thread.is_alive() and (left_s := deadline - time.monotonic()) > 0:
+            self._thread.join(min(left_s, LONGEST_SLEEP_S))
         if not self.done():
             raise Overdue("timed out")
         return self

@@ -18,6 +18,7 @@ from typing import Any, TypeVar, cast
 import torch.distributed
 from torch.distributed import Store
 
+from lightning_ft.deadlines import LONGEST_SLEEP_S
 from lightning_ft.transport import gloo_flags
 from lightning_ft.transport.channel import Channel, GroupBroken, describe_failure
 from lightning_ft.transport.records import RecordStore
@@ -142,7 +143,7 @@ class Group:
                 self.interrupt(f"{what} within {self._timeout:g} s")
                 return None
             try:
-                return self._answers.get(timeout=remaining_s)
+                return self._answers.get(timeout=min(remaining_s, LONGEST_SLEEP_S))
             except Empty:
                 continue
 

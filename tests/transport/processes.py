@@ -12,6 +12,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+import psutil
 from torch.distributed import TCPStore
 
 PATIENCE_S = 30.0
@@ -124,6 +125,13 @@ def tell(pipe: Connection, message: object = None) -> None:
 
 def signal_self(number: int) -> None:
     signal.raise_signal(number)  # unlike `os.kill`, it takes effect before this thread goes on
+
+
+def signal_past_the_main_thread(number: int) -> None:
+    """From another thread: takes the signal once the main one is asleep, which therefore is not woken by it."""
+    main = psutil.Process()
+    await_condition(lambda: main.status() == psutil.STATUS_SLEEPING)
+    signal.raise_signal(number)
 
 
 def await_condition(condition: Callable[[], object]) -> None:

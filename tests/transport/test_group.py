@@ -19,6 +19,7 @@ from tests.transport.processes import (
     WatchedStore,
     await_resources,
     resources,
+    signal_past_the_main_thread,
     signal_self,
     tell,
 )
@@ -91,6 +92,17 @@ def test_ctrl_c_reaches_the_caller_and_breaks_the_group(fork):
     child.receive()
     os.kill(child.pid, signal.SIGINT)
     assert "KeyboardInterrupt" in child.receive()
+
+
+def test_a_ctrl_c_that_wakes_nobody_reaches_the_caller_too(fork):
+    def member(pipe):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        group = join(None, 0, 1)
+        with pytest.raises(KeyboardInterrupt):
+            group.run(lambda channel: (signal_past_the_main_thread(signal.SIGINT), pipe.recv()))
+        return reason_of_breaking(group)
+
+    assert "KeyboardInterrupt" in fork(member).receive()
 
 
 def test_a_store_that_refuses_breaks_the_group():
