@@ -1,5 +1,7 @@
 """What several parts need to find in a trainer."""
 
+from typing import Any
+
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_only
@@ -14,6 +16,10 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
 def user_callbacks(trainer: Trainer) -> list[Callback]:
     ours = ("lightning", "lightning_ft")
     return [c for c in callbacks_of(trainer) if type(c).__module__.partition(".")[0] not in ours]
+
+
+def parameter_groups(trainer: Trainer) -> list[dict[str, Any]]:
+    return [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
 
 
 def snapshot_callback(trainer: Trainer) -> Snapshot | None:

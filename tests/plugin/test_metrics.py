@@ -159,3 +159,23 @@ def test_the_caller_gets_the_whole_state(tmp_path):
     trainer.test(model, DataLoader(Points(2)), verbose=False)
     assert model.total.compute() == 46
     assert len(read_events(tmp_path, "lost")) == 1
+
+
+def test_a_metric_is_found_among_containers_that_hold_each_other(tmp_path):
+    class Linked(Net):
+        def __init__(self):
+            super().__init__()
+            self.tree = {"children": [], "total": SumMetric()}
+            self.tree["children"].append({"parent": self.tree})
+
+        def validation_step(self, batch, batch_idx):
+            self.tree["total"].update(batch[2].sum())
+
+        def on_validation_epoch_end(self):
+            self.log("total", self.tree["total"].compute())
+            self.tree["total"].reset()
+
+    kill = KillIn(tmp_path, 1, step=1)
+    run = fit(tmp_path, Linked, max_epochs=1, callbacks=[kill, AwaitReplacements(2)])
+    assert run.metrics["total"] == sum(range(24))
+    assert run.events("healed")

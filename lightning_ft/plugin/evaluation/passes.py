@@ -20,7 +20,7 @@ from lightning_ft.data.streams import END
 from lightning_ft.engine.evaluation import Held, evaluate_shards
 from lightning_ft.engine.exits import Abandoned
 from lightning_ft.errors import ConfigurationError
-from lightning_ft.plugin.accessors import callbacks_of, user_callbacks
+from lightning_ft.plugin.accessors import callbacks_of, parameter_groups, user_callbacks
 from lightning_ft.plugin.collectives.live_members import Call, Collectives, ShardsLost
 from lightning_ft.plugin.loaders import Source
 from lightning_ft.transport.digests import fingerprint
@@ -192,7 +192,7 @@ class EvaluationPass(Generic[T]):
         callbacks = [callback for callback in callbacks_of(self._trainer) if is_overridden(hook, callback, Callback)]
         if not callbacks and not is_overridden(hook, self._trainer.lightning_module, LightningModule):
             return []
-        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        groups = parameter_groups(trainer)
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         return [self._trainer.lightning_module, *user_callbacks(self._trainer), *callbacks, *groups, *schedulers]
 

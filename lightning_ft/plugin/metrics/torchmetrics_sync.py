@@ -172,13 +172,26 @@ def _find_metrics(trainer: Trainer) -> Iterator[tuple[str, Metric]]:
     for owner_name, owner in owners.items():
         for attribute, value in vars(owner).items():
             if attribute != "_modules":
-                modules = [leaf for leaf in tree_leaves(value) if isinstance(leaf, nn.Module)]
+                modules = _modules_in(value)
                 roots |= {f"{owner_name}.{attribute}[{i}]": module for i, module in enumerate(modules)}
     seen: set[nn.Module] = set()
     for root_name, root in roots.items():
         for name, module in root.named_modules(memo=seen, prefix=root_name):
             if isinstance(module, Metric):
                 yield name, module
+
+
+def _modules_in(value: object) -> list[nn.Module]:
+    entered: set[int] = set()
+
+    def was_entered(part: object) -> bool:  # Containers may hold each other.
+        if not isinstance(part, dict | list):
+            return False
+        known = id(part) in entered
+        entered.add(id(part))
+        return known
+
+    return [leaf for leaf in tree_leaves(value, is_leaf=was_entered) if isinstance(leaf, nn.Module)]
 
 
 def _is_shared(metric: Metric) -> bool:

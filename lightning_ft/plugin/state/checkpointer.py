@@ -17,7 +17,7 @@ from lightning_ft.engine.interfaces import SECTION, Checkpoint, Phase
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.policy import Trait
 from lightning_ft.errors import SnapshotError
-from lightning_ft.plugin.accessors import set_logging_rank, user_callbacks
+from lightning_ft.plugin.accessors import parameter_groups, set_logging_rank, user_callbacks
 from lightning_ft.plugin.collectives.live_members import Collectives
 from lightning_ft.plugin.state.checkpoint import copy_containers, dump, load, section_of
 from lightning_ft.plugin.state.destinations import donors_tensors, joiners_destinations
@@ -127,7 +127,7 @@ class Checkpointer:
         return self._destinations
 
     def fingerprint(self) -> str:
-        rates = [repr(group.get("lr")) for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+        rates = [repr(group.get("lr")) for group in parameter_groups(self._trainer)]
         return f"{digest(self._trainer.lightning_module.parameters())}{rates}"
 
     def alone(self) -> AbstractContextManager[None]:
@@ -157,11 +157,9 @@ class Checkpointer:
         trainer, state = self._trainer, self._trainable.own_state
         if not hooks_of(trainer, "on_save_checkpoint"):
             return dump(trainer, **more)
-        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        owners = [trainer.lightning_module, *user_callbacks(trainer), *parameter_groups(trainer)]
         weights = state.weights()
-        undo = Undo(
-            [trainer.lightning_module, *user_callbacks(trainer), *groups], besides=weights.values(), on_host=True
-        )
+        undo = Undo(owners, besides=weights.values(), on_host=True)
         copies = copies_of(weights, weights.keys() - state.untrained().keys(), on_host=True)
         checkpoint = dump(trainer, **more)
         undo()

@@ -22,7 +22,7 @@ from lightning_ft.attributes.tensors import LargeTensors
 from lightning_ft.attributes.tracker import Tracker
 from lightning_ft.attributes.walk import SCALARS, Cell, Walk, settings_in
 from lightning_ft.codec import is_plain_tensor
-from lightning_ft.plugin.accessors import user_callbacks
+from lightning_ft.plugin.accessors import parameter_groups, user_callbacks
 from lightning_ft.plugin.metrics.torchmetrics_states import SHARD_RECORD, shard_states
 
 _VALUES = "'s content"
@@ -134,7 +134,7 @@ class OwnState:
 
     def untrained(self) -> dict[str, Tensor]:
         """The large tensors that no optimizer changes."""
-        trained = {id(p) for each in self._trainer.optimizers for group in each.param_groups for p in group["params"]}
+        trained = {id(p) for group in parameter_groups(self._trainer) for p in group["params"]}
         frozen = {name: p for name, p in self.weights().items() if not (p.requires_grad and id(p) in trained)}
         others = {name: tensor for name, cell in self._large.items() if (tensor := _as_tensor(cell)) is not None}
         return frozen | others

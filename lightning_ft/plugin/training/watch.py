@@ -12,6 +12,7 @@ from lightning_ft.attributes.tracker import Sights
 from lightning_ft.data.rank_reads import RankReads
 from lightning_ft.engine.phases import Phases
 from lightning_ft.engine.policy import Policy, Trait
+from lightning_ft.plugin.accessors import parameter_groups
 from lightning_ft.plugin.state.own_state import OwnState
 
 Copies = dict[str, Callable[[], None]]
@@ -107,17 +108,15 @@ class StepWatch:
             restore()
         if settings != self._settings():
             unlike.add(_SETTINGS)
-            for group, values in zip(self._parameter_groups(), settings, strict=True):
+            for group, values in zip(parameter_groups(self._trainer), settings, strict=True):
                 group.update(values)
         causes = [f"changed {name}" for name in sorted(unlike) if state.matters(name)]
         if for_good and (causes := causes + ["read the rank"] * RankReads.take()):
             self._policy.note(Trait.INEXACT, f"a lost replica's batch has {causes[0]} on the one that took it over")
 
-    def _parameter_groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
-
     def _settings(self) -> list[dict[str, Any]]:
-        return [{k: v for k, v in group.items() if type(v) in (int, float)} for group in self._parameter_groups()]
+        groups = parameter_groups(self._trainer)
+        return [{k: v for k, v in group.items() if type(v) in (int, float)} for group in groups]
 
     def _may_edit_batches(self, name: str) -> bool:
         callback = self._state.callback_of(name)
