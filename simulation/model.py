@@ -291,6 +291,9 @@ class Toy:
     def matters(self, attribute: str) -> bool:
         return True
 
+    def is_pooled(self, attribute: str) -> bool:
+        return False
+
     def bookmarks(self) -> list[Any]:
         return [self.own.cursor] if Habit.STREAM in self._habits else []
 

@@ -103,7 +103,7 @@ def make_trainer(root, *, strategy=None, devices=3, **options):
 
 
 def fit(root, make_model=Net, *, train=None, val=None, datamodule=None, ckpt_path=None, seed=0, before=None, **options):
-    """With 3 replicas and the defaults: 3 epochs of 8 batches, 4 steps each. `val=False` leaves validation out."""
+    """With 3 replicas and the defaults: 3 epochs of 8 batches, 4 steps each. False leaves a loader out."""
     seed_everything(seed, verbose=False)
     model, trainer = make_model(), make_trainer(root, **options)
     if before is not None:
@@ -113,7 +113,7 @@ def fit(root, make_model=Net, *, train=None, val=None, datamodule=None, ckpt_pat
     else:
         train = DataLoader(Points(), batch_size=4, shuffle=True) if train is None else train
         val = DataLoader(Points(24, seed=1), batch_size=4) if val is None else val
-        trainer.fit(model, train, val or None, ckpt_path=ckpt_path)
+        trainer.fit(model, None if train is False else train, val or None, ckpt_path=ckpt_path)
     return Run(trainer, model, Path(root))
 
 

@@ -1,13 +1,16 @@
 """An attribute's value as bytes, which can be compared and sent. Snapshots store records, so they are a format."""
 
+import functools
 import random
 from collections import deque
 from contextlib import suppress
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from xxhash import xxh3_64_hexdigest
 
 from lightning_ft.codec import Codec
 from lightning_ft.errors import ConfigurationError
@@ -46,8 +49,20 @@ def record_of(value: Any, earlier: Record = (), kept: int = 0) -> Record:
 
 def stand_in_for(value: Any) -> Record:
     """For a value that cannot be sent: it only tells whether another process has one of the kind."""
-    size = len(value) if isinstance(value, (*CONTAINERS, tuple)) else tuple(value.shape) if is_large(value) else ""
-    return _OBJECT, f"{type(value).__qualname__}{size}".encode()
+    return _OBJECT, f"{type(value).__qualname__}{_detail_of(value)}".encode()
+
+
+def _detail_of(value: Any) -> object:
+    if isinstance(value, (*CONTAINERS, tuple)):
+        return len(value)
+    if isinstance(value, functools.partial):
+        return f"{_detail_of(value.func)}{xxh3_64_hexdigest(b''.join(record_of((value.args, value.keywords))))}"
+    if isinstance(value, FunctionType | MethodType) and value.__name__ == "<lambda>":
+        code = value.__code__
+        return code.co_code.hex(), code.co_names, [each for each in code.co_consts if isinstance(each, int | float)]
+    if isinstance(value, FunctionType | MethodType | BuiltinFunctionType | type):
+        return getattr(value, "__qualname__", "")
+    return tuple(value.shape) if is_large(value) else ""
 
 
 def is_large(value: object) -> bool:

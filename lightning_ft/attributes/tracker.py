@@ -65,12 +65,23 @@ class Tracker:
         self.changed |= news
         return news
 
+    def changed_since(self, earlier: Sights) -> set[str]:
+        """Call it after a look."""
+        return {name for name, now in self._sights.items() if name not in earlier or earlier[name].record != now.record}
+
+    def rebound_since(self, earlier: Sights) -> set[str]:
+        """The cells that hold another object now, which their records need not tell. Call it after a look."""
+        now = self._sights
+        return {
+            n for n, then in earlier.items() if is_stand_in(then.record) and now[n].cell.value is not then.cell.value
+        }
+
     def remember(self) -> Callable[[], None]:
         """Returns a function that, after a look, takes back all changes from now on as if they had never been."""
         sights, changed = self.sights, set(self.changed)
 
         def forget() -> None:
-            self.restore(sights, self.changed)
+            self.restore(sights, self.changed | self.rebound_since(sights))
             self.changed = set(changed)
 
         return forget

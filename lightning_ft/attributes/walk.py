@@ -16,13 +16,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_ft.attributes.records import GENERATORS, is_large
+from lightning_ft.attributes.records import GENERATORS, MOST_BYTES
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 _DEEPEST_NESTING = 8
 """Of helper objects and containers, counted from the last layer."""
 _MOST_OPENED_ITEMS = 1000
+_MOST_BULK_ITEMS = 20_000
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _NEVER_OPENED = (type, ModuleType, FunctionType, MethodType, Dataset, DataLoader, Optimizer)
 _FRAMEWORK = ("lightning", "lightning_ft")
@@ -39,7 +40,7 @@ class Cell(NamedTuple):
     is_opened: bool = False
     """Whether the value's own parts are cells too."""
     is_weight: bool = False
-    """Whether it is a parameter or a buffer of a layer that is not part of the model."""
+    """Whether it is one of many tensors: of a layer that is not part of the model, or of a bulky container."""
 
 
 class Walk:
@@ -79,22 +80,29 @@ class Walk:
                 )
             for key, child in owner._modules.items():
                 yield from self._cell(f"{name}.{key}", owner._modules, key, child, 0)
+        elif is_layer:
+            for key, child in owner._modules.items():
+                yield Cell(f"{name}.{key}", owner._modules, key, child, is_opened=True)
 
-    def _cell(self, name: str, holder: Any, key: Any, value: Any, depth: int) -> Iterator[Cell]:
+    def _cell(self, name: str, holder: Any, key: Any, value: Any, depth: int, in_bulk: bool = False) -> Iterator[Cell]:
         if type(value) in SCALARS:
             yield Cell(name, holder, key, value)
             return
         if isinstance(value, nn.Parameter) and id(value) in self._parameters:
             return
+        if in_bulk and isinstance(value, Tensor | np.ndarray):
+            yield Cell(name, holder, key, value, is_weight=True)
+            return
         is_container = isinstance(value, list | tuple | dict | deque)
-        opens = _has_parts(value) if is_container else self._is_helper(value)
+        in_bulk = is_container and _bytes_in(value) > (0 if in_bulk else MOST_BYTES)
+        opens = in_bulk or _has_parts(value) if is_container else self._is_helper(value)
         yield Cell(name, holder, key, value, opens)
         if opens and id(value) not in self._seen and depth < _DEEPEST_NESTING:
             self._seen.add(id(value))
             if not is_container:
                 yield from self._attributes(name, value, depth + 1)
             for index, item in _items(value) if is_container else ():
-                yield from self._cell(f"{name}[{index!r}]", value, index, item, depth + 1)
+                yield from self._cell(f"{name}[{index!r}]", value, index, item, depth + 1, in_bulk)
 
     @functools.cached_property
     def _parameters(self) -> set[int]:
@@ -111,10 +119,7 @@ class Walk:
 
 
 def settings_in(name: str, value: Any, seen: set[int], deepest: int = _DEEPEST_NESTING) -> Iterator[Cell]:
-    """The generators and numbers of a dataset or a transform, whose other attributes are data or caches.
-
-    A flag that is False may turn True when a file is opened, and then must not in a process that has opened none.
-    """
+    """The generators, numbers and flags of a dataset or a transform, whose other attributes are data or caches."""
     is_container = isinstance(value, list | tuple | dict)
     if id(value) in seen or deepest < 0 or not (is_container or _has_attributes(value)):
         return
@@ -126,7 +131,7 @@ def settings_in(name: str, value: Any, seen: set[int], deepest: int = _DEEPEST_N
             yield from () if _is_global(item) else (Cell(place, holder, key, item),)
         elif type(item) not in SCALARS:
             yield from settings_in(place, item, seen, deepest - 1)
-        elif not is_container and (type(item) in (int, float) or item is True):
+        elif not is_container and type(item) in (int, float, bool):
             yield Cell(place, holder, key, item)
 
 
@@ -168,6 +173,17 @@ def _may_be_opened(value: object) -> bool:
     return not is_leaf and _has_attributes(value)
 
 
+def _bytes_in(value: Any, depth: int = 0) -> int:
+    """Of the tensors and arrays in it."""
+    if isinstance(value, Tensor | np.ndarray):
+        return value.nbytes if getattr(value, "layout", torch.strided) == torch.strided else 0
+    if not isinstance(value, list | tuple | dict | deque) or not 0 < len(value) <= _MOST_BULK_ITEMS or depth > 3:
+        return 0
+    if not isinstance(value, dict) and type(value[0]) in SCALARS and type(value[-1]) in SCALARS:
+        return 0
+    return sum(_bytes_in(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
+
+
 def _has_parts(container: Any, depth: int = 0) -> bool:
     """Whether it holds something that a record of the whole could not."""
     if len(container) > _MOST_OPENED_ITEMS or depth > 2:
@@ -178,11 +194,11 @@ def _has_parts(container: Any, depth: int = 0) -> bool:
         and len(container) > 2
         and type(container[0]) is type(container[-1]) is Tensor
     ):
-        return any(map(is_large, items))
+        return False
     return any(
         _has_parts(item, depth + 1)
         if isinstance(item, list | tuple | dict)
-        else isinstance(item, (nn.Parameter, *GENERATORS)) or is_large(item) or _is_object(item)
+        else isinstance(item, (nn.Parameter, *GENERATORS)) or _is_object(item)
         for item in items
         if type(item) not in SCALARS
     )

@@ -1,6 +1,8 @@
 """Notices code that asks for its rank. Another replica would get another answer, and so other gradients."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 _VARIABLES = frozenset({"RANK", "LOCAL_RANK"})
@@ -20,6 +22,13 @@ class RankReads:
         """Whether the rank was read since the last call."""
         seen, RankReads.seen = RankReads.seen, False
         return seen
+
+    @staticmethod
+    @contextmanager
+    def ignored() -> Iterator[None]:
+        seen = RankReads.seen
+        yield
+        RankReads.seen = seen
 
 
 class WatchedEnviron(type(os.environ)):  # type: ignore[misc]

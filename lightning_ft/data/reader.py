@@ -1,7 +1,7 @@
 """Reads a loader epoch by epoch under fixed seeds, and notes what another process would need to get as far."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import xxhash
@@ -25,6 +25,7 @@ class Reader:
     def __init__(self, loader: Iterable[Any], seed: int) -> None:
         self.loader: Any = loader
         self.fresh = Attributes(loader)
+        self.on_start: Callable[[int], None] = lambda epoch: None
         self.epoch = -1
         self.position = 0
         self.reads = 0
@@ -105,6 +106,7 @@ class Reader:
         self.epoch, self.position, self.reads, self.digest = epoch, 0, 0, ""
         self.closing, self._at_end = None, None
         self.states.clear()
+        self.on_start(epoch)
         self._at_start = before = Attributes(self.loader)
         with seeded(derive(self._seed, epoch)):
             if state is not None:

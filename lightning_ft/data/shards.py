@@ -34,8 +34,15 @@ class _FromWorker(NamedTuple):
 
     batch: Any
     has_read_rank: bool
-    generator: str | None
-    """The name of one that it has drawn from, other than the global ones."""
+    flaw: str | None
+    """What it has changed there, where that can be neither saved nor set."""
+
+
+class WorkersNumbers(NamedTuple):
+    """The dataset's numbers as the workers have them: those of a pass's start, whatever hooks have set since."""
+
+    started: Pass
+    values: dict[str, Any]
 
 
 class _Batches(Dataset[Any]):
@@ -46,20 +53,34 @@ class _Batches(Dataset[Any]):
         self._collate = loader.collate_fn
         self._batched = loader.batch_sampler is not None
         self._count = 0
+        self._changed: set[str] = set()
+        self.numbers: dict[str, Any] = {}
+
+    def take_numbers(self) -> None:
+        """In a worker that has just started."""
+        for cell in _settings(self.dataset, self._collate):
+            if _is_number(cell) and cell.name in self.numbers:
+                cell.holder[cell.key] = self.numbers[cell.name]
 
     def __getitem__(self, order: _Order) -> _FromWorker:
         is_watched = self._count < _FIRST_WATCHED_BATCHES or self._count % _WATCH_EVERY_N_BATCHES == 0
         self._count += 1
-        before = self._generator_states() if is_watched else {}
+        before = {c.name: record_of(c.value) for c in _settings(self.dataset, self._collate)} if is_watched else {}
         RankReads.take()
         batch = self.load(order)
-        after = self._generator_states() if is_watched else {}
-        drawn = next((name for name, state in after.items() if before.get(name) != state), None)
-        return _FromWorker(batch, RankReads.take(), drawn)
+        return _FromWorker(batch, RankReads.take(), self._change_since(before) if is_watched else None)
 
-    def _generator_states(self) -> dict[str, Record]:
-        cells = _settings(self.dataset, self._collate)
-        return {cell.name: record_of(cell.value) for cell in cells if isinstance(cell.value, GENERATORS)}
+    def _change_since(self, before: dict[str, Record]) -> str | None:
+        """A number that changes only once is taken to have been computed on demand."""
+        for cell in _settings(self.dataset, self._collate):
+            if before.get(cell.name) == record_of(cell.value):
+                continue
+            if not _is_number(cell):
+                return f"the loader's workers draw from {cell.name}, a generator that cannot be saved there"
+            if cell.name in self._changed:
+                return f"the loader's workers change {cell.name}, which cannot be saved there"
+            self._changed.add(cell.name)
+        return None
 
     def load(self, order: _Order) -> Any:
         seed, indices = order
@@ -77,6 +98,10 @@ def _settings(dataset: object, collate: object, suffix: str = "") -> Iterator[Ce
     yield from settings_in(f"collate_fn{suffix}", collate, seen)
 
 
+def _is_number(cell: Cell) -> bool:
+    return not isinstance(cell.value, GENERATORS)
+
+
 @dataclass(frozen=True)
 class WorkerStart:
     """A loader's `worker_init_fn`, around the user's."""
@@ -91,6 +116,7 @@ class WorkerStart:
             signal.signal(signum, signal.SIG_IGN)
         info = get_worker_info()
         if info is not None and isinstance(info.dataset, _Batches):
+            info.dataset.take_numbers()
             object.__setattr__(info, "dataset", info.dataset.dataset)
         if self.user_function is not None:
             self.user_function(worker_id)
@@ -126,7 +152,7 @@ class _ShardReader:
         self._pass: Pass | None = None
         self._iterator: Iterator[Any] | None = None
         self._next_position = -1
-        self.workers_generator: str | None = None
+        self.flaw: str | None = None
         self._workers = None
         if loader.num_workers:
             self._workers = DataLoader(
@@ -156,16 +182,17 @@ class _ShardReader:
             self._pass, self._next_position = current, -1
         return self._orders.plan
 
-    def batch(self, current: Pass, position: int) -> Any:
+    def batch(self, current: Pass, position: int, workers_numbers: dict[str, Any]) -> Any:
         length = len(self.plan(current))
         if self._workers is None:
             return self._batches.load(self._orders.order(position))
         if self._iterator is None or position != self._next_position:
             self._iterator = None  # Ends the old workers before new ones start.
-            self._orders.first = position
-            self._iterator = iter(self._workers)
-        batch, has_read_rank, generator = next(self._iterator)
-        self.workers_generator = self.workers_generator or generator
+            self._orders.first, self._batches.numbers = position, workers_numbers
+            with RankReads.ignored():  # Torch reads it, for DataPipes.
+                self._iterator = iter(self._workers)
+        batch, has_read_rank, flaw = next(self._iterator)
+        self.flaw = self.flaw or flaw
         if has_read_rank:
             RankReads.note()
         self._next_position = position + 1
@@ -183,11 +210,25 @@ class ShardedLoader:
         self._size = size
         self._padded = padded
         self._readers: dict[int, _ShardReader] = {}
+        self._workers_numbers: WorkersNumbers | None = None
 
     @property
-    def workers_generator(self) -> str | None:
-        """A generator that lives in the loader's workers, where it can be neither saved nor set."""
-        return next((reader.workers_generator for reader in self._readers.values() if reader.workers_generator), None)
+    def flaw(self) -> str | None:
+        """Why other workers may give other batches."""
+        return next((reader.flaw for reader in self._readers.values() if reader.flaw), None)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Only the numbers in which the workers lag behind, since others may be this replica's own."""
+        if self._workers_numbers is None:
+            return {}
+        started, values = self._workers_numbers
+        now = self._numbers()
+        return {"pass": tuple(started), "lagging": {name: v for name, v in values.items() if now.get(name, v) != v}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._readers, self._workers_numbers = {}, None
+        if state:
+            self._workers_numbers = WorkersNumbers(Pass(*state["pass"]), self._numbers() | state["lagging"])
 
     def settings(self, suffix: str) -> Iterator[Cell]:
         return _settings(self.loader.dataset, self.loader.collate_fn, suffix)
@@ -202,13 +243,19 @@ class ShardedLoader:
 
     def batch(self, shard: int, current: Pass, position: int) -> Any:
         """A position past the shard's end wraps around, with fresh random numbers."""
-        return self._reader(shard).batch(current, position)
+        known, loader = self._workers_numbers, self.loader
+        if loader.num_workers and (known is None or not (known.started == current or loader.persistent_workers)):
+            known = self._workers_numbers = WorkersNumbers(current, self._numbers())
+        return self._reader(shard).batch(current, position, known.values if known else {})
 
     def batches(self, shard: int, current: Pass) -> Iterator[Any]:
         return (self.batch(shard, current, position) for position in range(len(self.plan(shard, current))))
 
     def keep_shards(self, shards: Collection[int]) -> None:
         self._readers = {shard: reader for shard, reader in self._readers.items() if shard in shards}
+
+    def _numbers(self) -> dict[str, Any]:
+        return {cell.name: cell.value for cell in self.settings("") if _is_number(cell)}
 
     def _reader(self, shard: int) -> _ShardReader:
         if shard not in self._readers:

@@ -2,7 +2,8 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,8 +44,13 @@ class Stream:
         self.has_more = False
         self.flaw: str | None = None
         """Why the batches may not be those of an uninterrupted run. It completes "bit-exact: no, because"."""
+        self.on_start: Callable[[int], None] = lambda epoch: None
+        """Before each iterator is made, with its epoch."""
+        self.seeking: Callable[[], AbstractContextManager[None]] = nullcontext
+        """Around reading again what has been trained on."""
         self._later_flaw: str | None = None
-        self._reader = Reader(loader, seed)
+        self._seed = seed
+        self._reader = self._new_reader()
         self._is_entered = False
         self._marked: tuple[Bookmark | None, bool] | None = None
         self._kept: list[_Answer] = []
@@ -61,13 +67,17 @@ class Stream:
         reader = self._reader
         if self._marked is not None and not self._kept:
             self._marked = self.bookmark, self.has_more  # It may have been assigned since the mark.
-        if not self._is_entered:
-            self._enter(epoch, position)
-            self._is_entered = True
-        if reader.epoch != epoch:
-            self.flaw = self.flaw or self._later_flaw
-            reader.open(epoch)
-        batch = reader.advance(position + 1, last=last)
+        try:
+            batch = self._read(epoch, position, last)
+        except BaseException:
+            # A collective of the loader's has failed, which has ended its generator. It is sought as a new one is.
+            self._is_entered = False
+            if self.bookmark is None:
+                reader.leave()
+                for attribute in reader.fresh.values():
+                    attribute.put_back()
+                self._reader = self._new_reader()
+            raise
         self.bookmark, self.has_more = reader.place, reader.upcoming is not END
         if self._marked is not None:
             kept = batch if batch is END else copy_of(batch)
@@ -111,6 +121,21 @@ class Stream:
             if (batch := next(iterator, END)) is END:
                 return
             yield batch
+
+    def _new_reader(self) -> Reader:
+        reader = Reader(self.loader, self._seed)
+        reader.on_start = lambda epoch: self.on_start(epoch)
+        return reader
+
+    def _read(self, epoch: int, position: int, last: bool) -> Any:
+        if not self._is_entered:
+            with self.seeking():
+                self._enter(epoch, position)
+            self._is_entered = True
+        if self._reader.epoch != epoch:
+            self.flaw = self.flaw or self._later_flaw
+            self._reader.open(epoch)
+        return self._reader.advance(position + 1, last=last)
 
     def _repeat(self, answer: _Answer) -> Any:
         self._kept.append(answer)

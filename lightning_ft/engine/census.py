@@ -35,6 +35,8 @@ class Census:
         """The attributes that several replicas were last seen to change alike."""
         self.personal: set[str] = set()
         """Those that they were last seen to differ in, or to which a takeover has added."""
+        self.dormant: dict[str, dict[str, str]] = {}
+        """By attribute and trait, what would have been found if the attribute mattered. A collective makes it."""
         self.is_current = False
         """Whether one has been held at this boundary."""
         self._model = model
@@ -43,6 +45,9 @@ class Census:
         self._follows_commit = False
 
     def statement(self, *, looks: bool, thorough: bool = False) -> Statement:
+        for name in filter(self._model.is_pooled, self.dormant):
+            for trait, reason in self.dormant[name].items():
+                self._policy.note(Trait[trait], reason)
         if not looks:
             return Statement(self._policy.news, None, self._model.bookmarks())
         known = self.attributes.get(self._member.slot, {})
@@ -112,6 +117,11 @@ class Census:
             elif not matters:
                 own.pop(name, None)
             findings[Trait.INEXACT] = f"{name} has changed without replica {slot}, whose own value is unknown"
+        if not matters:
+            kept = self.dormant.get(name, {})
+            if alike is not None and is_blank(alike):
+                kept.pop(Trait.INEXACT.name, None)
+            self.dormant[name] = {trait.name: reason for trait, reason in findings.items()} | kept
         return findings if matters else {}
 
 

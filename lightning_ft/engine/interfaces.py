@@ -83,6 +83,9 @@ class Rewindable(Protocol):
     def matters(self, attribute: str) -> bool:
         """Whether the weights may depend on it."""
 
+    def is_pooled(self, attribute: str) -> bool:
+        """Whether this replica has seen a collective through which it may reach the weights after all."""
+
     def bookmarks(self) -> list[Any]:
         """Where this replica's streams are, which no other can know."""
 

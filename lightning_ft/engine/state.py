@@ -37,6 +37,7 @@ class ReplicaState:
             phase=self.phase.name,
             bookmarks=dict(census.bookmarks),
             attributes={slot: dict(own) for slot, own in census.attributes.items()},
+            dormant={name: dict(found) for name, found in census.dormant.items()},
             inexact=self.policy.traits.get(Trait.INEXACT),
             claim=self._claim.state_dict(),
         )
@@ -61,6 +62,7 @@ class ReplicaState:
             self._health.load_state_dict(section["health"])
         elif section.get("inexact"):
             policy.traits[Trait.INEXACT] = section["inexact"]
+        census.dormant = {name: dict(found) for name, found in section.get("dormant", {}).items()}
         if "claim" in section:
             self._claim.load_state_dict(section["claim"], from_peer=from_peer)
         if self.model.load(checkpoint, from_peer=from_peer):

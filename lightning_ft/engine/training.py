@@ -123,7 +123,7 @@ class Training:
             self._step.close_unused_shards()
             self.health.step_begins()
         self._at_boundary = self._auditor.is_current = False
-        phases.open(phase, watched=watched)
+        phases.open(phase, watched=watched or self._step.verifier.is_due)
 
     @property
     def is_lost(self) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_only
 
@@ -20,6 +21,16 @@ def user_callbacks(trainer: Trainer) -> list[Callback]:
 
 def parameter_groups(trainer: Trainer) -> list[dict[str, Any]]:
     return [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+
+
+def optimizer_settings(trainer: Trainer) -> list[dict[str, Any]]:
+    return [{k: v for k, v in group.items() if type(v) in (int, float)} for group in parameter_groups(trainer)]
+
+
+def monitored_keys(trainer: Trainer) -> list[str]:
+    """The logged values that a learning rate, or the end of training, depends on."""
+    plateaus = [config.monitor for config in trainer.lr_scheduler_configs if config.monitor]
+    return plateaus + [callback.monitor for callback in callbacks_of(trainer) if isinstance(callback, EarlyStopping)]
 
 
 def snapshot_callback(trainer: Trainer) -> Snapshot | None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
+from lightning.fabric.utilities.distributed import _all_gather_ddp_if_available, _sync_ddp_if_available
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
@@ -17,6 +18,7 @@ from typing_extensions import override
 from lightning_ft.coordinator.url import CoordinatorUrl
 from lightning_ft.data.rank_reads import RankReads
 from lightning_ft.errors import SnapshotError
+from lightning_ft.plugin.collectives.live_members import is_subgroup
 from lightning_ft.plugin.launch.cluster import ranks_of
 from lightning_ft.plugin.launch.launcher import Launcher
 from lightning_ft.plugin.namespaces import describe_strategy
@@ -253,10 +255,14 @@ class FaultTolerantStrategy(ParallelStrategy):
     def reduce(self, tensor: Any, group: Any = None, reduce_op: ReduceOp | str | None = "mean") -> Any:
         if self._replica is None or not isinstance(tensor, Tensor):
             return tensor
+        if is_subgroup(group):
+            return _sync_ddp_if_available(tensor, group, reduce_op)
         return self._replica.collectives.reduce(tensor, reduce_op)
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if self._replica and is_subgroup(group):
+            return _all_gather_ddp_if_available(tensor, group, sync_grads)
         return self._replica.collectives.all_gather(tensor, sync_grads) if self._replica else tensor
 
     @override

@@ -24,7 +24,12 @@
   - test_distilgpt2_gives_the_same_hash_through_a_kill
 "BatchNorm, spectral norm":
   - test_buffers_that_the_forward_pass_reads
+"Hooks that swap a layer, a function or an optimizer":
+  - test_code_that_is_swapped_survives_only_from_a_start_hook
+  - test_a_parameter_group_that_is_added_at_an_epochs_end
+  - test_an_optimizer_that_is_replaced_at_an_epochs_end_is_named
 "`on_train_batch_start` that edits the batch":
+  - test_a_hook_that_edits_the_batch_behind_torchs_back
   - test_a_hook_that_edits_the_batch
 "A step that reads its rank, or changes a teacher, a queue, a counter or a generator":
   - test_a_habit_is_seen_and_keeps_its_bits_through_kills_and_a_resume
@@ -84,6 +89,9 @@
   - test_training_limits
   - test_reloaded_loaders
   - test_a_dataset_that_a_hook_changes_each_epoch
+"A reloaded loader that depends on the model":
+  - test_a_loader_is_built_again_from_what_it_was_first_built_from
+  - test_a_loader_that_was_built_from_earlier_weights
 "Custom samplers and batch samplers":
   - test_samplers
   - test_a_batch_sampler_around_the_users_distributed_sampler
@@ -92,7 +100,8 @@
   - test_a_weighted_sampler
 "Returning -1 from `on_train_batch_start`":
   - test_an_epoch_that_a_hook_cuts_short
-"A dataset with a generator of its own":
+"A dataset with a generator or a counter of its own":
+  - test_a_counter_in_the_loaders_workers
   - test_a_habit_is_seen_and_keeps_its_bits_through_kills_and_a_resume
   - test_a_generator_in_the_loaders_workers
 "Joining or resuming in mid-epoch":
@@ -121,6 +130,9 @@
   - test_collectives_in_every_hook_and_a_kill_in_each
   - test_a_first_collective_in_a_hook_that_finds_a_rank_missing
   - test_a_sampler_that_asks_for_the_default_group
+"In a stream's `__iter__`":
+  - test_a_stream_that_agrees_on_its_seed
+  - test_a_kill_while_streams_agree_on_their_seed
 "In an evaluation step":
   - test_scores_are_ddps
   - test_after_a_loss_all_start_again
@@ -133,6 +145,7 @@
 "`self.all_gather` and the strategy's collectives":
   - test_collectives_equal_ddps_and_joiners_hear_earlier_broadcasts
   - test_collectives_cover_the_live_members
+  - test_lightnings_collectives_keep_to_their_group
   - test_a_collective_of_one_rank_is_an_error
 "`dist.broadcast(src=0)` of what `is_global_zero` has made":
   - test_objects_that_the_leader_sends_from_rank_zero
@@ -158,6 +171,9 @@
   - test_kills_between_the_gathers_of_an_end_hook
   - test_the_leaders_own_part_of_an_end_hook_is_redone
   - test_a_gather_too_late_to_repeat_says_what_it_lacks
+"A validation that steers training by what each replica has collected":
+  - test_a_validation_that_steers_training_by_what_each_replica_has_seen
+  - test_a_validation_that_only_reports_needs_no_waiting
 "`BasePredictionWriter`":
   - test_prediction_writer
 "`self.log`":

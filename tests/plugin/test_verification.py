@@ -58,6 +58,21 @@ def test_the_culprit_is_named_and_replaced_and_the_step_is_right(tmp_path, capfd
     assert (verdict(faulty) is None) == (every == 1), "steps that were not verified may have been wrong too"
 
 
+def test_a_step_that_changes_things_only_now_and_then_blames_nobody(tmp_path):
+    class Anneals(Plain):
+        scale = 1.0
+
+        def training_step(self, batch, batch_idx):
+            if self.global_step == 4:
+                self.scale *= 0.5
+            return super().training_step(batch, batch_idx) * self.scale
+
+    options = {"devices": 3, "accumulate_grad_batches": 1, "max_epochs": 1}
+    verified = run(tmp_path / "verified", program(Anneals, strategy={"verify_every": 4}, **options))
+    assert_bit_equal(verified, run(tmp_path / "plain", program(Anneals, **options)))
+    assert verified.trainer.global_step > 4 and verdict(verified) is None and not verified.events("lost")
+
+
 def test_with_two_replicas_the_run_stops(tmp_path):
     with pytest.raises(ReplicasDiverged, match=r"At step 2, replica . .* with only two replicas no third can decide"):
         run(tmp_path, program(miscomputing(tmp_path, 1, 2), strategy={"verify_every": 1}))

@@ -13,7 +13,7 @@ from lightning.fabric.utilities.apply_func import convert_to_tensors
 from lightning.pytorch import LightningModule, Trainer
 from lightning_utilities import apply_to_collection
 from torch import Tensor
-from torch.distributed import ReduceOp
+from torch.distributed import ProcessGroup, ReduceOp, get_world_size
 
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Member
@@ -52,6 +52,8 @@ class Call(NamedTuple):
     has_all_ranks: bool = False
     """Whether its result has a part for each rank, alive or not, as those of `torch.distributed` do."""
     source: int | None = None
+    hook: str | None = None
+    """The one that has made it, if that is over."""
 
 
 class Collectives:
@@ -72,6 +74,12 @@ class Collectives:
         self.is_training = False
         """Whether steps have begun, which would be lost if the replicas all started again."""
         self.began_whole = True
+        self.has_just_resumed = False
+        """Whether all members are founders that have resumed, and have not ended or lost a step since."""
+        self.pooling: tuple[str, list[int], str] | None = None
+        """The last call in which a validation's hook has combined the members' values, those members, and the hook."""
+        self.on_pooling: Callable[[], None] | None = None
+        """Set during a validation in `fit`."""
         self.in_lockstep = False
         """Whether evaluation steps have been seen to make collectives."""
         self._asked_who_leads: tuple[str | None, int] | None = None
@@ -84,7 +92,7 @@ class Collectives:
         self.trainer = trainer
         self.member = member
         self._log = log
-        self._replaying = False
+        self._replaying = self._together = self._once = False
         self._stage: str | None = None
         self._counts: Counter[str] = Counter()
         self._unshared: dict[_Key, Any] = {}
@@ -93,18 +101,31 @@ class Collectives:
     def alone(self) -> bool:
         return self._replaying or not self.member.healed
 
-    def enter_stage(self, stage: str | None) -> None:
-        """Outcomes are recorded for joiners while there is a stage."""
-        self._stage, self._counts = stage, Counter()
+    def is_recalled(self, key: _Key) -> bool:
+        """Whether a call is answered from the transcript, if at all."""
+        return (self.alone and not self._together) or (self._once and key in self.transcript)
+
+    def enter_stage(self, stage: str | None, *, once: bool = False) -> None:
+        """Outcomes are recorded for joiners while there is a stage. `once`: a lost phase does not take it back."""
+        self._stage, self._counts, self._once = stage, Counter(), once
 
     @contextmanager
-    def replaying(self) -> Iterator[None]:
-        self._replaying = True
+    def replaying(self, *, together: bool = False) -> Iterator[None]:
+        """For code that has run before, and must write nothing again. `together`: all members run it now."""
+        self._replaying, self._together = True, together
         try:
             yield
         finally:
-            self._replaying = False
+            self._replaying = self._together = False
             self.enter_stage(None)
+
+    @contextmanager
+    def off_the_record(self) -> Iterator[None]:
+        stage, self._stage = self._stage, None
+        try:
+            yield
+        finally:
+            self._stage = stage
 
     @contextmanager
     def guarded(self, guard: Callable[[Call], None]) -> Iterator[None]:
@@ -138,6 +159,13 @@ class Collectives:
                 f"{lack}, which has not started. Such a program has to begin with all its replicas: leave "
                 "initial_replicas at None, and start every machine."
             )
+
+    def steer_by(self, call: str, present: list[int], hook: str) -> None:
+        """Training depends on an outcome that would be another with other members."""
+        purpose = f"{call} in {hook}"
+        self.on_call(Call(purpose, hook=hook))
+        if missing := [slot for slot in range(self.member.size) if slot not in present]:
+            self.on_shortfall(f"a hook steers training by {purpose}, which lacked rank {format_ranks(missing)}")
 
     def note_who_leads_was_asked(self) -> None:
         self._asked_who_leads = self._place
@@ -188,7 +216,7 @@ class Collectives:
         if self.guard is not None:
             self.guard(Call(purpose))
         key = self.next_key(purpose)
-        if self.alone:
+        if self.is_recalled(key):
             return self.recall(key) or {self.member.slot: contribute()}
         outcome = self.member.gather(purpose, contribute)
         self.require_all_in(outcome)
@@ -262,7 +290,8 @@ class Collectives:
         stock = LightningModule.all_gather
 
         def all_gather(module: LightningModule, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
-            if module is not self.trainer.lightning_module or (sync_grads and torch.is_grad_enabled()):
+            is_ours = module is self.trainer.lightning_module and not is_subgroup(group)
+            if not is_ours or (sync_grads and torch.is_grad_enabled()):
                 return stock(module, data, group, sync_grads)
             data = convert_to_tensors(data, device=module.device)
             return join_collections(data, self._parts("all_gather", data))
@@ -276,6 +305,9 @@ class Collectives:
         outcome = self.gather(call, lambda: own)
         if may_train and (absent := [slot for slot in range(self.member.size) if slot not in outcome]):
             self.go_without(self.purpose_of(call), absent)
+        if self.on_pooling and self.guard is None and (hook := self.trainer.lightning_module._current_fx_name):
+            self.on_pooling()
+            self.pooling = call, list(outcome), hook
         if missing := sorted(self.expected - outcome.keys()):
             self.expected = set()
             self._log.announce(
@@ -300,6 +332,10 @@ class _AllGatherWithGradients(torch.autograd.Function):
         parts = ctx.collectives.gather("all_gather's backward", gradients[0].detach)
         total = functools.reduce(torch.add, parts.values()).flatten()
         return total[ctx.offset : ctx.offset + ctx.shape.numel()].reshape(ctx.shape), None
+
+
+def is_subgroup(group: Any) -> bool:
+    return isinstance(group, ProcessGroup) and group.size() < get_world_size()
 
 
 def _operation_name(operation: ReduceOp | str | None) -> str:

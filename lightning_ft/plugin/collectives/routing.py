@@ -1,6 +1,7 @@
 """Where a collective of `torch.distributed` is performed, and what becomes of it if a rank is missing."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -31,8 +32,8 @@ class Routing:
             return []
         call = Call(collectives.purpose_of(operation.name), has_all_ranks=True, source=operation.source)
         key = collectives.next_key(f"{call.purpose} of {list(operation.ranks)}")
-        if collectives.alone:
-            return self._recall(operation, call, collectives.recall(key))
+        if collectives.is_recalled(key):
+            return self._recall(call.purpose, collectives.recall(key), operation.alone)
         collectives.announce(call)
         collectives.check_source(call)
         if member.needs_everyone:
@@ -46,11 +47,22 @@ class Routing:
 
     def let_the_leader_speak(self) -> None:
         """`[value if is_global_zero else None]` from rank 0 would come out as None once another rank leads."""
-        stock = dist.broadcast_object_list
+        stock, collectives = dist.broadcast_object_list, self._collectives
 
         def broadcast_object_list(
             object_list: list[Any], src: int | None = None, group: Any = None, *a: Any, **k: Any
         ) -> None:
+            # It is recorded whole, since a source that replays it takes its own objects and not the recorded bytes.
+            purpose = collectives.purpose_of("broadcast_object_list")
+            key = collectives.next_key(purpose)
+            if collectives.is_recalled(key):
+                object_list[:] = self._recall(purpose, collectives.recall(key), lambda: object_list)
+                return
+            with collectives.off_the_record():
+                send(object_list, src, group, *a, **k)
+            collectives.record(key, list(object_list), is_common=group in (None, dist.group.WORLD))
+
+        def send(object_list: list[Any], src: int | None, group: Any, *a: Any, **k: Any) -> None:
             own = list(object_list)
             stock(object_list, src, group, *a, **k)
             if (
@@ -58,7 +70,7 @@ class Routing:
                 and group in (None, dist.group.WORLD)
                 and all(x is None for x in object_list)
             ):
-                leaders: Any = self._collectives.broadcast(None if all(x is None for x in own) else own, 0)
+                leaders: Any = collectives.broadcast(None if all(x is None for x in own) else own, 0)
                 object_list[:] = leaders or own
 
         Patch.OBJECT_BROADCAST.replace(broadcast_object_list)
@@ -87,9 +99,9 @@ class Routing:
         if operation.source in missing:
             raise UnrelatedFailure(f"{call.purpose} has no answer without the lost rank {format_ranks(missing)}")
 
-    def _recall(self, operation: Operation, call: Call, recorded: dict[int, Any] | None) -> list[Tensor]:
+    def _recall(self, purpose: str, recorded: dict[int, Any] | None, alone: Callable[[], list[Any]]) -> list[Any]:
         for slot in (self._member.slot, Collectives.EVERYONE):
             if recorded and slot in recorded:
                 return recorded[slot]
-        self._collectives.on_shortfall(f"replica {self._member.slot} had to make {call.purpose} alone")
-        return operation.alone()
+        self._collectives.on_shortfall(f"replica {self._member.slot} had to make {purpose} alone")
+        return alone()

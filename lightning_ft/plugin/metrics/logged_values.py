@@ -13,6 +13,7 @@ import torch
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection, _ResultMetric
 from torch import Tensor
 
+from lightning_ft.plugin.accessors import monitored_keys
 from lightning_ft.plugin.collectives.live_members import Collectives
 
 _FOLDS: dict[str, Callable[[Sequence[float]], float]] = {
@@ -59,6 +60,8 @@ class SharedResults(_ResultCollection):
         self._tally: Tally | None = None
         self._calls: dict[str, tuple[dict[str, Any], bool]] = {}
         self._hook_keys: set[str] = set()
+        self._alike: set[str] = set()
+        """The monitored keys for which the members' hooks were last seen to log the same value."""
         self._current: tuple[dict[str, Any], bool] | None = None
 
     @contextmanager
@@ -119,7 +122,7 @@ class SharedResults(_ResultCollection):
             return
         result: _ResultMetric = self[key]
         if key not in self._calls:
-            self._calls[key] = ({**self._current[0], "reduce_fx": result.meta.reduce_fx.__name__}, self._current[1])
+            self._calls[key] = (self._current[0] | _kind_of(result), self._current[1])
         call, synced = self._calls[key]
         if self._tally is None or not result.is_tensor:
             super().update_metrics(key, value, batch_size)
@@ -151,7 +154,7 @@ class SharedResults(_ResultCollection):
                 result._forward_cache = _like(result, _across(reduction, [part["last"] for part in parts]))
 
     def agree_on_hook_values(self, when: str) -> None:
-        """Epoch values logged outside the shards: combined with `sync_dist`, otherwise the leader's.
+        """Epoch values logged outside the shards: combined with `sync_dist`, otherwise the first slot's.
 
         Logged Metric objects are computed here too, or a progress bar would start their rounds on the leader alone.
         """
@@ -169,28 +172,40 @@ class SharedResults(_ResultCollection):
     def _agree(self, purpose: str, own: Tally, *, finished: bool) -> bool:
         """One round. Returns whether all have finished; until then they answer those who log further keys."""
         member = self._collectives.member
-        outcome = member.gather(_Agreement(purpose), lambda: (member.leads, finished, own))
-        leader_first = [tally for _, _, tally in sorted(outcome.values(), key=lambda offer: not offer[0])]
-        for key in dict.fromkeys(key for tally in leader_first for key in tally):
-            first = next(tally[key] for tally in leader_first if key in tally)
+        outcome = member.gather(_Agreement(purpose), lambda: (finished, own))
+        for key in dict.fromkeys(key for _, tally in outcome.values() for key in tally):
+            offers = {slot: tally[key] for slot, (_, tally) in outcome.items() if key in tally}
+            first = offers[min(offers)]
             result = self._ensure(key, first)
             if not result.is_tensor:
                 result.value._computed = None  # Or only some members might take part in its round.
                 result.compute()
                 continue
+            self._note_steering(key, offers, list(outcome))
             parts = [(first, 1)]
             if first["synced"]:
                 self._collectives.require_all_in(outcome)
                 # A mean of what a member has collected stands for as many shards as it has evaluated.
                 shares = self._collectives.required
-                parts = [(tally[key], shares[slot] or 1) for slot, (_, _, tally) in outcome.items() if key in tally]
+                parts = [(offer, shares[slot] or 1) for slot, offer in offers.items()]
             if (reduction := first["call"]["reduce_fx"]) == "mean":
                 weight = sum(part["weight"] * share for part, share in parts)
                 value = sum(part["total"] * share for part, share in parts) / (weight or math.nan)
             else:
                 value = _FOLDS[reduction]([part["total"] for part, _ in parts])
             result._computed = _like(result, value)  # type: ignore[assignment]
-        return all(has_finished for _, has_finished, _ in outcome.values())
+        return all(has_finished for has_finished, _ in outcome.values())
+
+    def _note_steering(self, key: str, offers: dict[int, Logged], present: list[int]) -> None:
+        """A value that a hook makes of what its replica has collected depends on who has computed which shard."""
+        collectives, call = self._collectives, offers[min(offers)]["call"]
+        if not any(monitor.startswith(call["name"]) for monitor in monitored_keys(collectives.trainer)):
+            return
+        if len(offers) > 1:
+            is_alike = len({repr(offer["total"]) for offer in offers.values()}) == 1
+            (self._alike.add if is_alike else self._alike.discard)(key)
+        if collectives.pooling or (key not in self._alike and collectives.member.size > 1):
+            collectives.steer_by(f"self.log({call['name']!r})", present, call["fx"])
 
     def export(self) -> Tally:
         """The epoch so far, without what is this member's own share of a synced value."""
@@ -231,9 +246,12 @@ class SharedResults(_ResultCollection):
             options = dict(logged["call"])
             fx, name, attribute = options.pop("fx"), options.pop("name"), options["metric_attribute"]
             value = self._module.get_submodule(attribute) if attribute else torch.zeros(())
+            is_double = options.pop("is_double", False)
             own_index, self.dataloader_idx = self.dataloader_idx, options.pop("dataloader_idx")
             super().log(fx, name, value, batch_size=1, **options)
             self.dataloader_idx = own_index
+            if is_double:
+                self[key].set_dtype(torch.float64)
             self._calls[key] = (logged["call"], logged["synced"])
         result: _ResultMetric = self[key]
         if not result.is_tensor and "value" not in vars(result):
@@ -242,6 +260,12 @@ class SharedResults(_ResultCollection):
         result._computed = None
         result.has_reset = False
         return result
+
+
+def _kind_of(result: _ResultMetric) -> dict[str, Any]:
+    """Under `64-true`, an entry is double only if it is made within a step."""
+    is_double = result.is_tensor and result.value.dtype == torch.float64
+    return {"reduce_fx": result.meta.reduce_fx.__name__, "is_double": is_double}
 
 
 def _across(reduction: str, values: Sequence[float]) -> float:

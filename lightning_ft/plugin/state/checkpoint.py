@@ -46,6 +46,7 @@ def dump(trainer: Trainer, **more: object) -> Checkpoint:
         "gradients": {}
         if module.automatic_optimization
         else {name: p.grad.detach() for name, p in module.named_parameters() if p.grad is not None},
+        "optimizers": _describe_optimizers(trainer),
         "should_stop": trainer.should_stop,
         "callback_metrics": dict(trainer._logger_connector._callback_metrics),
         "progress_bar_metrics": dict(trainer._logger_connector._progress_bar_metrics),
@@ -63,6 +64,7 @@ def load(trainer: Trainer, checkpoint: Checkpoint) -> None:
     connector.restore_model()
     connector.restore_datamodule()
     connector.restore_callbacks()
+    _regroup(trainer, section_of(checkpoint).get("optimizers"))
     connector.restore_training_state()
     connector._loaded_checkpoint = {}
     for callback in callbacks_of(trainer):
@@ -91,6 +93,34 @@ def load(trainer: Trainer, checkpoint: Checkpoint) -> None:
     val_loop = trainer.fit_loop.epoch_loop.val_loop
     val_loop._has_run = section["has_validated"]
     val_loop._seen_batches_per_dataloader.update(section["validation_batches_seen"])
+
+
+def _describe_optimizers(trainer: Trainer) -> list[tuple[str, list[list[str]]]]:
+    """Each one's class, and the names of each group's parameters."""
+    names = {id(parameter): name for name, parameter in trainer.lightning_module.named_parameters()}
+    return [
+        (
+            type(optimizer).__name__,
+            [[names.get(id(p), "") for p in group["params"]] for group in optimizer.param_groups],
+        )
+        for optimizer in trainer.optimizers
+    ]
+
+
+def _regroup(trainer: Trainer, saved: list[tuple[str, list[list[str]]]] | None) -> None:
+    """Adds the parameter groups that hooks have added, other than those that are replayed."""
+    own, parameters = _describe_optimizers(trainer), dict(trainer.lightning_module.named_parameters())
+    if saved is None:
+        return
+    if (theirs := [kind for kind, _ in saved]) != (ours := [kind for kind, _ in own]):
+        raise SnapshotError(
+            f"The saved state is of the optimizers {theirs}, but this program has {ours}. If a hook replaces an "
+            "optimizer, let that be on_train_epoch_start, which is run again for a replacement and a resume."
+        )
+    for optimizer, (_, known), (_, groups) in zip(trainer.optimizers, own, saved, strict=True):
+        for names in groups[len(known) :] if groups[: len(known)] == known else ():
+            if parameters.keys() >= set(names):
+                optimizer.add_param_group({"params": [parameters[name] for name in names]})
 
 
 def checkpoint_callback_fields(trainer: Trainer) -> dict[str, dict[str, Any]]:

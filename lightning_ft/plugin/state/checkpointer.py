@@ -19,9 +19,10 @@ from lightning_ft.engine.policy import Trait
 from lightning_ft.errors import SnapshotError
 from lightning_ft.plugin.accessors import parameter_groups, set_logging_rank, user_callbacks
 from lightning_ft.plugin.collectives.live_members import Collectives
-from lightning_ft.plugin.state.checkpoint import copy_containers, dump, load, section_of
+from lightning_ft.plugin.state.checkpoint import dump, load, section_of
 from lightning_ft.plugin.state.destinations import donors_tensors, joiners_destinations
 from lightning_ft.plugin.state.progress import clear_restart_flags, move_within_epoch, set_epoch, settle_progress
+from lightning_ft.plugin.state.reloads import Reloads
 from lightning_ft.plugin.state.start_edits import StartEdits
 from lightning_ft.plugin.training.hooks import hooks_of
 from lightning_ft.plugin.training.trainable import LightningTrainable
@@ -47,6 +48,7 @@ class Checkpointer:
         self.epoch_starts: list[tuple[int, int]] = []
         """The epochs whose start hooks have run, each with the step at which they did."""
         self.start_edits = StartEdits(collectives.trainer, log)
+        self.reloads = Reloads(collectives, trainable)
         self._trainer = collectives.trainer
         self._collectives = collectives
         self._seeds = seeds
@@ -66,6 +68,8 @@ class Checkpointer:
             dataset_lengths=trainable.feed.dataset_lengths,
             loaders_made_in_epochs=[None if math.isinf(epoch) else int(epoch) for epoch in reloads],
             epoch_starts=list(self.epoch_starts),
+            reloaded=self.reloads.state_dict(),
+            sharded_loaders=[source.state_dict() for source in trainable.feed.sharded],
             logged=trainable.results.export(),
             start_edits=self.start_edits.edits,
             large_attributes=trainable.own_state.export(),
@@ -90,11 +94,11 @@ class Checkpointer:
         trainer, section = self._trainer, section_of(checkpoint)
         self._destinations = {}
         self._collectives.transcript.update(section.get("transcript", {}))
-        with self.alone():
+        with self._collectives.replaying(together=not from_peer):
             trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
             in_epoch = settle_progress(trainer)
             self.epoch_starts = section.get("epoch_starts") or self._estimate_epoch_starts(in_epoch)
-            self._replay_epoch_starts(checkpoint)
+            self._replay_epoch_starts(checkpoint, together=not from_peer)
             load(trainer, checkpoint)
         self.in_epoch, self.entry = settle_progress(trainer), entry_of(section)
         if self.entry is not None:
@@ -194,7 +198,7 @@ class Checkpointer:
         steps = 0 if math.isinf(batches) else math.ceil(batches / trainer.accumulate_grad_batches)
         return [(e, min(e * steps, trainer.global_step)) for e in range(trainer.current_epoch + in_epoch)]
 
-    def _replay_epoch_starts(self, checkpoint: Checkpoint) -> None:
+    def _replay_epoch_starts(self, checkpoint: Checkpoint, *, together: bool) -> None:
         trainer = self._trainer
         fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         train_reload, val_reload = section_of(checkpoint).get("loaders_made_in_epochs", (None, None))
@@ -202,9 +206,11 @@ class Checkpointer:
 
         def start_hooks() -> None:
             if reloads and trainer.current_epoch == train_reload:
-                self._reload_loaders(checkpoint, fit_loop)
+                self.reloads.build_again(checkpoint, fit_loop)
             call._call_callback_hooks(trainer, "on_train_epoch_start")
             call._call_lightning_module_hook(trainer, "on_train_epoch_start")
+            if together:
+                self._collectives.share_records()
 
         # Loggers have had these epochs' rows.
         rank = set_logging_rank(1)
@@ -213,19 +219,14 @@ class Checkpointer:
             loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
             loop.manual_optimization.optim_step_progress.total.completed = step
             self.begin_epoch(start_hooks)
+            if reloads and epoch == train_reload:
+                self.reloads.check(section_of(checkpoint))
             if reloads and epoch == val_reload:
                 trainer.validating = True
-                self._reload_loaders(checkpoint, loop.val_loop)
+                self.reloads.build_again(checkpoint, loop.val_loop)
                 trainer.training = True
         set_logging_rank(rank)
         trainer._logger_connector.reset_results()
-
-    def _reload_loaders(self, checkpoint: Checkpoint, loop: Any) -> None:
-        connector = self._trainer._checkpoint_connector
-        connector._loaded_checkpoint = copy_containers(checkpoint)
-        connector.restore_datamodule()
-        loop._combined_loader = None
-        loop.setup_data()
 
     def _find_position(self, section: dict[str, Any]) -> bool:
         trainer, feed, size = self._trainer, self._trainable.feed, self._trainer.world_size
@@ -238,6 +239,8 @@ class Checkpointer:
             )
         if is_alike:
             feed.restore_bookmarks(section["bookmarks"].get(trainer.global_rank, []))
+            for source, state in zip(feed.sharded, section.get("sharded_loaders", ()), strict=False):
+                source.load_state_dict(state)
         else:
             self._note_flaw("the snapshot is from another number of replicas, or another batch size")
             self._log.announce(

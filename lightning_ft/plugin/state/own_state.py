@@ -17,13 +17,14 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 from xxhash import xxh3_64_hexdigest
 
-from lightning_ft.attributes.records import GENERATORS, Record, is_large
+from lightning_ft.attributes.records import Record, is_large
 from lightning_ft.attributes.tensors import LargeTensors
 from lightning_ft.attributes.tracker import Tracker
 from lightning_ft.attributes.walk import SCALARS, Cell, Walk, settings_in
 from lightning_ft.codec import is_plain_tensor
 from lightning_ft.plugin.accessors import parameter_groups, user_callbacks
 from lightning_ft.plugin.metrics.torchmetrics_states import SHARD_RECORD, shard_states
+from lightning_ft.plugin.state.data_settings import DataSettings
 
 _VALUES = "'s content"
 _MOST_WATCHED_BYTES = 256 << 20
@@ -46,12 +47,13 @@ class OwnState:
         self.tensors = LargeTensors()
         self.unsavable: str | None = None
         """An attribute whose state nobody can read, and what it is."""
+        self.settings = DataSettings(lambda: (*_settings_of_the_datamodule(trainer), *data()))
+        self.talking_hooks: set[str] = set()
+        """Those in which this process has seen a collective."""
         self._trainer = trainer
-        self._data = data
         self._hooks_edit_batches = hooks_edit_batches
         self._holders: dict[str, Any] = {}
         self._large: dict[str, Cell] = {}
-        self._settings: dict[str, Cell] = {}
         self._has_begun = False
         self._by_sanity_check: set[str] = set()
 
@@ -60,6 +62,11 @@ class OwnState:
         callback = self.callback_of(name)
         hooks = (*_GRADIENT_HOOKS, *["on_train_batch_start"] * self._hooks_edit_batches())
         return callback is None or any(is_overridden(hook, callback, Callback) for hook in hooks)
+
+    def is_pooled(self, name: str) -> bool:
+        callback = self.callback_of(name)
+        hooks = (hook for hook in self.talking_hooks if hasattr(Callback, hook))
+        return callback is not None and any(is_overridden(hook, callback, Callback) for hook in hooks)
 
     def is_metrics(self, name: str) -> bool:
         return "_reductions" in self._holders.get(name.rpartition(".")[0], ())
@@ -75,8 +82,7 @@ class OwnState:
     @property
     def drawn(self) -> list[str]:
         """The data's generators that this process has drawn from."""
-        names = self.tracker.changed & self._settings.keys()
-        return sorted(name for name in names if isinstance(self._settings[name].value, GENERATORS))
+        return sorted(self.tracker.changed & self.settings.generators)
 
     def after_set_up(self) -> None:
         self.look(thorough=True)
@@ -85,8 +91,11 @@ class OwnState:
     def sanity_checking(self) -> Iterator[None]:
         """A replacement skips it, and so has to be sent what it leaves."""
         self.look(thorough=True)
+        sights = self.tracker.sights
         yield
-        self._by_sanity_check = self.look(thorough=True)
+        self.settings.sort_flags(after_loading=True)
+        self.look(thorough=True)
+        self._by_sanity_check = self.tracker.changed_since(sights)
 
     def begin(self) -> None:
         """Takes the baseline. A replacement has run the start hooks too, and keeps the scalars that they have set."""
@@ -99,7 +108,7 @@ class OwnState:
 
     def fingerprints(self) -> dict[str, str]:
         """Of the baseline, without the data's generators, which may never be drawn from."""
-        idle = {name for name, cell in self._settings.items() if isinstance(cell.value, GENERATORS)}
+        idle = self.settings.generators
         sights = {name: sight for name, sight in self.tracker.sights.items() if name not in idle and self.matters(name)}
         prints = {name: xxh3_64_hexdigest(b"".join(sight.record)) for name, sight in sights.items()}
         return prints | {name: own for name, own in self.tensors.digests.items() if name in self._large}
@@ -124,10 +133,9 @@ class OwnState:
         large = {cell.name: cell for cell in cells if cell.is_weight or is_large(cell.value)}
         self._large = large if thorough else self._large | large
         if thorough:
-            self._find_settings()
+            self.settings.search(has_begun=self._has_begun)
             self.unsavable = next(filter(None, map(self._why_unsavable, cells)), None)
-        settings = (c._replace(value=c.holder[c.key]) for c in self._settings.values() if _is_there(c))
-        return self.tracker.look([*cells, *settings], thorough=thorough)
+        return self.tracker.look([*cells, *self.settings.now()], thorough=thorough)
 
     def weights(self) -> dict[str, Tensor]:
         return dict(self._trainer.lightning_module.named_parameters(prefix="self"))
@@ -153,10 +161,8 @@ class OwnState:
         self.look(thorough=True)
         for name, value in large["values"].items():
             self._take(name, value)
-        self.look(thorough=True)
         small = {name: record for name, record in records.items() if not name.endswith(_VALUES)}
-        lacking = self.tracker.adopt(small, self._holders)
-        self.look(thorough=True)
+        lacking = self.adopt_small(small)
         self.tracker.rebase(small)
         self.tensors.review(self.untrained())
         self.tensors.changed, self.tensors.moved = set(large["changed"]), set(large["values"])
@@ -164,6 +170,12 @@ class OwnState:
         own = self.records
         lacking += [name for name in records.keys() - small.keys() if own.get(name) != records[name]]
         return [name for name in lacking if self.matters(name)]
+
+    def adopt_small(self, records: Mapping[str, Record]) -> list[str]:
+        self.look(thorough=True)
+        lacking = self.tracker.adopt({n: r for n, r in records.items() if not n.endswith(_VALUES)}, self._holders)
+        self.look(thorough=True)
+        return lacking
 
     @property
     def _shared(self) -> list[str]:
@@ -175,7 +187,7 @@ class OwnState:
         owner, _, key = name.rpartition(".")
         if own is not None and (own.shape, own.dtype) == (value.shape, value.dtype):
             own.detach().copy_(value)
-        elif owner in self._holders:
+        elif owner in self._holders and key.isidentifier():
             self._holders[owner][key] = value.clone()
 
     def _callbacks(self) -> dict[str, Any]:
@@ -185,13 +197,6 @@ class OwnState:
             if not isinstance(callback, ProgressBar):  # Whoever leads shows it.
                 named[f"{name} {index}" if name in named else name] = callback
         return named
-
-    def _find_settings(self) -> None:
-        """A number counts only if it was one from the start: one that takes the place of None may be a descriptor."""
-        datamodule = getattr(self._trainer, "datamodule", None)
-        for cell in (*settings_in("datamodule", datamodule, set(), deepest=0), *self._data()):
-            if not self._has_begun or cell.name in self._settings or isinstance(cell.value, GENERATORS):
-                self._settings[cell.name] = cell
 
     def _why_unsavable(self, cell: Cell) -> str | None:
         value = cell.value
@@ -221,8 +226,8 @@ def _is_incidental(value: object) -> bool:
     return type(value).__module__.startswith(_LOGGING)
 
 
-def _is_there(cell: Cell) -> bool:
-    return cell.key in cell.holder if isinstance(cell.holder, dict) else cell.key < len(cell.holder)
+def _settings_of_the_datamodule(trainer: Trainer) -> Iterator[Cell]:
+    return settings_in("datamodule", getattr(trainer, "datamodule", None), set(), deepest=0)
 
 
 def _as_tensor(cell: Cell) -> Tensor | None:

@@ -1,6 +1,8 @@
 """Training batches by shard and position, from one loader or a combination of several."""
 
+import functools
 from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
@@ -25,6 +27,7 @@ class TrainingFeed:
         self, collectives: Collectives, seeds: Seeds, log: ReplicaLog, combined: CombinedLoader, sources: list[Source]
     ) -> None:
         self._trainer = trainer = collectives.trainer
+        self._collectives = collectives
         self._member = collectives.member
         self._seeds = seeds
         self._log = log
@@ -35,6 +38,11 @@ class TrainingFeed:
         self._compared = self._is_marked = False
         self._length = trainer.num_training_batches
         self.done = False
+        self.first_batch: tuple[int, str | None] | None = None
+        """A shard, and the fingerprint of its first batch, if the loaders may have to be built again."""
+        self._is_reloaded = bool(trainer.reload_dataloaders_every_n_epochs)  # type: ignore[attr-defined]
+        for index, stream in enumerate(self._streams):
+            stream.on_start, stream.seeking = functools.partial(self._begin_stream, index), self._seeking
         if self._streams and len(sources) > 1 and combined._mode != "min_size":
             raise ConfigurationError(
                 f"Several training loaders in mode {combined._mode!r} must all be map-style DataLoaders with a "
@@ -74,12 +82,11 @@ class TrainingFeed:
     @property
     def flaw(self) -> str | None:
         """Why a replacement may not get the batches that its predecessor would have."""
-        for source in self._sources:
-            if isinstance(source, Stream) and source.flaw:
-                return source.flaw
-            if isinstance(source, ShardedLoader) and (name := source.workers_generator):
-                return f"the loader's workers draw from {name}, a generator that cannot be saved there"
-        return None
+        return next((source.flaw for source in self._sources if source.flaw), None)
+
+    @property
+    def sharded(self) -> list[ShardedLoader]:
+        return [source for source in self._sources if isinstance(source, ShardedLoader)]
 
     def settings(self) -> Iterator[Cell]:
         for index, source in enumerate(self._sources):
@@ -102,9 +109,8 @@ class TrainingFeed:
             stream.rewind()
 
     def keep_shards(self, shards: Collection[int]) -> None:
-        for source in self._sources:
-            if isinstance(source, ShardedLoader):
-                source.keep_shards(shards)
+        for source in self.sharded:
+            source.keep_shards(shards)
 
     def batch(self, shard: int, position: int) -> Any:
         epoch = self._trainer.current_epoch
@@ -118,6 +124,8 @@ class TrainingFeed:
                 f"Batch {position} of shard {shard} is None. Lightning would skip the step on this replica alone; "
                 "have the loader yield a batch."
             )
+        if self._is_reloaded and self.first_batch is None and not (position or self._streams):
+            self.first_batch = shard, fingerprint(batch)
         self._seeds.reseed("transfer", epoch, position, shard)
         return batch
 
@@ -143,7 +151,9 @@ class TrainingFeed:
                 way_round = "" if is_stateful else "; torchdata's StatefulDataLoader can save most of that"
                 what = f"reads and discards {distance} batches of its stream"
                 self._log.say(f"replica {shard} {what} before training goes on{way_round}")
-            return source.batch(epoch, position, last=position + 1 >= self.length)
+            batch = source.batch(epoch, position, last=position + 1 >= self.length)
+            self._collectives.enter_stage(None)
+            return batch
         current = Pass(epoch, self._seeds.derive("training data", epoch, index))
         if self._combined._mode == "max_size" and position >= len(source.plan(shard, current)):
             return None
@@ -153,6 +163,13 @@ class TrainingFeed:
                 f"len() says {self._lengths[index]}. The batch sampler must give every rank as many as it says."
             )
         return source.batch(shard, current, position)
+
+    def _begin_stream(self, index: int, epoch: int) -> None:
+        """Its `__iter__` may make collectives, such as to agree on a seed, and a replacement has to make them again."""
+        self._collectives.enter_stage(f"stream {index} of epoch {epoch}", once=True)
+
+    def _seeking(self) -> AbstractContextManager[None]:
+        return self._collectives.replaying(together=self._collectives.has_just_resumed)
 
     def _agree_on_end(self, batch: Any, position: int) -> Any:
         """The epoch ends with the shortest stream, and all have to know that before its last batch."""

@@ -24,6 +24,7 @@ from lightning_ft.plugin.state.checkpoint import section_of
 from lightning_ft.plugin.state.checkpointer import Checkpointer, entry_of
 from lightning_ft.plugin.state.progress import clear_restart_flags, settle_progress
 from lightning_ft.plugin.training.feed import TrainingFeed
+from lightning_ft.plugin.training.steering import watching_validation
 from lightning_ft.plugin.training.trainable import LightningTrainable
 from lightning_ft.transport.backend import GradientBackend
 from lightning_ft.transport.digests import fingerprint
@@ -121,17 +122,19 @@ class Fitting:
     @contextmanager
     def validating(self) -> Iterator[None]:
         trainer, trainable = self._trainer, self.trainable
+        watching = watching_validation(self.collectives, trainable.own_state, trainable.watch)
         if trainer.sanity_checking:
-            with trainable.own_state.sanity_checking():
+            with trainable.own_state.sanity_checking(), watching:
                 yield
         elif trainable.phases.current is Phase.STEP:
-            with trainable.phases.paused(), trainable.with_agreed_buffers():
+            with trainable.phases.paused(), trainable.with_agreed_buffers(), watching:
                 yield
         else:
             trainer.training = True  # for whatever is saved at the boundary
             self.begin(Phase.VALIDATION)
             trainer.validating = True
-            yield
+            with watching:
+                yield
             self._close_validation()
 
     def between_steps(self) -> None:
@@ -162,6 +165,7 @@ class Fitting:
             return
         if not (collectives.is_training or trainer.sanity_checking):
             return
+        self.trainable.own_state.talking_hooks.add(call.hook or trainer.lightning_module._current_fx_name or "")
         reason = f"{call.purpose} needs every replica"
         if self.trainable.is_past_update:
             self._policy.note(Trait.LATE, reason)
@@ -191,6 +195,7 @@ class Fitting:
         checkpoint, self.resumed = self.resumed, None
         if checkpoint is not None:
             self.engine.resume(checkpoint, after_losing_all=self._restarted)
+            self.collectives.has_just_resumed = True
             earlier, start_edits = section_of(checkpoint).get("start_edits", []), self.checkpointer.start_edits
             if self._restarted:
                 start_edits.edits = earlier

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_ft.plugin.accessors import user_callbacks
 from lightning_ft.plugin.patches import Patch
+from lightning_ft.transport.digests import fingerprint
 
 _HOOK = "on_train_batch_start"
 _DEEPEST_NESTING = 4
@@ -21,18 +22,22 @@ class BatchStartHooks:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._before: list[tuple[object, int]] | None = None
+        self._values: str | None = None
         self.edited = False
         self.edited_anywhere = False
         """What the members have agreed on."""
 
-    def watch(self, batch: Any) -> None:
+    def watch(self, batch: Any, *, by_value: bool) -> None:
+        """Only `by_value` finds a write to an array, or through `.data`, and that costs a pass over the batch."""
         self._before = list(_parts(batch)) if not self.edited and hooks_of(self._trainer, _HOOK) else None
+        self._values = fingerprint(batch) if by_value and self._before is not None else None
 
     def compare(self, batch: Any) -> None:
         before, self._before = self._before, None
         if before is not None:
             after = list(_parts(batch))
             self.edited = [(id(p), version) for p, version in before] != [(id(p), version) for p, version in after]
+            self.edited |= self._values is not None and self._values != fingerprint(batch)
 
     def run(self, batch: Any, batch_idx: int) -> None:
         module = self._trainer.lightning_module

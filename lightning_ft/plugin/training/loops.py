@@ -43,6 +43,8 @@ class _Fit(_FitLoop):
     @override
     def setup_data(self) -> None:
         self._combined_loader_states_to_load = []  # They are one rank's; ours are kept for each slot.
+        if self._combined_loader is not None and self._should_reload_train_dl:
+            self.fitting.checkpointer.reloads.note()
         super().setup_data()
         if self._combined_loader is not None and (sources := take_sources(self._combined_loader)):
             self.fitting.use_loaders(self._combined_loader, sources)

@@ -103,6 +103,9 @@ class Rewinder:
     def matters(self, attribute: str) -> bool:
         return self._state.matters(attribute)
 
+    def is_pooled(self, attribute: str) -> bool:
+        return self._state.is_pooled(attribute)
+
     def bookmarks(self) -> list[Any]:
         return self._stepper.feed.bookmarks
 

@@ -111,7 +111,8 @@ class LightningTrainable:
                 self.step.policy.note(Trait.INEXACT, flaw)
             position = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
             self._seeds.reseed("before the batch", self.epoch, position)
-            self.batch_hooks.watch(batch)
+            is_short = len(self._member.live) < self._member.size
+            self.batch_hooks.watch(batch, by_value=self.phases.is_watched or is_short)
 
     @contextmanager
     def without_reduction(self) -> Iterator[None]:
@@ -149,6 +150,7 @@ class LightningTrainable:
         position = self.step.window[-1]
         self.before_backward()  # In case there was none.
         self.step.commit()
+        self._collectives.has_just_resumed = False
         self.is_past_update = True
         # Anything random from here on, such as gradient noise, has to be the same everywhere.
         self._seeds.reseed("after the step", self.epoch, position)
@@ -165,6 +167,7 @@ class LightningTrainable:
             self._buffers.rewind({})
         self._after_backward.forget()
         self._collectives.enter_stage(None)
+        self._collectives.has_just_resumed = False
         self._unreduced = set()
         self._expects_own_batch = self._standing_in = self.is_past_update = False
 

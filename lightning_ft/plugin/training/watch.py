@@ -10,9 +10,10 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_ft.attributes.tensors import copies_of, digests_of
 from lightning_ft.attributes.tracker import Sights
 from lightning_ft.data.rank_reads import RankReads
+from lightning_ft.engine.interfaces import Phase
 from lightning_ft.engine.phases import Phases
 from lightning_ft.engine.policy import Policy, Trait
-from lightning_ft.plugin.accessors import parameter_groups
+from lightning_ft.plugin.accessors import optimizer_settings, parameter_groups
 from lightning_ft.plugin.state.own_state import OwnState
 
 Copies = dict[str, Callable[[], None]]
@@ -46,10 +47,17 @@ class StepWatch:
 
     def before_loading(self, *, accumulates: bool) -> None:
         RankReads.take()
+        self._state.settings.sort_flags(after_loading=False)
         if accumulates:
             self._note_hooks_changes(self._look())
 
+    def look_between_batches(self) -> None:
+        changed = self._state.look(thorough=True)
+        if self._phases.current is Phase.STEP and self._phases.is_watched:
+            self._note_hooks_changes(changed)
+
     def after_loading(self) -> None:
+        self._state.settings.sort_flags(after_loading=True)
         self._note_computation("loading a batch", self._look())
 
     def before_computing(self, *, accumulates: bool, hooks_edit: bool, stands_in: bool) -> None:
@@ -73,12 +81,13 @@ class StepWatch:
 
     def after_computing(self, *, is_last: bool, updates: bool) -> None:
         """`updates`: whether optimizers have run meanwhile."""
+        attributes = self._look()  # First, since it finds the large tensors that have been bound anew.
         tensors = self._changed_tensors() if is_last else set()
         if updates and tensors:
             tensors &= self._state.untrained().keys()
         self._state.tensors.changed |= tensors
         settings = {_SETTINGS} if self._groups and self._groups != self._settings() and not updates else set()
-        self._note_computation("training_step", self._look() | tensors | settings)
+        self._note_computation("training_step", attributes | tensors | settings)
 
     @contextmanager
     def standing_in(self, *, for_good: bool) -> Iterator[None]:
@@ -94,16 +103,17 @@ class StepWatch:
         # A metric's count may be the same everywhere, and still belongs with its own sum.
         common = {name for name in census.common if not state.is_metrics(name)} if for_good else set(sights)
         if self._start is not None:
-            tracker.restore(self._start[0], self.computed & common)
+            tracker.restore(self._start[0], self.computed & common | tracker.rebound_since(self._start[0]))
             for name in self.computed & self._start[1].keys():
                 self._start[1][name]()
         RankReads.take()
         yield
+        state.settings.sort_flags(after_loading=True)
         state.look()
-        unlike = {name for name, now in tracker.sights.items() if name not in sights or sights[name][1] != now[1]}
-        tracker.restore(sights, unlike & common if for_good else unlike)
+        unlike, after = tracker.changed_since(sights), digests_of(state.everything())
+        tracker.restore(sights, (unlike & common if for_good else unlike) | tracker.rebound_since(sights))
         census.set_apart(unlike - common if for_good else set())
-        unlike |= {name for name, now in digests_of(tensors).items() if now != digests[name]}
+        unlike |= {name for name, now in after.items() if now != digests.get(name)}
         for restore in copies.values():
             restore()
         if settings != self._settings():
@@ -115,8 +125,7 @@ class StepWatch:
             self._policy.note(Trait.INEXACT, f"a lost replica's batch has {causes[0]} on the one that took it over")
 
     def _settings(self) -> list[dict[str, Any]]:
-        groups = parameter_groups(self._trainer)
-        return [{k: v for k, v in group.items() if type(v) in (int, float)} for group in groups]
+        return optimizer_settings(self._trainer)
 
     def _may_edit_batches(self, name: str) -> bool:
         callback = self._state.callback_of(name)
