@@ -1,6 +1,7 @@
 """Finds the attributes of a program's objects, under names that are the same in every process."""
 
 import functools
+import itertools
 import random
 import sys
 import sysconfig
@@ -23,7 +24,8 @@ SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _DEEPEST_NESTING = 8
 """Of helper objects and containers, counted from the last layer."""
 _MOST_OPENED_ITEMS = 1000
-_MOST_BULK_ITEMS = 20_000
+_MOST_BULK_ITEMS = 5000
+_MOST_SAMPLED_ITEMS = 16
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _NEVER_OPENED = (type, ModuleType, FunctionType, MethodType, Dataset, DataLoader, Optimizer)
 _FRAMEWORK = ("lightning", "lightning_ft")
@@ -179,9 +181,13 @@ def _bytes_in(value: Any, depth: int = 0) -> int:
         return value.nbytes if getattr(value, "layout", torch.strided) == torch.strided else 0
     if not isinstance(value, list | tuple | dict | deque) or not 0 < len(value) <= _MOST_BULK_ITEMS or depth > 3:
         return 0
-    if not isinstance(value, dict) and type(value[0]) in SCALARS and type(value[-1]) in SCALARS:
+    items = value.values() if isinstance(value, dict) else value
+    # A vocabulary or a list of samples would be gone through in each step.
+    if len(value) > _MOST_SAMPLED_ITEMS and not any(
+        _bytes_in(item, depth + 1) for item in itertools.islice(items, _MOST_SAMPLED_ITEMS)
+    ):
         return 0
-    return sum(_bytes_in(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
+    return sum(_bytes_in(item, depth + 1) for item in items)
 
 
 def _has_parts(container: Any, depth: int = 0) -> bool:

@@ -44,17 +44,21 @@ class Stream:
         self.has_more = False
         self.flaw: str | None = None
         """Why the batches may not be those of an uninterrupted run. It completes "bit-exact: no, because"."""
-        self.on_start: Callable[[int], None] = lambda epoch: None
-        """Before each iterator is made, with its epoch."""
-        self.seeking: Callable[[], AbstractContextManager[None]] = nullcontext
-        """Around reading again what has been trained on."""
+        self._seeking: Callable[[], AbstractContextManager[None]] = nullcontext
         self._later_flaw: str | None = None
         self._seed = seed
-        self._reader = self._new_reader()
+        self._reader = Reader(loader, seed)
         self._is_entered = False
         self._marked: tuple[Bookmark | None, bool] | None = None
         self._kept: list[_Answer] = []
         self._to_repeat: deque[_Answer] = deque()
+
+    def observe(self, on_start: Callable[[int], None], seeking: Callable[[], AbstractContextManager[None]]) -> None:
+        """`on_start` gets the epoch of each new iterator. `seeking` is around reading again what has been trained on.
+
+        Neither may refer to this stream, or its workers would outlive it until the next garbage collection.
+        """
+        self._reader.on_start, self._seeking = on_start, seeking
 
     def batch(self, epoch: int, position: int, *, last: bool = False) -> Any:
         """Positions must rise within an epoch. With `last`, no batch is read ahead, only to be thrown away.
@@ -76,7 +80,8 @@ class Stream:
                 reader.leave()
                 for attribute in reader.fresh.values():
                     attribute.put_back()
-                self._reader = self._new_reader()
+                self._reader = Reader(self.loader, self._seed)
+                self._reader.on_start = reader.on_start
             raise
         self.bookmark, self.has_more = reader.place, reader.upcoming is not END
         if self._marked is not None:
@@ -122,14 +127,9 @@ class Stream:
                 return
             yield batch
 
-    def _new_reader(self) -> Reader:
-        reader = Reader(self.loader, self._seed)
-        reader.on_start = lambda epoch: self.on_start(epoch)
-        return reader
-
     def _read(self, epoch: int, position: int, last: bool) -> Any:
         if not self._is_entered:
-            with self.seeking():
+            with self._seeking():
                 self._enter(epoch, position)
             self._is_entered = True
         if self._reader.epoch != epoch:

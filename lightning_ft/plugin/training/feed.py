@@ -1,8 +1,6 @@
 """Training batches by shard and position, from one loader or a combination of several."""
 
-import functools
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
@@ -42,7 +40,7 @@ class TrainingFeed:
         """A shard, and the fingerprint of its first batch, if the loaders may have to be built again."""
         self._is_reloaded = bool(trainer.reload_dataloaders_every_n_epochs)  # type: ignore[attr-defined]
         for index, stream in enumerate(self._streams):
-            stream.on_start, stream.seeking = functools.partial(self._begin_stream, index), self._seeking
+            _record_collectives_of(stream, index, collectives)
         if self._streams and len(sources) > 1 and combined._mode != "min_size":
             raise ConfigurationError(
                 f"Several training loaders in mode {combined._mode!r} must all be map-style DataLoaders with a "
@@ -164,13 +162,6 @@ class TrainingFeed:
             )
         return source.batch(shard, current, position)
 
-    def _begin_stream(self, index: int, epoch: int) -> None:
-        """Its `__iter__` may make collectives, such as to agree on a seed, and a replacement has to make them again."""
-        self._collectives.enter_stage(f"stream {index} of epoch {epoch}", once=True)
-
-    def _seeking(self) -> AbstractContextManager[None]:
-        return self._collectives.replaying(together=self._collectives.has_just_resumed)
-
     def _agree_on_end(self, batch: Any, position: int) -> Any:
         """The epoch ends with the shortest stream, and all have to know that before its last batch."""
         compare = not self._compared and batch is not END
@@ -199,3 +190,11 @@ class TrainingFeed:
             self._log.event("dropped", reason="a shorter stream ended the epoch", shards=longer, batches=None)
             self._log.announce(f"the epoch ends with the shortest stream; replicas {longer} had batches left")
         return batch if everyone_has_a_batch else END
+
+
+def _record_collectives_of(stream: Stream, index: int, collectives: Collectives) -> None:
+    """Its `__iter__` may make some, such as to agree on a seed, and a replacement has to make them again."""
+    stream.observe(
+        on_start=lambda epoch: collectives.enter_stage(f"stream {index} of epoch {epoch}", once=True),
+        seeking=lambda: collectives.replaying(together=collectives.has_just_resumed),
+    )
