@@ -22,6 +22,7 @@ MOST_BYTES = 8 << 20
 """In a record. Every member keeps every slot's."""
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 CONTAINERS = (list, dict, set, deque)
+ABSENT: Record = (b"absent",)
 
 _MOST_ITEMS = 200_000
 _DATA, _BLANK, _LIST, _GENERATOR, _OBJECT = b"data", b"blank", b"list", b"generator", b"object"
@@ -57,7 +58,7 @@ def _detail_of(value: Any) -> object:
         return len(value)
     if isinstance(value, functools.partial):
         return f"{_detail_of(value.func)}{xxh3_64_hexdigest(b''.join(record_of((value.args, value.keywords))))}"
-    if isinstance(value, FunctionType | MethodType) and value.__name__ == "<lambda>":
+    if isinstance(value, FunctionType | MethodType) and getattr(value, "__name__", "") == "<lambda>":
         code = value.__code__
         return code.co_code.hex(), code.co_names, [each for each in code.co_consts if isinstance(each, int | float)]
     if isinstance(value, FunctionType | MethodType | BuiltinFunctionType | type):
@@ -76,8 +77,8 @@ def is_stand_in(record: Record) -> bool:
 
 
 def is_blank(record: Record) -> bool:
-    """Whether it is what a reset leaves on every replica: empty, or zero."""
-    return record[0] == _BLANK
+    """Whether it is what a reset leaves on every replica: gone, empty, or zero."""
+    return record[0] == _BLANK or record == ABSENT
 
 
 def rebuild(record: Record, current: Any = None) -> Any:

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_ft.attributes.records import CONTAINERS, Record, is_stand_in, rebuild, record_of, stand_in_for
+from lightning_ft.attributes.records import ABSENT, CONTAINERS, Record, is_stand_in, rebuild, record_of, stand_in_for
 from lightning_ft.attributes.undo import refill
 from lightning_ft.attributes.walk import SCALARS, Cell
 
-_ABSENT: Record = (b"absent",)
 _SMALL_BYTES = 4096
 
 
@@ -46,19 +45,20 @@ class Tracker:
 
     def look(self, cells: Iterable[Cell], *, thorough: bool) -> set[str]:
         """Returns what has changed since the last look. Unless `thorough`, `cells` need not be all."""
-        sights, news = self._sights, set[str]()
+        sights, news, seen = self._sights, set[str](), set[str]()
         for cell in cells:
+            seen.add(cell.name)
             last = sights.get(cell.name)
             if last is not None and last.cell.value is cell.value and last.cell.holder is cell.holder:
                 is_still = not thorough and cell.name not in self.changed and _looks_untouched(last)
-                if is_still or (type(cell.value) in SCALARS and last.record is not _ABSENT):
+                if is_still or (type(cell.value) in SCALARS and last.record is not ABSENT):
                     continue
             sight = sights[cell.name] = _see(cell, last, trusts_items=not thorough or cell.name in self.changed)
             if last is None or last.record != sight.record:
                 news.add(cell.name)
         for name, (cell, record, _, _) in list(sights.items()):
-            if record is not _ABSENT and isinstance(cell.holder, dict) and cell.key not in cell.holder:
-                sights[name] = _Sight(cell._replace(value=None), _ABSENT)
+            if name not in seen and record is not ABSENT and _is_gone(cell, thorough):
+                sights[name] = _Sight(cell._replace(value=None), ABSENT)
                 news.add(name)
         if not self._has_looked:
             self._has_looked, news = True, set()
@@ -88,11 +88,12 @@ class Tracker:
 
     def restore(self, earlier: Sights, names: Collection[str]) -> None:
         """Call it after a look."""
-        for name in names:
+        # What is removed goes first, since the container that held it may then be filled as a whole.
+        for name in sorted(names, key=lambda name: name in earlier and earlier[name].record is not ABSENT):
             now, then = self._sights[name], earlier.get(name)
-            if then is None or then.record is _ABSENT:
+            if then is None or then.record is ABSENT:
                 _remove(now.cell)
-                self._sights[name] = _Sight(now.cell._replace(value=None), _ABSENT)
+                self._sights[name] = _Sight(now.cell._replace(value=None), ABSENT)
             elif then is not now:
                 value = then.cell.value
                 if then.contents is not None:
@@ -110,12 +111,12 @@ class Tracker:
         incomplete = {name.rpartition(".")[0] for name in lacking}
         sharers = Counter(id(sight.cell.value) for sight in self._sights.values())
         agreeing = Counter((id(self._sights[n].cell.value), r) for n, r in records.items() if n in self._sights)
-        for name, record in records.items():
+        for name, record in sorted(records.items(), key=lambda item: item[1] != ABSENT):
             owner, _, key = name.rpartition(".")
-            if own.get(name, _ABSENT) == record or is_stand_in(record) or owner in incomplete:
+            if own.get(name, ABSENT) == record or is_stand_in(record) or owner in incomplete:
                 continue
             cell = self._sights[name].cell if name in own else Cell(name, holders.get(owner), key, None)
-            if record == _ABSENT:
+            if record == ABSENT:
                 _remove(cell)
             elif cell.holder is not None:
                 in_place = sharers[id(cell.value)] == agreeing[id(cell.value), record]
@@ -144,6 +145,14 @@ def _see(cell: Cell, last: _Sight | None, *, trusts_items: bool) -> _Sight:
     return _Sight(cell, record_of(value, earlier, kept), contents, 1 if kept else _version(value))
 
 
+def _is_gone(cell: Cell, is_look_thorough: bool) -> bool:
+    """For one that a look has not come across."""
+    is_item_in_bulk = cell.is_weight and cell.name.endswith("]")
+    if is_item_in_bulk and (is_look_thorough or (not isinstance(cell.holder, dict) and cell.key >= len(cell.holder))):
+        return True
+    return isinstance(cell.holder, dict) and cell.key not in cell.holder
+
+
 def _begins_with(items: list[Any], start: list[Any]) -> bool:
     return all(map(operator.is_, items, start))
 
@@ -155,7 +164,7 @@ def _version(value: Any) -> int:
 def _looks_untouched(last: _Sight) -> bool:
     """Spares reading a constant again and again, if it is large or on a device."""
     value = last.cell.value
-    if last.cell.is_opened or last.record is _ABSENT:
+    if last.cell.is_opened or last.record is ABSENT:
         return False
     is_costly = is_stand_in(last.record) or len(last.record) > 100 or len(last.record[-1]) > _SMALL_BYTES
     if isinstance(value, Tensor):

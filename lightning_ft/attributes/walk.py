@@ -43,16 +43,24 @@ class Cell(NamedTuple):
     """Whether the value's own parts are cells too."""
     is_weight: bool = False
     """Whether it is one of many tensors: of a layer that is not part of the model, or of a bulky container."""
+    owner: str = ""
+    """For a dataset's number, the class that it is an attribute of."""
 
 
 class Walk:
     """One pass over some objects, their layers, and their helper objects."""
 
-    def __init__(self, model: nn.Module, ignores: Callable[[Any], Collection[str] | None]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        ignores: Callable[[Any], Collection[str] | None],
+        enters_bulk: Callable[[str], bool] = lambda name: True,
+    ) -> None:
         """`ignores` gives the attributes of an object that are not the program's own; None stands for all."""
         self.holders: dict[str, Any] = {}
         """The `vars` of each object, by its name."""
         self._ignores = ignores
+        self._enters_bulk = enters_bulk
         self._model = model
         self._own = {id(part): name for name, part in model.named_modules(prefix="self")}
         self._seen: set[int] = set()
@@ -99,6 +107,8 @@ class Walk:
         in_bulk = is_container and _bytes_in(value) > (0 if in_bulk else MOST_BYTES)
         opens = in_bulk or _has_parts(value) if is_container else self._is_helper(value)
         yield Cell(name, holder, key, value, opens)
+        if in_bulk and not self._enters_bulk(name):
+            return
         if opens and id(value) not in self._seen and depth < _DEEPEST_NESTING:
             self._seen.add(id(value))
             if not is_container:
@@ -134,7 +144,7 @@ def settings_in(name: str, value: Any, seen: set[int], deepest: int = _DEEPEST_N
         elif type(item) not in SCALARS:
             yield from settings_in(place, item, seen, deepest - 1)
         elif not is_container and type(item) in (int, float, bool):
-            yield Cell(place, holder, key, item)
+            yield Cell(place, holder, key, item, owner=type(value).__qualname__)
 
 
 def package_of(value: object) -> str:

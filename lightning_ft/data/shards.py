@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from lightning_ft.attributes.records import GENERATORS, Record, record_of
-from lightning_ft.attributes.walk import Cell, settings_in
+from lightning_ft.attributes.walk import Cell
+from lightning_ft.data.loading_watch import MARKERS, LoadingWatch, learn_markers, numbers_of, settings_of
 from lightning_ft.data.plans import distributed_sampler_of, plan_batches
 from lightning_ft.data.rank_reads import RankReads
 from lightning_ft.data.seeds import derive, reseed
@@ -17,9 +17,6 @@ from lightning_ft.lifetime import die_with_parent
 
 _Order = tuple[int, Any]
 """A seed, and the indices of one batch."""
-
-_FIRST_WATCHED_BATCHES = 8
-_WATCH_EVERY_N_BATCHES = 61
 
 
 class Pass(NamedTuple):
@@ -35,7 +32,7 @@ class _FromWorker(NamedTuple):
     batch: Any
     has_read_rank: bool
     flaw: str | None
-    """What it has changed there, where that can be neither saved nor set."""
+    markers: dict[str, bool]
 
 
 class WorkersNumbers(NamedTuple):
@@ -52,54 +49,34 @@ class _Batches(Dataset[Any]):
         self.dataset = loader.dataset
         self._collate = loader.collate_fn
         self._batched = loader.batch_sampler is not None
-        self._count = 0
-        self._changed: set[str] = set()
-        self.numbers: dict[str, Any] = {}
+        self._watch = LoadingWatch(self.dataset, self._collate)
+        self._numbers: dict[str, Any] = {}
+
+    def hand_on(self, numbers: dict[str, Any]) -> None:
+        """To the workers that start next."""
+        self._numbers = {c.name: numbers.get(c.name, c.value) for c in numbers_of(self.dataset, self._collate)}
 
     def take_numbers(self) -> None:
         """In a worker that has just started."""
-        for cell in _settings(self.dataset, self._collate):
-            if _is_number(cell) and cell.name in self.numbers:
-                cell.holder[cell.key] = self.numbers[cell.name]
+        for cell in settings_of(self.dataset, self._collate):
+            if cell.name in self._numbers:
+                cell.holder[cell.key] = self._numbers[cell.name]
 
     def __getitem__(self, order: _Order) -> _FromWorker:
-        is_watched = self._count < _FIRST_WATCHED_BATCHES or self._count % _WATCH_EVERY_N_BATCHES == 0
-        self._count += 1
-        before = {c.name: record_of(c.value) for c in _settings(self.dataset, self._collate)} if is_watched else {}
         RankReads.take()
         batch = self.load(order)
-        return _FromWorker(batch, RankReads.take(), self._change_since(before) if is_watched else None)
-
-    def _change_since(self, before: dict[str, Record]) -> str | None:
-        """A number that changes only once is taken to have been computed on demand."""
-        for cell in _settings(self.dataset, self._collate):
-            if before.get(cell.name) == record_of(cell.value):
-                continue
-            if not _is_number(cell):
-                return f"the loader's workers draw from {cell.name}, a generator that cannot be saved there"
-            if cell.name in self._changed:
-                return f"the loader's workers change {cell.name}, which cannot be saved there"
-            self._changed.add(cell.name)
-        return None
+        return _FromWorker(batch, RankReads.take(), self._watch.flaw, dict(MARKERS))
 
     def load(self, order: _Order) -> Any:
-        seed, indices = order
+        return self._watch.around(lambda: self._load(*order))
+
+    def _load(self, seed: int, indices: Any) -> Any:
         reseed(seed)
         if not self._batched:
             return self._collate(self.dataset[indices])
         if load_many := getattr(self.dataset, "__getitems__", None):
             return self._collate(load_many(indices))
         return self._collate([self.dataset[index] for index in indices])
-
-
-def _settings(dataset: object, collate: object, suffix: str = "") -> Iterator[Cell]:
-    seen: set[int] = set()
-    yield from settings_in(f"dataset{suffix}", dataset, seen)
-    yield from settings_in(f"collate_fn{suffix}", collate, seen)
-
-
-def _is_number(cell: Cell) -> bool:
-    return not isinstance(cell.value, GENERATORS)
 
 
 @dataclass(frozen=True)
@@ -188,10 +165,12 @@ class _ShardReader:
             return self._batches.load(self._orders.order(position))
         if self._iterator is None or position != self._next_position:
             self._iterator = None  # Ends the old workers before new ones start.
-            self._orders.first, self._batches.numbers = position, workers_numbers
+            self._orders.first = position
+            self._batches.hand_on(workers_numbers)
             with RankReads.ignored():  # Torch reads it, for DataPipes.
                 self._iterator = iter(self._workers)
-        batch, has_read_rank, flaw = next(self._iterator)
+        batch, has_read_rank, flaw, markers = next(self._iterator)
+        learn_markers(markers)
         self.flaw = self.flaw or flaw
         if has_read_rank:
             RankReads.note()
@@ -231,7 +210,7 @@ class ShardedLoader:
             self._workers_numbers = WorkersNumbers(Pass(*state["pass"]), self._numbers() | state["lagging"])
 
     def settings(self, suffix: str) -> Iterator[Cell]:
-        return _settings(self.loader.dataset, self.loader.collate_fn, suffix)
+        return settings_of(self.loader.dataset, self.loader.collate_fn, suffix)
 
     def pad(self) -> None:
         """From now on all shards have as many batches, as under DDP."""
@@ -255,7 +234,7 @@ class ShardedLoader:
         self._readers = {shard: reader for shard, reader in self._readers.items() if shard in shards}
 
     def _numbers(self) -> dict[str, Any]:
-        return {cell.name: cell.value for cell in self.settings("") if _is_number(cell)}
+        return {cell.name: cell.value for cell in numbers_of(self.loader.dataset, self.loader.collate_fn)}
 
     def _reader(self, shard: int) -> _ShardReader:
         if shard not in self._readers:

@@ -24,7 +24,12 @@ class Digest:
 
     def add(self, tensor: Tensor) -> None:
         self._checksum.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-        data = bytes_of(tensor.to_dense())
+        if tensor.layout != torch.strided:
+            sparse = tensor.detach().to_sparse().coalesce()
+            self.add(sparse.indices())
+            self.add(sparse.values())
+            return
+        data = bytes_of(tensor)
         self._checksum.update((data if data.is_cpu else fold(data).cpu()).numpy().data)
 
     def __str__(self) -> str:

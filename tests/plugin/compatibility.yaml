@@ -100,6 +100,9 @@
   - test_a_weighted_sampler
 "Returning -1 from `on_train_batch_start`":
   - test_an_epoch_that_a_hook_cuts_short
+"A dataset that opens or caches files as it is read":
+  - test_the_number_of_a_cached_file_stays_with_its_process
+  - test_a_lazy_dataset_that_workers_and_a_hook_read
 "A dataset with a generator or a counter of its own":
   - test_a_counter_in_the_loaders_workers
   - test_a_habit_is_seen_and_keeps_its_bits_through_kills_and_a_resume
@@ -174,6 +177,7 @@
 "A validation that steers training by what each replica has collected":
   - test_a_validation_that_steers_training_by_what_each_replica_has_seen
   - test_a_validation_that_only_reports_needs_no_waiting
+  - test_a_score_that_only_the_leader_computes
 "`BasePredictionWriter`":
   - test_prediction_writer
 "`self.log`":

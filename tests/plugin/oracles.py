@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
-from lightning_ft import Fault, FaultInjector
+from lightning_ft import Fault, FaultInjector, Snapshot
 from tests.harness import AwaitReplacements, Once, Points, assert_bit_equal, fit, wait_until
 
 
@@ -141,6 +141,20 @@ def exact_through_kills(root, program, healthy=None, **steps):
     faulty = run(root / "faulty", program, *kills(**steps))
     assert_both_replaced(faulty)
     assert_bit_equal(faulty, healthy)
+    return faulty
+
+
+def stepwise(make_model, make_loader=loader, **options):
+    """3 epochs of 8 steps."""
+    return lambda: {"make_model": make_model, "train": make_loader(), "accumulate_grad_batches": 1} | options
+
+
+def keeps_its_bits(root, make, *, follower=9, leader=18, resume=12):
+    healthy = run(root / "healthy", make, Snapshot(root / "snapshots", every_n_steps=resume, keep=9))
+    faulty = exact_through_kills(root, make, healthy, follower=follower, leader=leader)
+    resumed = run(root / "resumed", make, ckpt_path=next(root.glob(f"snapshots/step-{resume:08}*")))
+    assert_bit_equal(resumed, healthy)
+    assert [verdict(each) for each in (healthy, faulty, resumed)] == [None] * 3
     return faulty
 
 

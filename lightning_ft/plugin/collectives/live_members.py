@@ -80,9 +80,12 @@ class Collectives:
         """The last call in which a validation's hook has combined the members' values, those members, and the hook."""
         self.on_pooling: Callable[[], None] | None = None
         """Set during a validation in `fit`."""
+        self.logged_alike: set[str] = set()
+        """The monitored keys for which the members' hooks were last seen to log the same value."""
         self.in_lockstep = False
         """Whether evaluation steps have been seen to make collectives."""
         self._asked_who_leads: tuple[str | None, int] | None = None
+        self._computed_metric: tuple[str | None, int] | None = None
         self.on_call: Callable[[Call], None] = lambda call: None
         self.on_shortfall: Callable[[str], None] = lambda cause: None
         self.on_leader_asked: Callable[[], None] = lambda: None
@@ -172,10 +175,21 @@ class Collectives:
         if self.guard is not None:
             self.on_leader_asked()
 
+    def note_metric_was_computed(self) -> None:
+        self._computed_metric = self._place
+
+    @property
+    def hook_has_asked_who_leads(self) -> bool:
+        return self._asked_who_leads == self._place
+
+    @property
+    def hook_has_computed_metric(self) -> bool:
+        return self._computed_metric == self._place
+
     def check_source(self, call: Call) -> None:
         """Code that picks the sender by `is_global_zero`, and sends from rank 0, relies on their being the same."""
         leader = self.member.view.leader
-        if call.source == 0 != leader and self._asked_who_leads == self._place:
+        if call.source == 0 != leader and self.hook_has_asked_who_leads:
             self.on_shortfall(f"{call.purpose} sends from rank 0, and is_global_zero has moved to rank {leader}")
 
     @property
@@ -233,8 +247,11 @@ class Collectives:
             raise ShardsLost
 
     def barrier(self, name: str | None) -> None:
-        if not self.alone and self.guard is None:
+        key = self.next_key("a barrier")
+        if not (self.alone or self.is_recalled(key)) and self.guard is None:
             self.require_all_in(self.member.gather("a barrier", lambda: name))
+            if self._once:
+                self.transcript[key] = {}
 
     def leader_does(self, purpose: str, action: Callable[[], object]) -> None:
         if self.alone:

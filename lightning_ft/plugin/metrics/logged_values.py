@@ -5,6 +5,7 @@ combined in shard order. So every member holds the whole epoch's sums, and none 
 """
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypedDict
@@ -23,6 +24,8 @@ _FOLDS: dict[str, Callable[[Sequence[float]], float]] = {
     "min": lambda values: math.nan if any(map(math.isnan, values)) else min(values),
     "max": lambda values: math.nan if any(map(math.isnan, values)) else max(values),
 }
+_SUFFIXES = r"(_step|_epoch)?(/dataloader_idx_\d+)?"
+"""Those that Lightning adds to a logged name."""
 
 
 class Logged(TypedDict):
@@ -36,6 +39,10 @@ class Logged(TypedDict):
 
 
 Tally = dict[str, Logged]
+
+
+_Origin = tuple[bool, bool]
+"""Whether a hook has logged a value after finding that it leads, and whether after computing a metric."""
 
 
 class _Agreement(str):
@@ -60,8 +67,7 @@ class SharedResults(_ResultCollection):
         self._tally: Tally | None = None
         self._calls: dict[str, tuple[dict[str, Any], bool]] = {}
         self._hook_keys: set[str] = set()
-        self._alike: set[str] = set()
-        """The monitored keys for which the members' hooks were last seen to log the same value."""
+        self._origins: dict[str, _Origin] = {}
         self._current: tuple[dict[str, Any], bool] | None = None
 
     @contextmanager
@@ -130,6 +136,9 @@ class SharedResults(_ResultCollection):
             self._add_to_tally(self._tally, key, value, batch_size)
         elif result.is_tensor:
             self._hook_keys.add(key)
+            collectives = self._collectives
+            as_leader = collectives.member.leads and collectives.hook_has_asked_who_leads
+            self._origins[key] = as_leader, collectives.hook_has_computed_metric
             if synced and call["on_step"]:
                 values = self._collectives.gather(f"self.log({call['name']!r}, sync_dist=True)", value.item)
                 result._forward_cache = _like(result, _across(call["reduce_fx"], list(values.values())))
@@ -156,6 +165,7 @@ class SharedResults(_ResultCollection):
     def agree_on_hook_values(self, when: str) -> None:
         """Epoch values logged outside the shards: combined with `sync_dist`, otherwise the first slot's.
 
+        A hook that reads `is_global_zero` may have computed its value on the leader alone, and then that one counts.
         Logged Metric objects are computed here too, or a progress bar would start their rounds on the leader alone.
         """
         while not self._agree(f"the logged values at {when}", self._offer(list(self._calls)), finished=True):
@@ -172,16 +182,18 @@ class SharedResults(_ResultCollection):
     def _agree(self, purpose: str, own: Tally, *, finished: bool) -> bool:
         """One round. Returns whether all have finished; until then they answer those who log further keys."""
         member = self._collectives.member
-        outcome = member.gather(_Agreement(purpose), lambda: (finished, own))
-        for key in dict.fromkeys(key for _, tally in outcome.values() for key in tally):
-            offers = {slot: tally[key] for slot, (_, tally) in outcome.items() if key in tally}
-            first = offers[min(offers)]
+        origins = {key: self._origins.get(key, (False, False)) for key in own}
+        outcome = member.gather(_Agreement(purpose), lambda: (finished, own, origins))
+        for key in dict.fromkeys(key for _, tally, _ in outcome.values() for key in tally):
+            offers = {slot: tally[key] for slot, (_, tally, _) in outcome.items() if key in tally}
+            speaker = min(offers, key=lambda slot: (not outcome[slot][2][key][0], slot))
+            first = offers[speaker]
             result = self._ensure(key, first)
             if not result.is_tensor:
                 result.value._computed = None  # Or only some members might take part in its round.
                 result.compute()
                 continue
-            self._note_steering(key, offers, list(outcome))
+            self._note_steering(key, offers, speaker, outcome[speaker][2][key], list(outcome))
             parts = [(first, 1)]
             if first["synced"]:
                 self._collectives.require_all_in(outcome)
@@ -194,18 +206,25 @@ class SharedResults(_ResultCollection):
             else:
                 value = _FOLDS[reduction]([part["total"] for part, _ in parts])
             result._computed = _like(result, value)  # type: ignore[assignment]
-        return all(has_finished for has_finished, _ in outcome.values())
+        return all(has_finished for has_finished, _, _ in outcome.values())
 
-    def _note_steering(self, key: str, offers: dict[int, Logged], present: list[int]) -> None:
+    def _note_steering(
+        self, key: str, offers: dict[int, Logged], speaker: int, origin: _Origin, present: list[int]
+    ) -> None:
         """A value that a hook makes of what its replica has collected depends on who has computed which shard."""
-        collectives, call = self._collectives, offers[min(offers)]["call"]
-        if not any(monitor.startswith(call["name"]) for monitor in monitored_keys(collectives.trainer)):
+        collectives, call, alike = self._collectives, offers[speaker]["call"], self._collectives.logged_alike
+        if not any(re.fullmatch(re.escape(call["name"]) + _SUFFIXES, m) for m in monitored_keys(collectives.trainer)):
             return
+        as_leader, follows_metric = origin
         if len(offers) > 1:
-            is_alike = len({repr(offer["total"]) for offer in offers.values()}) == 1
-            (self._alike.add if is_alike else self._alike.discard)(key)
-        if collectives.pooling or (key not in self._alike and collectives.member.size > 1):
-            collectives.steer_by(f"self.log({call['name']!r})", present, call["fx"])
+            (alike.add if len({repr(offer["total"]) for offer in offers.values()}) == 1 else alike.discard)(key)
+        # With nobody to compare with, a value is taken for the metric's, which has every shard's part.
+        is_alike = key in alike or collectives.member.size == 1 or (len(offers) == 1 and follows_metric)
+        purpose = f"self.log({call['name']!r})"
+        if collectives.pooling or not is_alike:
+            collectives.steer_by(purpose, present, call["fx"])
+        if as_leader and speaker and not is_alike:
+            collectives.on_shortfall(f"{purpose} is monitored, and is_global_zero has moved to rank {speaker}")
 
     def export(self) -> Tally:
         """The epoch so far, without what is this member's own share of a synced value."""

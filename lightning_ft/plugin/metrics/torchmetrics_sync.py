@@ -55,6 +55,7 @@ def sync_over_live_members(collectives: Collectives) -> None:
             collectives.after_guard.append(lambda: setattr(metric, "_computed", None))
         elif metric._defaults and not collectives.alone:
             states = _combined(metric, own, collectives)[1]
+            collectives.note_metric_was_computed()
             lists = {name for name, f in metric._reductions.items() if f is dim_zero_cat and len(states[name])}
             install(metric, (own[0], states | {name: dim_zero_cat(states[name]) for name in lists}))
             if is_extremum(metric):

@@ -58,13 +58,14 @@ def dump(trainer: Trainer, **more: object) -> Checkpoint:
     return checkpoint
 
 
-def load(trainer: Trainer, checkpoint: Checkpoint) -> None:
+def load(trainer: Trainer, checkpoint: Checkpoint, *, began_with_same_optimizers: bool) -> None:
     connector, module = trainer._checkpoint_connector, trainer.lightning_module
     connector._loaded_checkpoint = copy_containers(checkpoint)
     connector.restore_model()
     connector.restore_datamodule()
     connector.restore_callbacks()
-    _regroup(trainer, section_of(checkpoint).get("optimizers"))
+    if began_with_same_optimizers:
+        _regroup(trainer, section_of(checkpoint)["optimizers"])
     connector.restore_training_state()
     connector._loaded_checkpoint = {}
     for callback in callbacks_of(trainer):
@@ -107,11 +108,9 @@ def _describe_optimizers(trainer: Trainer) -> list[tuple[str, list[list[str]]]]:
     ]
 
 
-def _regroup(trainer: Trainer, saved: list[tuple[str, list[list[str]]]] | None) -> None:
+def _regroup(trainer: Trainer, saved: list[tuple[str, list[list[str]]]]) -> None:
     """Adds the parameter groups that hooks have added, other than those that are replayed."""
     own, parameters = _describe_optimizers(trainer), dict(trainer.lightning_module.named_parameters())
-    if saved is None:
-        return
     if (theirs := [kind for kind, _ in saved]) != (ours := [kind for kind, _ in own]):
         raise SnapshotError(
             f"The saved state is of the optimizers {theirs}, but this program has {ours}. If a hook replaces an "

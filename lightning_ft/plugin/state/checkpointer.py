@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_ft.attributes.tensors import copies_of
 from lightning_ft.attributes.undo import Undo
+from lightning_ft.data.loading_watch import MARKERS, learn_markers
 from lightning_ft.data.seeds import Seeds
 from lightning_ft.engine.healing import RUN_IS_OVER
 from lightning_ft.engine.interfaces import SECTION, Checkpoint, Phase
@@ -47,6 +48,8 @@ class Checkpointer:
         """The phase that they go straight to, if it is not a step."""
         self.epoch_starts: list[tuple[int, int]] = []
         """The epochs whose start hooks have run, each with the step at which they did."""
+        self.first_optimizers: list[str] = []
+        """Their classes, before any hook of an epoch could replace them."""
         self.start_edits = StartEdits(collectives.trainer, log)
         self.reloads = Reloads(collectives, trainable)
         self._trainer = collectives.trainer
@@ -68,6 +71,8 @@ class Checkpointer:
             dataset_lengths=trainable.feed.dataset_lengths,
             loaders_made_in_epochs=[None if math.isinf(epoch) else int(epoch) for epoch in reloads],
             epoch_starts=list(self.epoch_starts),
+            first_optimizers=self.first_optimizers,
+            markers=dict(MARKERS),
             reloaded=self.reloads.state_dict(),
             sharded_loaders=[source.state_dict() for source in trainable.feed.sharded],
             logged=trainable.results.export(),
@@ -80,6 +85,7 @@ class Checkpointer:
                 parameters={name: p.detach() for name, p in trainer.lightning_module.named_parameters()},
                 hooks_edit_batches=trainable.batch_hooks.edited_anywhere,
                 transcript=self._collectives.transcript,
+                logged_alike=sorted(self._collectives.logged_alike),
                 computed=sorted(trainable.watch.computed),
             )
         if for_peer and self._collectives.member.codec.runs_no_code:
@@ -93,13 +99,15 @@ class Checkpointer:
         """Runs the start hooks of the epochs so far, which may add parameter groups or set attributes, then loads."""
         trainer, section = self._trainer, section_of(checkpoint)
         self._destinations = {}
+        learn_markers(section.get("markers", {}))
         self._collectives.transcript.update(section.get("transcript", {}))
         with self._collectives.replaying(together=not from_peer):
             trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
             in_epoch = settle_progress(trainer)
             self.epoch_starts = section.get("epoch_starts") or self._estimate_epoch_starts(in_epoch)
             self._replay_epoch_starts(checkpoint, together=not from_peer)
-            load(trainer, checkpoint)
+            is_same = section.get("first_optimizers") == self.first_optimizers
+            load(trainer, checkpoint, began_with_same_optimizers=is_same)
         self.in_epoch, self.entry = settle_progress(trainer), entry_of(section)
         if self.entry is not None:
             self._load_progress(checkpoint)
@@ -112,6 +120,7 @@ class Checkpointer:
             trainer.should_stop, self.start_edits.edits = section["should_stop"], section["start_edits"]
             self._trainable.batch_hooks.edited_anywhere = section["hooks_edit_batches"]
             self._trainable.watch.computed = set(section["computed"])
+            self._collectives.logged_alike = set(section["logged_alike"])
         self._adopt_attributes(section)
         goes_on_exactly = self._find_position(section)
         if section.get(RUN_IS_OVER):

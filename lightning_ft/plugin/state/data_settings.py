@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from lightning_ft.attributes.records import GENERATORS
 from lightning_ft.attributes.walk import Cell
+from lightning_ft.data.loading_watch import is_marker
 
 
 class DataSettings:
@@ -22,7 +23,7 @@ class DataSettings:
 
     def search(self, *, has_begun: bool) -> None:
         """A number counts only if it was one from the start: one that takes the place of None may be a descriptor."""
-        self.sort_flags(after_loading=False)
+        self._sort_flags()
         for cell in self._find():
             if not has_begun or cell.name in self.cells or isinstance(cell.value, GENERATORS):
                 self.cells[cell.name] = cell
@@ -30,23 +31,21 @@ class DataSettings:
                 if cell.value is False:
                     self._lowered[cell.name] = _types_beside(cell)
 
-    def sort_flags(self, *, after_loading: bool) -> None:
-        """One that loading has raised is this process's own. One that a hook has, with a new object, may be."""
+    def now(self) -> Iterator[Cell]:
+        self._sort_flags()
+        for name, cell in self.cells.items():
+            is_there = cell.key in cell.holder if isinstance(cell.holder, dict) else cell.key < len(cell.holder)
+            if is_there and not is_marker(cell):
+                yield cell._replace(value=cell.holder[cell.key], is_opened=name in self._unsendable)
+
+    def _sort_flags(self) -> None:
+        """One that a hook has raised together with a new object may stand for that object."""
         for name, types in list(self._lowered.items()):
             cell = self.cells[name]
-            if cell.holder.get(cell.key, False) is False:
-                continue
-            del self._lowered[name]
-            if after_loading:
-                del self.cells[name]
-            elif _types_beside(cell) != types:
-                self._unsendable.add(name)
-
-    def now(self) -> Iterator[Cell]:
-        self.sort_flags(after_loading=False)
-        for name, cell in self.cells.items():
-            if cell.key in cell.holder if isinstance(cell.holder, dict) else cell.key < len(cell.holder):
-                yield cell._replace(value=cell.holder[cell.key], is_opened=name in self._unsendable)
+            if cell.holder.get(cell.key, False) is not False:
+                del self._lowered[name]
+                if _types_beside(cell) != types:
+                    self._unsendable.add(name)
 
 
 def _types_beside(cell: Cell) -> dict[str, type]:

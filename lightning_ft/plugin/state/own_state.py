@@ -2,6 +2,7 @@
 
 import io
 import time
+import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -48,8 +49,7 @@ class OwnState:
         self.unsavable: str | None = None
         """An attribute whose state nobody can read, and what it is."""
         self.settings = DataSettings(lambda: (*_settings_of_the_datamodule(trainer), *data()))
-        self.talking_hooks: set[str] = set()
-        """Those in which this process has seen a collective."""
+        self._talking: set[str] = set()
         self._trainer = trainer
         self._hooks_edit_batches = hooks_edit_batches
         self._holders: dict[str, Any] = {}
@@ -64,9 +64,15 @@ class OwnState:
         return callback is None or any(is_overridden(hook, callback, Callback) for hook in hooks)
 
     def is_pooled(self, name: str) -> bool:
-        callback = self.callback_of(name)
-        hooks = (hook for hook in self.talking_hooks if hasattr(Callback, hook))
-        return callback is not None and any(is_overridden(hook, callback, Callback) for hook in hooks)
+        return name.partition(".")[0] in self._talking
+
+    def note_collective(self, past_hook: str | None) -> None:
+        """One is being made, or has been in `past_hook`. Lightning does not tell which callback is running."""
+        callers = {id(frame.f_locals.get("self")) for frame, _ in traceback.walk_stack(None)}
+        for name, callback in self._callbacks().items():
+            had_hook = past_hook and hasattr(Callback, past_hook) and is_overridden(past_hook, callback, Callback)
+            if had_hook or id(callback) in callers:
+                self._talking.add(name)
 
     def is_metrics(self, name: str) -> bool:
         return "_reductions" in self._holders.get(name.rpartition(".")[0], ())
@@ -93,7 +99,6 @@ class OwnState:
         self.look(thorough=True)
         sights = self.tracker.sights
         yield
-        self.settings.sort_flags(after_loading=True)
         self.look(thorough=True)
         self._by_sanity_check = self.tracker.changed_since(sights)
 
@@ -126,7 +131,10 @@ class OwnState:
         def skips(name: str, part: nn.Module) -> bool:
             return not thorough and type(part).__module__.startswith("torch.nn.modules.") and name not in busy
 
-        walk = Walk(trainer.lightning_module, _ignored)
+        def enters_bulk(name: str) -> bool:
+            return thorough or any(each.startswith(name) for each in (*self.tracker.changed, *self.tensors.changed))
+
+        walk = Walk(trainer.lightning_module, _ignored, enters_bulk)
         owners = self._callbacks() | {f"optimizer {index}": each for index, each in enumerate(trainer.optimizers)}
         cells = [cell for cell in walk.cells(owners, skips) if not _is_incidental(cell.value)]
         self._holders = walk.holders

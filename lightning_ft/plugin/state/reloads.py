@@ -41,7 +41,9 @@ class Reloads:
         if loop is trainer.fit_loop:
             self._take_weights(checkpoint["state_dict"])
             self._attributes = section_of(checkpoint).get("reloaded", {}).get("attributes", {})
-            self._trainable.own_state.adopt_small(self._attributes.get(trainer.global_rank, {}))
+            # The datasets' settings then were those of the loaders before, which this process may never have built.
+            own = self._attributes.get(trainer.global_rank, {}).items()
+            self._trainable.own_state.adopt_small({n: r for n, r in own if not n.startswith(("dataset", "collate_fn"))})
         loop._combined_loader = None
         loop.setup_data()
 
@@ -51,14 +53,15 @@ class Reloads:
         is_alike = (section["world_size"], section["batch_size"]) == (self._trainer.world_size, feed.batch_size)
         if not (is_alike and saved.get("first_batch")):
             return
-        shard, expected = saved["first_batch"]
+        shard, settings, expected = saved["first_batch"]
         if saved["is_shared"] or shard == slot:
+            changed = section["attributes"].get(slot, {})
+            self._trainable.own_state.adopt_small({name: r for name, r in settings.items() if name in changed})
             feed.batch(shard, 0)
-            self._trainable.own_state.settings.sort_flags(after_loading=True)
-            if feed.first_batch != (shard, expected):
+            if feed.first_batch and feed.first_batch[2] != expected:
                 cause = f"replica {slot} has built the training loader again, and it gives other batches"
                 self._trainable.step.policy.note(Trait.INEXACT, cause)
-        feed.first_batch = shard, expected
+        feed.first_batch = shard, settings, expected
 
     def _take_weights(self, saved: dict[str, Any]) -> None:
         """They are still the right ones if the epoch has had no step. Its start hooks may yet add or resize some."""

@@ -7,6 +7,7 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils._pytree import tree_unflatten
 
+from lightning_ft.attributes.records import Record, record_of
 from lightning_ft.attributes.walk import Cell
 from lightning_ft.data.seeds import Seeds
 from lightning_ft.data.shards import Pass, ShardedLoader
@@ -36,8 +37,8 @@ class TrainingFeed:
         self._compared = self._is_marked = False
         self._length = trainer.num_training_batches
         self.done = False
-        self.first_batch: tuple[int, str | None] | None = None
-        """A shard, and the fingerprint of its first batch, if the loaders may have to be built again."""
+        self.first_batch: tuple[int, dict[str, Record], str | None] | None = None
+        """For loaders that are reloaded: a shard, the settings before its first batch, and its fingerprint."""
         self._is_reloaded = bool(trainer.reload_dataloaders_every_n_epochs)  # type: ignore[attr-defined]
         for index, stream in enumerate(self._streams):
             _record_collectives_of(stream, index, collectives)
@@ -113,6 +114,8 @@ class TrainingFeed:
     def batch(self, shard: int, position: int) -> Any:
         epoch = self._trainer.current_epoch
         self._member.vitals.working_on(evaluating=False, batch=position, shard=shard)
+        is_noted = self._is_reloaded and self.first_batch is None and not (position or self._streams)
+        settings = {cell.name: record_of(cell.value) for cell in self.settings()} if is_noted else {}
         parts = [self._part(index, shard, epoch, position) for index in range(len(self._sources))]
         if any(part is END for part in parts):
             return END
@@ -122,8 +125,8 @@ class TrainingFeed:
                 f"Batch {position} of shard {shard} is None. Lightning would skip the step on this replica alone; "
                 "have the loader yield a batch."
             )
-        if self._is_reloaded and self.first_batch is None and not (position or self._streams):
-            self.first_batch = shard, fingerprint(batch)
+        if is_noted:
+            self.first_batch = shard, settings, fingerprint(batch)
         self._seeds.reseed("transfer", epoch, position, shard)
         return batch
 

@@ -89,6 +89,7 @@ class Fitting:
             self.collectives.share_records()
         self.collectives.enter_stage(None)
         self.trainable.own_state.begin()
+        self.checkpointer.first_optimizers = [type(each).__name__ for each in self._trainer.optimizers]
         if self.setup is None:
             self._compare_attributes()
             self._resume()
@@ -165,7 +166,7 @@ class Fitting:
             return
         if not (collectives.is_training or trainer.sanity_checking):
             return
-        self.trainable.own_state.talking_hooks.add(call.hook or trainer.lightning_module._current_fx_name or "")
+        self.trainable.own_state.note_collective(call.hook)
         reason = f"{call.purpose} needs every replica"
         if self.trainable.is_past_update:
             self._policy.note(Trait.LATE, reason)

@@ -47,7 +47,6 @@ class StepWatch:
 
     def before_loading(self, *, accumulates: bool) -> None:
         RankReads.take()
-        self._state.settings.sort_flags(after_loading=False)
         if accumulates:
             self._note_hooks_changes(self._look())
 
@@ -57,7 +56,6 @@ class StepWatch:
             self._note_hooks_changes(changed)
 
     def after_loading(self) -> None:
-        self._state.settings.sort_flags(after_loading=True)
         self._note_computation("loading a batch", self._look())
 
     def before_computing(self, *, accumulates: bool, hooks_edit: bool, stands_in: bool) -> None:
@@ -108,7 +106,6 @@ class StepWatch:
                 self._start[1][name]()
         RankReads.take()
         yield
-        state.settings.sort_flags(after_loading=True)
         state.look()
         unlike, after = tracker.changed_since(sights), digests_of(state.everything())
         tracker.restore(sights, (unlike & common if for_good else unlike) | tracker.rebound_since(sights))
