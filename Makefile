@@ -9,6 +9,8 @@ CORE_TESTS := tests/faults/test_kills.py tests/faults/test_resume.py tests/fault
 	tests/faults/test_bugs.py tests/plugin/test_evaluation.py tests/plugin/test_patches.py
 # Many tests spend their time waiting for a timeout to fire, so even two cores have room for three.
 PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
+# Where PYTHONDONTWRITEBYTECODE is set, each interpreter that a test starts would compile all of this anew.
+COMPILE := $(BIN)/python -m compileall -q lightning_ft examples benchmarks simulation tests
 
 .PHONY: example test test-oldest lint format benchmark
 
@@ -16,6 +18,7 @@ example: $(VENV)/.installed
 	$(BIN)/python examples/mingpt/train.py faults=kill $(ARGS)
 
 test: $(VENV)/.installed-for-development
+	$(COMPILE)
 	$(PYTEST) $(ARGS)
 
 # The core tests at the other end of the declared range, from a folder that shadows the installed Lightning.

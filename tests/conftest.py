@@ -1,4 +1,9 @@
+import abc
+import gc
 import os
+import sys
+from pathlib import Path
+from unittest import mock
 
 # Before torch is imported: replicas share few cores, and bit-equality needs one thread count throughout.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -13,6 +18,9 @@ os.environ.update(
     LIGHTLY_DID_VERSION_CHECK="True",
     LITDATA_DISABLE_VERSION_CHECK="1",
 )
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("startup"))])
+)
 
 import psutil
 import pytest
@@ -20,10 +28,41 @@ import torch
 
 torch.set_num_threads(1)  # Another package's pytest plugin may have imported torch already.
 
+_WARMED_UNDER = pytest.StashKey()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """It imports over a million objects that stay, and each full collection would walk them all."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _ready_to_fork(pytestconfig, tmp_path_factory):
+    """Fills the caches of Python and torch with a fit in this process, or else each forked replica fills its own.
+
+    An import that registers a class with an ABC empties those of `isinstance`, and changes the token.
+    """
+    harness = sys.modules.get("tests.harness")
+    is_cold = pytestconfig.stash.get(_WARMED_UNDER, None) != abc.get_cache_token()
+    # With a GPU, a backward pass starts threads without which no fork can make one.
+    if harness and is_cold and not torch.cuda.device_count():
+        with mock.patch.dict(os.environ):
+            harness.fit(tmp_path_factory.mktemp("warm-up"), strategy="auto", devices=1, max_epochs=1)
+        pytestconfig.stash[_WARMED_UNDER] = abc.get_cache_token()
+    gc.collect()
+    gc.freeze()
+
 
 @pytest.fixture(autouse=True)
 def _isolated():
     """Lightning writes to the environment and to torch's global settings, and no test may leave a process."""
+    gc.collect()  # An earlier test's garbage may own threads that a fork lacks, and abort it when it is collected.
     environment, before = dict(os.environ), {child.pid for child in psutil.Process().children()}
     yield
     os.environ.clear()

@@ -137,7 +137,7 @@ def test_equal_seeds_send_no_weights_and_train_as_ddp_does(tmp_path, stock):
 
 @pytest.mark.parametrize("launcher", ["popen", "spawn", "torchrun"])
 def test_every_launcher_gives_ddps_result(tmp_path, stock, launcher, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     if launcher == "torchrun":
         options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={find_free_network_port()}"]
         run_python(tmp_path, "-m", "torch.distributed.run", *options, __file__, "popen")
