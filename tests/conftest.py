@@ -55,14 +55,13 @@ def _ready_to_fork(pytestconfig, tmp_path_factory):
         with mock.patch.dict(os.environ):
             harness.fit(tmp_path_factory.mktemp("warm-up"), strategy="auto", devices=1, max_epochs=1)
         pytestconfig.stash[_WARMED_UNDER] = abc.get_cache_token()
-    gc.collect()
-    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
 def _isolated():
     """Lightning writes to the environment and to torch's global settings, and no test may leave a process."""
     gc.collect()  # An earlier test's garbage may own threads that a fork lacks, and abort it when it is collected.
+    gc.freeze()  # Or the next collection would walk all that has been imported since.
     environment, before = dict(os.environ), {child.pid for child in psutil.Process().children()}
     yield
     os.environ.clear()
