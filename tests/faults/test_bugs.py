@@ -146,14 +146,18 @@ class Drifts(Callback):
 LONGER = {"max_epochs": 4, "accumulate_grad_batches": 1}
 
 
+@pytest.fixture(scope="module")
+def longer(tmp_path_factory):
+    return fit(tmp_path_factory.mktemp("longer"), **LONGER)
+
+
 @pytest.mark.parametrize(("slot", "what"), [(0, "weights"), (2, "learning rate")])
-def test_the_odd_one_out_is_healed_from_the_majority(tmp_path, slot, what, capfd):
-    reference = fit(tmp_path / "reference", **LONGER)
+def test_the_odd_one_out_is_healed_from_the_majority(tmp_path, longer, slot, what, capfd):
     run = fit(tmp_path, callbacks=[Drifts(tmp_path, slot, what), AwaitReplacements(22)], **LONGER)
     assert [(event["replica"], event["step"]) for event in run.events("diverged")] == [(slot, 20)]
     assert [event["replica"] for event in run.events("healed")] == [slot]
     assert f"replica {slot} lost (its weights or learning rates differed" in capfd.readouterr().err
-    assert_bit_equal(run, reference)
+    assert_bit_equal(run, longer)
 
 
 def test_a_leader_that_has_drifted_writes_no_snapshot_and_returns_no_model(tmp_path, reference):

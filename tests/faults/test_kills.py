@@ -248,15 +248,20 @@ def test_with_fresh_interpreters(tmp_path, reference):
     assert len(run.events("healed")) == 1
 
 
-@pytest.mark.parametrize("persistent", [False, True])
-def test_with_loader_workers_and_augmentation(tmp_path, persistent):
-    def loader(**options):
-        return DataLoader(Points(noise=0.3), batch_size=4, shuffle=True, **options)
+def noisy_loader(**options):
+    return DataLoader(Points(noise=0.3), batch_size=4, shuffle=True, **options)
 
-    reference = fit(tmp_path / "reference", train=loader())
+
+@pytest.fixture(scope="module")
+def augmented(tmp_path_factory):
+    return fit(tmp_path_factory.mktemp("augmented"), train=noisy_loader())
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_with_loader_workers_and_augmentation(tmp_path, augmented, persistent):
     callbacks = [FaultInjector([Fault(0, 5)]), AwaitReplacements(6)]
-    run = fit(tmp_path, train=loader(num_workers=2, persistent_workers=persistent), callbacks=callbacks)
-    assert_survived(run, reference, lost=[0])
+    run = fit(tmp_path, train=noisy_loader(num_workers=2, persistent_workers=persistent), callbacks=callbacks)
+    assert_survived(run, augmented, lost=[0])
 
 
 def test_with_the_native_reduction(tmp_path, capfd):

@@ -326,12 +326,17 @@ def test_pre_emption_snapshots_once_exits_with_75_and_resumes(tmp_path, folder, 
 EXACT = {"make_model": lambda: WithoutNoise().double(), "precision": "64-true"}
 
 
+@pytest.fixture(scope="module")
+def in_float64(tmp_path_factory):
+    return fit(tmp_path_factory.mktemp("float64"), **EXACT)
+
+
 def assert_close(run, reference):
     torch.testing.assert_close(run.model.state_dict(), reference.model.state_dict(), rtol=0, atol=1e-9)
 
 
 @pytest.mark.parametrize("moment", [{"every_n_train_steps": 6}, {"every_n_epochs": 1}], ids=["mid-epoch", "epoch end"])
-def test_a_checkpoint_from_ddp_resumes_exactly(tmp_path, moment, capfd):
+def test_a_checkpoint_from_ddp_resumes_exactly(tmp_path, in_float64, moment, capfd):
     saver = ModelCheckpoint(tmp_path / "ddp", save_top_k=-1, **moment)
     fit(tmp_path, strategy="ddp_fork", enable_checkpointing=True, callbacks=[saver], **EXACT)
     (path,) = (tmp_path / "ddp").glob("epoch=1-*.ckpt")
@@ -339,11 +344,11 @@ def test_a_checkpoint_from_ddp_resumes_exactly(tmp_path, moment, capfd):
     run = fit(tmp_path, ckpt_path=path, callbacks=faults, **EXACT)
     assert run.events("healed")
     assert "not a snapshot of this strategy" in capfd.readouterr().err
-    assert_close(run, fit(tmp_path / "reference", **EXACT))
+    assert_close(run, in_float64)
 
 
 @pytest.mark.parametrize("limit", [{"max_epochs": 2}, {}], ids=["final", "periodic"])
-def test_a_snapshot_resumes_under_ddp(tmp_path, folder, limit):
+def test_a_snapshot_resumes_under_ddp(tmp_path, folder, in_float64, limit):
     ours = fit(tmp_path, callbacks=[Snapshot(folder, every_n_steps=8)], **limit, **EXACT)
     snapshot = ours.events("snapshot")[0]
     assert snapshot["step"] == 8
@@ -352,7 +357,7 @@ def test_a_snapshot_resumes_under_ddp(tmp_path, folder, limit):
     ddp = fit(tmp_path, strategy="ddp_fork", ckpt_path=snapshot["path"], **options, **EXACT)
     end = torch.load(tmp_path / "ddp" / "end.ckpt")
     assert end["global_step"] == 12
-    assert_close(ddp, fit(tmp_path / "reference", **EXACT))
+    assert_close(ddp, in_float64)
 
 
 def test_a_snapshot_resumes_on_another_number_of_devices(tmp_path, every_step, capfd):

@@ -80,7 +80,7 @@ def program(tmp_path, monkeypatch):
     return run
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def reference(tmp_path_factory):
     options = {"devices": 2, "max_epochs": 2, "accumulate_grad_batches": 1, "gradient_clip_val": None}
     return fit(tmp_path_factory.mktemp("reference"), lambda: Model(0.2), datamodule=Data(), **options)
