@@ -29,6 +29,35 @@ import torch
 torch.set_num_threads(1)  # Another package's pytest plugin may have imported torch already.
 
 _WARMED_UNDER = pytest.StashKey()
+_FIRST_TO_START = (
+    # These are long in one process, which gets little of the cores beside tests with many.
+    "tests/simulation/",
+    "tests/releases/",
+    "tests/data/test_streams.py",
+    "tests/test_installed.py",
+    "tests/cluster/",
+    "tests/examples/test_train.py",
+    "tests/snapshots/test_s3.py",
+    "tests/faults/",
+    "tests/transport/test_fast_rendezvous.py",
+    "tests/benchmarks/",
+    "tests/cli/test_rehearse.py",
+    "tests/plugin/",
+    "tests/rehearsal/",
+    "tests/transport/",
+)
+"""The files that take long, so that the workers end together on short ones."""
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start the files with the most tests first.
+
+
+def pytest_collection_modifyitems(items):
+    def turn(item):
+        return [*map(item.nodeid.startswith, _FIRST_TO_START), True].index(True)
+
+    items.sort(key=turn)
 
 
 @pytest.hookimpl(wrapper=True)
