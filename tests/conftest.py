@@ -26,6 +26,8 @@ import psutil
 import pytest
 import torch
 
+from tests.huge_pages import move_to_huge_pages
+
 torch.set_num_threads(1)  # Another package's pytest plugin may have imported torch already.
 
 _WARMED_UNDER = pytest.StashKey()
@@ -72,7 +74,7 @@ def pytest_collection():
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _ready_to_fork(pytestconfig, tmp_path_factory):
+def _warm(pytestconfig, tmp_path_factory):
     """Fills the caches of Python and torch with a fit in this process, or else each forked replica fills its own.
 
     An import that registers a class with an ABC empties those of `isinstance`, and changes the token.
@@ -87,10 +89,15 @@ def _ready_to_fork(pytestconfig, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _isolated():
-    """Lightning writes to the environment and to torch's global settings, and no test may leave a process."""
+def _ready_to_fork():
     gc.collect()  # An earlier test's garbage may own threads that a fork lacks, and abort it when it is collected.
     gc.freeze()  # Or the next collection would walk all that has been imported since.
+    move_to_huge_pages()
+
+
+@pytest.fixture(autouse=True)
+def _isolated():
+    """Lightning writes to the environment and to torch's global settings, and no test may leave a process."""
     environment, before = dict(os.environ), {child.pid for child in psutil.Process().children()}
     yield
     os.environ.clear()
