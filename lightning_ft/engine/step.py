@@ -86,12 +86,11 @@ class Step:
         own = phases.census.statement(looks=not is_late and (self.policy.is_about_to_wait or phases.is_watched))
 
         def share() -> tuple[Any, ...]:
-            nonlocal own
-            if own.changes is None and not is_late and len(member.view.slots) < member.size:
-                # What the lost replica has taken with it may be cleared on the others before the next census.
-                own = phases.census.statement(looks=True)
             self._take_over_lost_shards(effects)
-            return dict(effects), made_up, (self.policy.news, *own[1:]), model.keeps_gradients
+            # What a lost replica has taken with it may be cleared on the others before the next census.
+            is_short = not is_late and len(member.view.slots) < member.size
+            statement = phases.census.statement(looks=True) if is_short else own
+            return dict(effects), made_up, (self.policy.news, *statement[1:]), model.keeps_gradients
 
         if model.is_manual:
             sent = member.commit(f"the agreement on {self._name}", lambda: member.exchange(self._name, share()))

@@ -10,6 +10,7 @@ from torchmetrics.wrappers import ClasswiseWrapper, MinMaxMetric
 
 from lightning_ft import Fault, FaultInjector, Snapshot, latest_snapshot
 from tests.harness import AwaitReplacements, KillIn, Net, Points, fit, make_trainer, read_events
+from tests.plugin.oracles import Outage
 
 
 class Median(Metric):
@@ -120,9 +121,17 @@ def test_metrics_outlive_the_loss_of_all_replicas(tmp_path, healthy):
 
 @pytest.mark.parametrize(("policy", "lacking"), [("auto", 0), ("fixed", 2 * 2)])
 def test_a_training_metric_lacks_the_dead_replicas_share_unless_the_run_waits(tmp_path, policy, lacking):
-    run, scores = measure(tmp_path, callbacks=[FaultInjector([Fault(0, 10)])], strategy={"batch_policy": policy})
+    fault = Outage(tmp_path, 0, [10, 99]) if policy == "fixed" else FaultInjector([Fault(0, 10)])
+    run, scores = measure(tmp_path, callbacks=[fault], strategy={"batch_policy": policy})
     assert scores["trained"] == 24 - lacking
     assert len(run.events("lost")) == 1
+
+
+def test_a_replacement_in_the_same_epoch_gets_no_survivors_share_of_a_training_metric(tmp_path):
+    faults = [FaultInjector([Fault(0, 9)]), AwaitReplacements(10)]
+    run, scores = measure(tmp_path, callbacks=faults, strategy={"batch_policy": "fixed"})
+    assert run.events("healed")[0]["step"] < 12
+    assert scores["trained"] == 24, "its predecessor's share is known from the epoch's first step, which is watched"
 
 
 def test_compute_in_a_training_step_does_not_spoil_the_epochs(tmp_path):
