@@ -23,7 +23,7 @@ _STALE_TOKEN = ("invalid auth token", "revision of auth store is old", "user nam
 _NOT_ALLOWED = ("authentication failed", "permission denied", "user name is empty", "CommonName of client")
 _BAD_CERTIFICATE = ("CERTIFICATE_VERIFY_FAILED", "BAD_CERTIFICATE", "CERTIFICATE_REQUIRED", "UNKNOWN_CA")
 _NOT_TLS = "WRONG_VERSION_NUMBER"
-_HUNG_UP = ("SSLEOFError", "ConnectionResetError")
+_HUNG_UP = ("SSLEOFError", "SSLZeroReturnError", "ConnectionResetError")
 
 
 class EtcdFailure(CoordinatorUnavailable):
