@@ -3,7 +3,6 @@ import gc
 import os
 import sys
 from pathlib import Path
-from unittest import mock
 
 # Before torch is imported: replicas share few cores, and bit-equality needs one thread count throughout.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -53,6 +52,7 @@ _FIRST_TO_START = (
 
 def pytest_configure(config):
     config.option.loadscopereorder = False  # xdist would start the files with the most tests first.
+    config.pluginmanager.import_plugin("tests.shared_fixtures")  # A hook in this file would miss session fixtures.
 
 
 def pytest_collection_modifyitems(items):
@@ -83,8 +83,7 @@ def _warm(pytestconfig, tmp_path_factory):
     is_cold = pytestconfig.stash.get(_WARMED_UNDER, None) != abc.get_cache_token()
     # With a GPU, a backward pass starts threads without which no fork can make one.
     if harness and is_cold and not torch.cuda.device_count():
-        with mock.patch.dict(os.environ):
-            harness.fit(tmp_path_factory.mktemp("warm-up"), strategy="auto", devices=1, max_epochs=1)
+        harness.fit(tmp_path_factory.mktemp("warm-up"), strategy="auto", devices=1, max_epochs=1)
         pytestconfig.stash[_WARMED_UNDER] = abc.get_cache_token()
 
 

@@ -4,7 +4,6 @@ import os
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
@@ -50,8 +49,7 @@ def leaders(run):
 
 @pytest.fixture(scope="module")
 def top_two(tmp_path_factory):
-    with mock.patch.dict(os.environ):
-        return saved(fit_saving(tmp_path_factory.mktemp("ddp"), strategy="ddp_fork"))
+    return saved(fit_saving(tmp_path_factory.mktemp("ddp"), strategy="ddp_fork"))
 
 
 @pytest.fixture

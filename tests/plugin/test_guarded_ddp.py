@@ -116,11 +116,7 @@ def assert_same_weights(ranks, reference):
 @pytest.fixture(scope="module")
 def stock(tmp_path_factory):
     root = tmp_path_factory.mktemp("stock")
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("MASTER_PORT", "PL_GLOBAL_SEED", "PL_SEED_WORKERS"):  # Lightning sets them
-            patch.setenv(name, "")
-            patch.delenv(name)
-        run(root, DDPStrategy(start_method="fork"))
+    run(root, DDPStrategy(start_method="fork"))
     return notes(root)
 
 

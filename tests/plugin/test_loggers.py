@@ -6,7 +6,6 @@ import pickle
 import time
 from collections import Counter
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import yaml
@@ -72,8 +71,7 @@ def assert_same_logs(run, reference, lost):
 
 @pytest.fixture(scope="module")
 def unharmed(tmp_path_factory):
-    with mock.patch.dict(os.environ):
-        return fit_logged(tmp_path_factory.mktemp("unharmed")).root
+    return fit_logged(tmp_path_factory.mktemp("unharmed")).root
 
 
 def test_logs_equal_those_of_ddp(tmp_path, unharmed):
