@@ -3,6 +3,7 @@ import gc
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 # Before torch is imported: replicas share few cores, and bit-equality needs one thread count throughout.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -97,10 +98,9 @@ def _ready_to_fork():
 @pytest.fixture(autouse=True)
 def _isolated():
     """Lightning writes to the environment and to torch's global settings, and no test may leave a process."""
-    environment, before = dict(os.environ), {child.pid for child in psutil.Process().children()}
-    yield
-    os.environ.clear()
-    os.environ.update(environment)
+    before = {child.pid for child in psutil.Process().children()}
+    with mock.patch.dict(os.environ):
+        yield
     torch.use_deterministic_algorithms(False)
     left = [child for child in psutil.Process().children() if child.pid not in before and not _is_shared(child)]
     for child in left:

@@ -1,8 +1,6 @@
-import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
@@ -14,7 +12,7 @@ TEXT = "".join(f"{n} green bottles, hanging on the wall; naïve café.\n" for n 
 
 
 @pytest.fixture
-def run_here(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Callable[..., None]]:
+def run_here(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Callable[..., None]:
     """Runs the example's `main` in this process and in `tmp_path`, which saves the seconds that imports take."""
     monkeypatch.chdir(tmp_path)
     register_resolvers()
@@ -23,5 +21,4 @@ def run_here(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Callab
         monkeypatch.setattr(sys, "argv", [train.__file__, *quote_paths(list(arguments))])
         train.main()
 
-    with mock.patch.dict(os.environ):  # seed_everything writes to it
-        yield run
+    return run
