@@ -101,8 +101,8 @@ class Handback:
                 return indices.get(id(item))
 
             def reducer_override(self, item: Any) -> Any:
-                if type(item) is Tensor and not item.is_leaf:
-                    return item.detach().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+                if type(item) is Tensor and (item.is_cuda or not item.is_leaf):
+                    return item.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
                 return super().reducer_override(item)
 
         buffer = io.BytesIO()

@@ -35,6 +35,7 @@ from lightning_ft.plugin.state.checkpointer import SHUFFLE_SEED
 from lightning_ft.rehearsal.stage import Stage
 from lightning_ft.settings import Settings
 from lightning_ft.supervisor.calls import Assignment, Calls, Finish, calls_with, read_token
+from lightning_ft.supervisor.forks import cuda_has_started
 from lightning_ft.supervisor.placement import Placement
 from lightning_ft.supervisor.processes import Starter
 from lightning_ft.supervisor.supervisor import Supervisor, forwarded_to
@@ -96,7 +97,7 @@ class Launcher(_Launcher):
         with pinned_loggers(trainer, creates=assignment.node == 0) as pins:
             origins = Origins(torch.initial_seed(), os.environ.get(SHUFFLE_SEED), pins)
             job = Job(trainer, work, placement, TorchSettings(trainer.num_devices), origins, continues_logs)
-            known, starter = handback.landmarks(trainer), Starter(job, fork=self._forks(trainer))
+            known, starter = handback.landmarks(trainer), Starter(job, fork=self._forks())
             supervise = functools.partial(self._supervise, job, starter, events, sealer, start)
             return handback.unpack(trainer, known, _see_through(supervise, placement, assignment, calls))
 
@@ -132,11 +133,9 @@ class Launcher(_Launcher):
             with forwarded_to(supervisor, self._settings.stop_signal):
                 return supervisor.run()
 
-    def _forks(self, trainer: Trainer) -> bool:
+    def _forks(self) -> bool:
         if self._settings.start_method == "auto":
-            # A mere torch.cuda.is_available() leaves forks unable to use CUDA, and nothing tells whether it was called.
-            uses_cuda = trainer.strategy.root_device.type == "cuda" or torch.cuda.is_initialized()
-            return sys.platform == "linux" and not uses_cuda
+            return sys.platform == "linux" and not cuda_has_started()
         return self._settings.start_method == "fork"
 
 
