@@ -1,7 +1,7 @@
 # Each target sets up what it needs in a virtual environment first.
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(VENV)/bin
+BIN := $(abspath $(VENV))/bin
 # The release that the project is tested with. The package itself accepts a range.
 TORCH ?= torch==2.13.0
 OLDEST_LIGHTNING := lightning==2.4.0
@@ -12,7 +12,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 # Where PYTHONDONTWRITEBYTECODE is set, each interpreter that a test starts would compile all of this anew.
 COMPILE := $(BIN)/python -m compileall -q lightning_ft examples benchmarks simulation tests
 
-.PHONY: example test test-oldest lint format benchmark
+.PHONY: example test test-oldest test-old-name test-script test-ecosystem lint format benchmark
 
 example: $(VENV)/.installed
 	$(BIN)/python examples/mingpt/train.py faults=kill $(ARGS)
@@ -26,6 +26,22 @@ test-oldest: $(VENV)/.installed-for-development
 	test -d $(VENV)/$(subst ==,-,$(OLDEST_LIGHTNING)) || \
 		$(BIN)/pip install --quiet --no-deps --target $(VENV)/$(subst ==,-,$(OLDEST_LIGHTNING)) $(OLDEST_LIGHTNING)
 	PYTHONPATH=$(abspath $(VENV))/$(subst ==,-,$(OLDEST_LIGHTNING)) $(PYTEST) $(CORE_TESTS) $(ARGS)
+
+# The core tests with `pytorch_lightning` in place of `lightning.pytorch`, from a copy.
+test-old-name: $(VENV)/.installed-for-development
+	rm -rf build/old-name && mkdir -p build/old-name && cp -r tests pyproject.toml build/old-name
+	find build/old-name -name '*.py' -exec \
+		sed -i.bak 's/lightning\.pytorch/pytorch_lightning/g; s/lightning\.fabric/lightning_fabric/g' {} +
+	cd build/old-name && $(PYTEST) $(CORE_TESTS) $(ARGS)
+
+# The core tests of faults, with replicas that run a script again. Each of those takes seconds to start.
+test-script: $(VENV)/.installed-for-development
+	$(COMPILE)
+	LIGHTNING_FT_START_METHOD=script $(PYTEST) --dist load $(filter tests/faults/%,$(CORE_TESTS)) -m 'not forks' $(ARGS)
+
+# Other people's libraries that are too large for `test`. `ARGS='-k quick'` runs one model of each.
+test-ecosystem: $(VENV)/.installed-for-development $(VENV)/ecosystem/.installed
+	PYTHONPATH=$(abspath $(VENV))/ecosystem $(PYTEST) tests/ecosystem $(ARGS)
 
 lint: $(VENV)/.installed-for-development
 	$(BIN)/ruff check .
@@ -51,4 +67,8 @@ $(VENV)/.installed: pyproject.toml
 $(VENV)/.installed-for-development: $(VENV)/.installed tests/requirements-no-deps.txt
 	$(BIN)/pip install --quiet --editable '.[test,lint]'
 	$(BIN)/pip install --quiet --no-deps -r tests/requirements-no-deps.txt
+	touch $@
+
+$(VENV)/ecosystem/.installed: tests/ecosystem/requirements.txt | $(VENV)/.installed
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) -r $<
 	touch $@

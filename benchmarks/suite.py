@@ -32,6 +32,7 @@ MEASURES: dict[str, Callable[[Effort], Findings]] = {
     "goodput": goodput.goodput,
     "snapshot": snapshots.snapshot,
     "memory": memory.memory,
+    "hand-back": memory.hand_back,
     "start": start.start,
     "requests": scale.requests,
     "scale": scale.scale,

@@ -13,7 +13,7 @@ from lightning_ft.errors import ConfigurationError
 InitSync = bool | Literal["auto"]
 BatchPolicy = Literal["auto", "fixed", "elastic", "wait"]
 Reduction = Literal["auto", "ordered", "native"]
-StartMethod = Literal["auto", "fork", "spawn"]
+StartMethod = Literal["auto", "fork", "script", "spawn"]
 Duration = float | timedelta
 
 
@@ -53,7 +53,7 @@ class Settings:
         check_choice("init_sync", self.init_sync, True, False, "auto")
         check_choice("batch_policy", self.batch_policy, "auto", "fixed", "elastic", "wait")
         check_choice("reduction", self.reduction, "auto", "ordered", "native")
-        check_choice("start_method", self.start_method, "auto", "fork", "spawn")
+        check_choice("start_method", self.start_method, "auto", "fork", "script", "spawn")
         check_choice("process_group_backend", self.process_group_backend, None, "gloo", "nccl")
         check_choice("pre_barrier", self.pre_barrier, True, False)
         check_choice("fast_rendezvous", self.fast_rendezvous, True, False)

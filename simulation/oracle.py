@@ -277,7 +277,7 @@ class Oracle:
             self._fail(f"audits: {replica.name} has drifted at step {replica.drifted_at}, and reaches the end")
 
     def finishes(self, site: SupervisorProcess, finish: Finish) -> None:
-        model = Version(*json.loads(finish.result))
+        model = Version(*json.loads(b"".join(finish.result)))
         self.is_finished = True
         if not model.is_final or model not in self._committed:
             self._fail(f"one history: {site.name} returns {model}, which is not the final state")

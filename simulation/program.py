@@ -22,7 +22,7 @@ from lightning_ft.ipc.config import ReplicaConfig
 from lightning_ft.ipc.messages import Started
 from lightning_ft.membership.records import Start
 from lightning_ft.snapshots.schedule import SnapshotSchedule
-from lightning_ft.supervisor.entry import describe_exception
+from lightning_ft.supervisor.starting.entry import describe_exception
 from lightning_ft.transport.backend import GradientBackend
 from simulation.loop import Loop
 from simulation.model import Toy
@@ -91,7 +91,8 @@ class Program:
     def main(self) -> None:
         work, training = (self._evaluate, None) if self._site.call else (self._fit, self._training)
         try:
-            take_part(self._member, work, lambda: self._model.version.to_bytes(), training)
+            self._member.result = lambda: [self._model.version.to_bytes()]
+            take_part(self._member, work, lambda: None, training)
         except (
             QuorumTimeout,
             ReplicasDiverged,

@@ -20,6 +20,8 @@ from simulation.scenario import Point
 
 
 class Replica(ReplicaProcess):
+    caveat = ""
+
     def __init__(self, site: SupervisorProcess, config: ReplicaConfig, pid: int, oracle: Oracle) -> None:
         super().__init__(site, config.id)
         self.pid = pid

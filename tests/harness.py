@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_ft import FaultTolerantStrategy
+from tests.as_script import may_run_as_a_script
 
 SAMPLES = 94
 """Not a multiple of 2 * 4 or 3 * 4, so epochs have padding or a short batch."""
@@ -102,6 +103,7 @@ def make_trainer(root, *, strategy=None, devices=3, **options):
     return Trainer(accelerator="cpu", devices=devices, strategy=strategy, default_root_dir=root, **options)
 
 
+@may_run_as_a_script
 def fit(root, make_model=Net, *, train=None, val=None, datamodule=None, ckpt_path=None, seed=0, before=None, **options):
     """With 3 replicas and the defaults: 3 epochs of 8 batches, 4 steps each. False leaves a loader out."""
     seed_everything(seed, verbose=False)

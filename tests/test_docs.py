@@ -78,7 +78,7 @@ def test_every_argument_is_documented_with_its_default():
     for name, parameter in inspect.signature(FaultTolerantStrategy).parameters.items():
         if name in documented:
             assert eval(documented[name], vars(signal)) == parameter.default
-        else:
+        elif parameter.kind is not parameter.VAR_KEYWORD:
             assert f"`{name}`" in text
 
 

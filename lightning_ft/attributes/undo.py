@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_ft.attributes.walk import is_installed, package_of
+from lightning_ft.attributes.walk import FRAMEWORK, is_installed, package_of
 
 _DEEPEST_NESTING = 4
 
@@ -58,14 +58,14 @@ class Undo:
     def _is_helper(self, value: object) -> bool:
         """Other libraries' objects may stand for files, connections or threads, which cannot be taken back."""
         package = package_of(value)
-        if isinstance(value, type | Dataset | DataLoader) or package in ("torch", "lightning", "lightning_ft"):
+        if isinstance(value, type | Dataset | DataLoader) or package in ("torch", *FRAMEWORK):
             return False
         return package in self._packages or not is_installed(package)
 
 
-def remember_tensor(tensor: Tensor, *, on_host: bool = False) -> Callable[[], None]:
-    """Returns a function that puts the tensor's memory and values back."""
-    data = tensor.data
+def remember_tensor(tensor: Tensor, memory: Tensor | None = None, *, on_host: bool = False) -> Callable[[], None]:
+    """Returns a function that puts the tensor's memory and values back: its own, or an earlier `.data`."""
+    data = tensor.data if memory is None else memory
     values = data.to("cpu", copy=True) if on_host else data.clone()
 
     def restore() -> None:

@@ -28,7 +28,7 @@ _MOST_BULK_ITEMS = 5000
 _MOST_SAMPLED_ITEMS = 16
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _NEVER_OPENED = (type, ModuleType, FunctionType, MethodType, Dataset, DataLoader, Optimizer)
-_FRAMEWORK = ("lightning", "lightning_ft")
+FRAMEWORK = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_ft")
 
 
 class Cell(NamedTuple):
@@ -177,7 +177,7 @@ def _items(container: Any) -> list[tuple[Any, Any]]:
 
 def _has_attributes(value: object) -> bool:
     is_code = isinstance(value, type | ModuleType | FunctionType | MethodType | Tensor)
-    return not is_code and isinstance(getattr(value, "__dict__", None), dict) and package_of(value) not in _FRAMEWORK
+    return not is_code and isinstance(getattr(value, "__dict__", None), dict) and package_of(value) not in FRAMEWORK
 
 
 def _may_be_opened(value: object) -> bool:

@@ -9,6 +9,9 @@ from collections.abc import Collection, Mapping
 from types import MemberDescriptorType
 from typing import Any
 
+# Nothing down here imports Lightning.
+_ATTRIBUTE_DICTS = [f"{package}.utilities.data:AttributeDict" for package in ("lightning.fabric", "lightning_fabric")]
+
 
 class Unsendable(Exception):
     """A value is not plain data. `steps` gathers the way to it, innermost first."""
@@ -44,7 +47,7 @@ def family_of(cls: type) -> str | None:
     """The name of the kind that rebuilds the class's instances, if there is one."""
     if issubclass(cls, enum.Enum):
         return "enum"
-    if name_of(cls) == "lightning.fabric.utilities.data:AttributeDict":  # Nothing down here imports Lightning.
+    if name_of(cls) in _ATTRIBUTE_DICTS:
         return "AttributeDict"
     if hasattr(cls, "__del__"):
         return None

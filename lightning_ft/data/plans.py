@@ -2,7 +2,8 @@
 
 import copy
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,42 @@ from lightning_ft.transport.digests import fingerprint
 def distributed_sampler_of(loader: DataLoader[Any]) -> DistributedSampler[Any] | None:
     sampler = loader.sampler if loader.batch_sampler is None else getattr(loader.batch_sampler, "sampler", None)
     return sampler if isinstance(sampler, DistributedSampler) else None
+
+
+def sampler_that_splits(loader: object) -> DistributedSampler[Any] | None:
+    return distributed_sampler_of(loader) if isinstance(loader, DataLoader) else None
+
+
+@contextmanager
+def without_padding(sampler: DistributedSampler[Any] | None) -> Iterator[None]:
+    before = {} if sampler is None else {name: getattr(sampler, name) for name in ("total_size", "num_samples")}
+    if sampler is not None:
+        _stop_padding(sampler)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(sampler, name, value)
+
+
+def _stop_padding(sampler: Any) -> None:
+    if not sampler.drop_last:
+        sampler.total_size = len(sampler.dataset)
+        sampler.num_samples = len(range(sampler.rank, sampler.total_size, sampler.num_replicas))
+
+
+@contextmanager
+def keeping_generators(loader: Any) -> Iterator[None]:
+    """A loader that shuffles with a generator of its own has to give one order, however often a member reads it."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    owners = (loader, getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None))
+    generators = [g for owner in owners if isinstance(g := getattr(owner, "generator", None), torch.Generator)]
+    states = [generator.get_state() for generator in generators]
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
 
 
 def plan_batches(loader: DataLoader[Any], shard: int, epoch: int, seed: int, *, padded: bool) -> list[Any]:
@@ -35,9 +72,8 @@ def samplers_for(loader: DataLoader[Any], shard: int, epoch: int, *, padded: boo
             sampler.dataset._sampler = copier.owner(original.dataset._sampler)
         sampler.rank = shard
         sampler.set_epoch(epoch)
-        if not padded and not sampler.drop_last:
-            sampler.total_size = len(sampler.dataset)
-            sampler.num_samples = len(range(shard, sampler.total_size, sampler.num_replicas))
+        if not padded:
+            _stop_padding(sampler)
     return copier.owner(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
 
 

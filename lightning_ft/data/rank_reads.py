@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_VARIABLES = frozenset({"RANK", "LOCAL_RANK"})
+_VARIABLES = frozenset({"RANK", "GLOBAL_RANK", "LOCAL_RANK", "NODE_RANK"})
 
 
 class RankReads:

@@ -9,6 +9,9 @@ import numpy as np
 import torch
 import xxhash
 
+SHUFFLE_SEED = "PL_GLOBAL_SEED"
+"""The variable that Lightning's `seed_everything` sets."""
+
 
 def derive(seed: int, *coordinates: int | str) -> int:
     """This and its callers' coordinates are a stored format: a change alters every run that resumes a snapshot."""
@@ -21,6 +24,16 @@ def reseed(seed: int) -> None:
         torch.cuda.manual_seed(seed)  # this replica's own device
     np.random.seed(seed & 0xFFFFFFFF)
     random.seed(seed)
+
+
+def seed_generator(generator: object, seed: int) -> None:
+    """Does nothing to what is not one."""
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, np.random.RandomState | random.Random):
+        generator.seed(seed & 0xFFFFFFFF)
 
 
 @dataclass

@@ -154,12 +154,12 @@ class Seek:
     def _begins_alike(self) -> bool:
         self._reader.start(self._place["epoch"])
         self._reader.read_ahead()
-        return self._reader.digest == self._opening["first"]
+        return self._opening["first"] in (None, self._reader.digest)
 
     def _read_on(self) -> bool:
         reader, place = self._reader, self._place
         reader.advance(place["position"], last=place["reads"] == place["position"])
-        return (reader.reads, reader.digest) == (place["reads"], place["digest"])
+        return reader.reads == place["reads"] and place["digest"] in (None, reader.digest)
 
     def _reset(self, values: dict[str, Value]) -> None:
         """Undoes an earlier attempt, then makes the loader a fresh one but for these values."""

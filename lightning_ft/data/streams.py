@@ -7,10 +7,11 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_ft.attributes.walk import settings_in
 from lightning_ft.data.bookmarks import Bookmark
 from lightning_ft.data.copies import copy_of
 from lightning_ft.data.reader import END, Reader
-from lightning_ft.data.seeds import derive, reseed
+from lightning_ft.data.seeds import derive, reseed, seed_generator
 from lightning_ft.data.seeking import Seek, seek_unchecked
 
 __all__ = ["END", "Bookmark", "Stream"]
@@ -77,11 +78,7 @@ class Stream:
             # A collective of the loader's has failed, which has ended its generator. It is sought as a new one is.
             self._is_entered = False
             if self.bookmark is None:
-                reader.leave()
-                for attribute in reader.fresh.values():
-                    attribute.put_back()
-                self._reader = Reader(self.loader, self._seed)
-                self._reader.on_start = reader.on_start
+                self._start_afresh()
             raise
         self.bookmark, self.has_more = reader.place, reader.upcoming is not END
         if self._marked is not None:
@@ -89,6 +86,12 @@ class Stream:
             is_copy = batch is END or kept is not batch or isinstance(batch, int | float | str | bytes | tuple)
             self._kept.append(_Answer((epoch, position), kept, is_copy, self.has_more, self.bookmark))
         return batch
+
+    def seed_by(self, rank: int) -> None:
+        """From now on it draws other random numbers than the other ranks do, and begins again."""
+        self._seed = derive(self._seed, "rank", rank)
+        self._start_afresh(seeds_generators=True)
+        self.bookmark, self.has_more, self._is_entered, self._kept = None, False, False, []
 
     def mark(self) -> None:
         """A step begins. Its batches are kept until the next mark."""
@@ -126,6 +129,16 @@ class Stream:
             if (batch := next(iterator, END)) is END:
                 return
             yield batch
+
+    def _start_afresh(self, *, seeds_generators: bool = False) -> None:
+        reader = self._reader
+        reader.leave()
+        for attribute in reader.fresh.values():
+            attribute.put_back()
+        for cell in settings_in("", getattr(self.loader, "dataset", self.loader), set()) if seeds_generators else ():
+            seed_generator(cell.value, derive(self._seed, cell.name))
+        self._reader = Reader(self.loader, self._seed)
+        self._reader.on_start = reader.on_start
 
     def _read(self, epoch: int, position: int, last: bool) -> Any:
         if not self._is_entered:

@@ -100,7 +100,7 @@ class Gradients:
 
     def _current_layout(self) -> _Layout:
         parameters = self._model.parameters()
-        key = tuple((id(p), p.shape, p.stride(), p.dtype) for p in parameters.values())
+        key = tuple((name, id(p), p.shape, p.stride(), p.dtype) for name, p in parameters.items())
         layout = self._layouts.pop(key, None)
         if layout is None:
             size, device = self._member.size, self._backend.device

@@ -5,12 +5,11 @@ from collections.abc import Callable
 from lightning_ft.engine.exits import Abandoned, JoinedAtTheEnd, Left, Stopped
 from lightning_ft.engine.member import Member
 from lightning_ft.engine.training import Training
-from lightning_ft.events import flush_console
 from lightning_ft.ipc.messages import Leaving
 
 
-def take_part(member: Member, work: Callable[[], None], result: Callable[[], bytes], training: Training | None) -> None:
-    """Returns only if this replica leaves the run. Otherwise its supervisor ends it, after asking for the `result`."""
+def take_part(member: Member, work: Callable[[], None], flush: Callable[[], None], training: Training | None) -> None:
+    """Returns only if this replica leaves the run. Otherwise its supervisor ends it, after asking for the result."""
     stopped = False
     try:
         work()
@@ -25,8 +24,8 @@ def take_part(member: Member, work: Callable[[], None], result: Callable[[], byt
             return
         stopped = True
     except Left as reason:
-        flush_console()
+        flush()
         member.tell_supervisor(Leaving(str(reason)))
         return
-    flush_console()
-    member.linger(stopped=stopped, result=result, heal=training.healer.heal_at_the_end if training else lambda: None)
+    flush()
+    member.linger(stopped=stopped, heal=training.healer.heal_at_the_end if training else lambda: None)

@@ -12,8 +12,9 @@ all. One that cannot finish the phase breaks the group and says so when the roun
 member completes another round of that phase: each raises `PhaseLost`, and they meet in the first round after it.
 """
 
+import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import IntFlag
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -88,7 +89,8 @@ class Member:
         self._held: _Held | None = None
         self._fruitless_views = 0
         self._last_error = ""
-        self._result: Callable[[], bytes] | None = None
+        self.result: Callable[[], Iterable[bytes]] = tuple
+        self._is_done = False
         self.healed = link.vitals.holds_state = config.setup is None
         link.on_interrupt = self._interrupt_if_over
 
@@ -224,12 +226,12 @@ class Member:
         self._link.send(Claim(key, step))
         return self._await(Granted).granted
 
-    def linger(self, *, stopped: bool, result: Callable[[], bytes], heal: Callable[[], object]) -> None:
+    def linger(self, *, stopped: bool, heal: Callable[[], object]) -> None:
         """Stays until the supervisor ends the process: a peer may be a round behind, or die with the result.
 
         `heal` hands the final state to the view's joiners, whose machines have no other way to the result.
         """
-        self._result = result
+        self._is_done = True
         self._link.send(Done(stopped))
         while True:
             if self._intact and self._link.interrupted_view < self.view.number:
@@ -242,6 +244,11 @@ class Member:
                 except GroupBroken as error:
                     self._give_up_group(error)
 
+    def await_the_end(self) -> None:
+        """After a failure. The supervisor ends the process, and may first ask for its state."""
+        while True:
+            self._receive()
+
     def _check_phase(self) -> None:
         if self.in_phase and self.phase_is_lost:
             raise PhaseLost
@@ -251,7 +258,7 @@ class Member:
     def _regroup(self, admitting: bool) -> dict[int, bytes] | None:
         """Moves to the next view. Returns the outcome of the current round if a peer has completed it."""
         previous = self._view
-        patience = self.patience() if admitting and self._result is None else "none"
+        patience = self.patience() if admitting and not self._is_done else "none"
         self._link.send(Report(previous.number if previous else -1, self.healed, self.rounds, admitting, patience))
         view = self._await(View)
         self._count_view(previous, view)
@@ -334,8 +341,9 @@ class Member:
         message = self._link.receive()
         if isinstance(message, Abandon):
             raise Abandoned
-        if isinstance(message, SendResult) and self._result is not None:
-            self._link.send(Result(self._result()))  # At once: the view that it waits for may never come.
+        if isinstance(message, SendResult):  # At once: the view that it waits for may never come.
+            for part in itertools.chain(self.result(), [None]):
+                self._link.send(Result(part))
         return message
 
     def _await(self, kind: type[T]) -> T:

@@ -8,10 +8,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from lightning_ft.errors import QuorumTimeout
-from lightning_ft.ipc.messages import Abandon, Deframer, Interrupt, frame
+from lightning_ft.ipc.messages import Abandon, Deframer, Interrupt, SendResult, frame
 from lightning_ft.ipc.vitals import Vitals
 
 _BEAT_INTERVAL_S = 0.1
@@ -28,6 +28,9 @@ class Link:
         """Whether SIGTERM has come."""
         self.waited_s = 0.0
         self.on_interrupt: Callable[[], None] = lambda: None
+        self.around_handlers: Callable[[], AbstractContextManager[None]] = nullcontext
+        """The program's signal handlers, which may come in the middle of a round."""
+        self.after_failure: Callable[[], None] = lambda: None
         self._connection = connection
         self._connection.settimeout(patience_s)
         self._patience_s = patience_s
@@ -87,7 +90,7 @@ class Link:
             if not data:
                 os._exit(1)  # The supervisor is gone, and with it anyone to train for.
             for message in deframer.feed(data):
-                if isinstance(message, Interrupt | Abandon):
+                if isinstance(message, Interrupt | Abandon) or message == SendResult(at_once=True):
                     self.interrupted_view = message.view if isinstance(message, Interrupt) else sys.maxsize
                     self.on_interrupt()
                 self._inbox.put(message)

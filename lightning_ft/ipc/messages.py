@@ -55,9 +55,10 @@ class Done(Struct, frozen=True):
 
 
 class Result(Struct, frozen=True):
-    """Replica: the answer to `SendResult`."""
+    """Replica: the answer to `SendResult`, part by part, so that I need no second copy of the state."""
 
-    payload: bytes
+    part: bytes | None
+    """None after the last."""
 
 
 class Interrupt(Struct, frozen=True):
@@ -78,6 +79,9 @@ class Granted(Struct, frozen=True):
 
 class SendResult(Struct, frozen=True):
     """Supervisor: everyone is done."""
+
+    at_once: bool = False
+    """Or else the run has ended early, and I need the state as it is."""
 
 
 def frame(message: object) -> bytes:

@@ -3,10 +3,11 @@
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_only
 
+from lightning_ft.attributes.walk import FRAMEWORK
 from lightning_ft.plugin.callbacks.snapshot import Snapshot
 
 
@@ -14,9 +15,12 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
     return trainer.callbacks  # type: ignore[attr-defined]
 
 
+def is_stock(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in FRAMEWORK
+
+
 def user_callbacks(trainer: Trainer) -> list[Callback]:
-    ours = ("lightning", "lightning_ft")
-    return [c for c in callbacks_of(trainer) if type(c).__module__.partition(".")[0] not in ours]
+    return [c for c in callbacks_of(trainer) if not is_stock(type(c)) or isinstance(c, LambdaCallback)]
 
 
 def parameter_groups(trainer: Trainer) -> list[dict[str, Any]]:

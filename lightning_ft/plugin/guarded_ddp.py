@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 import torch.distributed as dist
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.nn import Module
@@ -20,11 +20,12 @@ from lightning_ft.deadlines import BackgroundCall, Overdue
 from lightning_ft.engine.initial_sync import Fingerprints, SyncReport, fingerprints, plan_sync
 from lightning_ft.errors import ConfigurationError, PreBarrierTimeout
 from lightning_ft.events import EventLog, say
-from lightning_ft.plugin.namespaces import describe_strategy
+from lightning_ft.plugin.namespaces import suit_to_its_trainer
 from lightning_ft.plugin.patches import Patch
 from lightning_ft.settings import Duration, InitSync, check_choice, to_seconds
 from lightning_ft.transport.gloo_flags import rank_as_sequence_number
 from lightning_ft.transport.pre_barrier import LaunchVariables, meet
+from lightning_ft.variables import with_variables
 
 # DDP leaves each rank with buffers of its own last batch. That is no mismatch when `test` or another `fit` follows.
 _trained: WeakSet[Module] = WeakSet()
@@ -45,6 +46,7 @@ class GuardedDDPStrategy(DDPStrategy):
 
     strategy_name = "guarded_ddp"
 
+    @with_variables
     def __init__(
         self,
         *,
@@ -66,8 +68,10 @@ class GuardedDDPStrategy(DDPStrategy):
         self._ddp_kwargs["init_sync"] = False  # torch's own, which ours replaces
 
     @override
-    def __repr__(self) -> str:
-        return describe_strategy(self)
+    def _configure_launcher(self) -> None:
+        if suit_to_its_trainer(self):
+            return self._configure_launcher()
+        super()._configure_launcher()
 
     # The process group
 
@@ -149,14 +153,6 @@ def _record(trainer: Trainer, mode: InitSync, report: SyncReport) -> None:
         return
     details = {"mode": mode, "bytes": report.bytes, "to": report.receivers}
     events.write("init_sync", replica=0, incarnation=0, step=trainer.global_step, **details)
-
-
-StrategyRegistry.register(
-    GuardedDDPStrategy.strategy_name,
-    GuardedDDPStrategy,
-    description="DDP with a pre-barrier, a fast gloo set-up and a checked skip of the initial sync",
-    override=True,
-)
 
 
 def sync_from_rank_zero(tensors: Mapping[str, Tensor], mode: InitSync, group: dist.ProcessGroup | None) -> SyncReport:

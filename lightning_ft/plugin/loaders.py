@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from lightning.fabric.utilities.data import _auto_add_worker_init_fn, sized_len
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_ft.data.plans import distributed_sampler_of, obstacle_in, probe
+from lightning_ft.data.plans import distributed_sampler_of, obstacle_in, probe, sampler_that_splits
 from lightning_ft.data.seeds import Seeds, derive
 from lightning_ft.data.shards import ShardedLoader, WorkerStart
 from lightning_ft.data.streams import Stream
@@ -40,8 +39,8 @@ class _StandIn:
 class Loaders:
     """Sorts each loader that Lightning sets up, and checks it against the other replicas'."""
 
-    def __init__(self, collectives: Collectives, seeds: Seeds) -> None:
-        self.stream_seed = self._inherited_seed = torch.initial_seed()
+    def __init__(self, collectives: Collectives, seeds: Seeds, callers_seed: int) -> None:
+        self.stream_seed = self._inherited_seed = callers_seed
         self._trainer = collectives.trainer
         self._seeds = seeds
         self._collectives = collectives
@@ -71,6 +70,11 @@ class Loaders:
 
     def _stream_stand_in(self, loader: Any, reason: str) -> _StandIn:
         trainer = self._trainer
+        if isinstance(loader, Iterator) and not trainer.training:
+            raise ConfigurationError(
+                "An evaluation loader is an iterator, which can be read only once, so nobody could redo the part of a "
+                "lost replica. Pass a list, or an object whose __iter__ starts from the beginning."
+            )
         if isinstance(loader, DataLoader) and not isinstance(loader.worker_init_fn, WorkerStart):
             if trainer.training:
                 _auto_add_worker_init_fn(loader, trainer.global_rank)
@@ -80,7 +84,7 @@ class Loaders:
             # The epoch ends with the shortest stream.
             lengths = self._collectives.gather("a training stream's length", lambda: length).values()
             length = None if None in lengths else min(n for n in lengths if n is not None)
-        elif length is not None and not trainer.predicting:
+        elif length is not None and not trainer.predicting and sampler_that_splits(loader) is None:
             length = -(-length // self._trainer.world_size)
         # Unless a hook has set a seed, it is the run's, which a snapshot restores even to a script that sets none.
         seed = self._seeds.seed if self.stream_seed == self._inherited_seed else self.stream_seed

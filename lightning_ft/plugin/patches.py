@@ -2,7 +2,7 @@
 
 A patch whose target was renamed would not fail: it would be ignored, and the run would be wrong. So the targets are
 checked at the start. Patches are made in replicas, which end with the call. The caller's process gets `CSV_WRITER` and
-`CSV_DELETION` only during the call. `COUNTS_AS_DDP` is made on import, and concerns our own class alone.
+`CSV_DELETION` only during the call. What `namespaces.py` changes is our own classes.
 A rehearsed program also gets those of `rehearsal/guards.py`, which are of public names.
 """
 
@@ -16,11 +16,15 @@ from types import FrameType
 from typing import Any
 
 import lightning
+from lightning.fabric.loggers import csv_logs
+from lightning.pytorch import trainer
 
 from lightning_ft.errors import ConfigurationError
 
-_PL, _LOOPS, _C10D = "lightning.pytorch", "lightning.pytorch.loops", "torch.distributed.distributed_c10d"
-_CONNECTORS, _CHECKPOINT = "lightning.pytorch.trainer.connectors", "lightning.pytorch.callbacks:ModelCheckpoint"
+_PL = trainer.__name__.removesuffix(".trainer")
+"""In the plugin's twin, this is the old package."""
+_LOOPS, _C10D = f"{_PL}.loops", "torch.distributed.distributed_c10d"
+_CONNECTORS, _CHECKPOINT = f"{_PL}.trainer.connectors", f"{_PL}.callbacks:ModelCheckpoint"
 _DATA, _LOGGING = f"{_CONNECTORS}.data_connector:_DataConnector", f"{_CONNECTORS}.logger_connector:_LoggerConnector"
 _SINCE_2_6 = {"_loaded_from_state_dict", "_resuming_from_checkpoint", "reset_restart_stage"}
 _SINCE_2_6 |= {"_defer_save_until_validation", "_val_check_time_interval", "_broadcast_sigterm_tensor"}
@@ -82,7 +86,6 @@ class Patch(Enum):
     # Set-up
     LAUNCHER = f"{_PL}.strategies:Strategy", "_configure_launcher ._launcher", "start replicas under a supervisor"
     DDP_WRAPPER = f"{_PL}.strategies:DDPStrategy", "_setup_model setup_distributed", "guard DDP's start"
-    COUNTS_AS_DDP = f"{_PL}.strategies:DDPStrategy", "", "pass for a strategy that takes a compiled model"
     PREPARE_DATA = _DATA, "prepare_data", "leave it to the supervisor"
     SAMPLER = _DATA, "_prepare_dataloader", "predict whole batches"
     CALLBACKS = f"{_CONNECTORS}.callback_connector:_CallbackConnector", "_attach_model_callbacks", "attach them once"
@@ -99,17 +102,20 @@ class Patch(Enum):
     FOLDER = _CHECKPOINT, "_ModelCheckpoint__resolve_ckpt_dir", "find the last checkpoint for a rehearsal"
     LOGGER = f"{_PL}.loggers:Logger", "log_metrics log_hyperparams log_graph save finalize", "redo a lost leader's"
     CSV_WRITER = f"{_PL}.loggers.csv_logs:ExperimentWriter", "log_metrics log_hparams save", "share one file"
-    CSV_DELETION = "lightning.fabric.loggers.csv_logs:_ExperimentWriter", "_check_log_dir_exists", "keep earlier rows"
+    CSV_DELETION = f"{csv_logs.__name__}:_ExperimentWriter", "_check_log_dir_exists", "keep earlier rows"
     ADD_SCALAR = "torch.utils.tensorboard:SummaryWriter", "add_scalar", "skip what a lost leader has written"
     SAVE_CONFIG = f"{_PL}.cli:SaveConfigCallback", "setup", "save it on whoever leads, and again after a restart"
     # Private state that is only assigned, or read with a default
     FX_NAME = f"{_PL}:LightningModule", "._current_fx_name", "run a hook under its own name"
+    LAYER = "torch.nn:Module", "._parameters ._buffers ._modules", "give the caller the layers that hooks have made"
     TOGGLES = f"{_PL}:LightningModule", "._param_requires_grad_state", "forget a lost step's toggled optimizer"
     TRAINER = f"{_PL}:Trainer", "._val_check_time_interval", "have the leader's clock time validation"
+    ROOT = f"{_PL}:Trainer", "._default_root_dir", "have a script that runs again write where its caller does"
     SYNC_BATCH_NORM = f"{_PL}.strategies:ParallelStrategy", "._layer_sync", "convert BatchNorm layers as ddp does"
     METRICS = _LOGGING, "._callback_metrics ._logged_metrics ._progress_bar_metrics ._first_loop_iter", "carry them on"
     LAST_SAVE = _CHECKPOINT, "._last_global_step_saved ._last_checkpoint_saved", "have joiners save when others do"
     DEFERRED_SAVE = _CHECKPOINT, "._defer_save_until_validation", "have joiners save when others do"
+    TICKETS = f"{_PL}.callbacks:ModelPruning", "._original_layers ._parameters_to_prune", "have joiners prune alike"
     BAR = f"{_PL}.callbacks:ProgressBar", "._trainer", "show a new leader's progress"
     STEP_VALUE = f"{_CONNECTORS}.logger_connector.result:_ResultMetric", "._forward_cache", "log a step's value"
     CSV_FOLDER = f"{_PL}.loggers:CSVLogger", "._name ._version ._experiment", "log where the first leader did"
@@ -176,6 +182,10 @@ def check_patches(objects: Iterable[object] = ()) -> None:
     objects = list(objects)
     for patch in Patch:
         patch.check(objects)
+
+
+def is_replacement(value: object) -> bool:
+    return isinstance(value, _Replacement)
 
 
 class _Replacement:

@@ -13,7 +13,7 @@ from torch.distributed import Store
 from lightning_ft.codec import Codec
 from lightning_ft.coordinator.store_client import StoreClient
 from lightning_ft.data.rank_reads import RankReads, WatchedEnviron
-from lightning_ft.data.seeds import Seeds
+from lightning_ft.data.seeds import SHUFFLE_SEED, Seeds
 from lightning_ft.engine.exits import JoinedAtTheEnd, Left, Stopped
 from lightning_ft.engine.initial_sync import sync_initial_state
 from lightning_ft.engine.interfaces import Checkpoint
@@ -41,9 +41,9 @@ from lightning_ft.plugin.metrics.torchmetrics_sync import sync_over_live_members
 from lightning_ft.plugin.patches import Patch
 from lightning_ft.plugin.setup_record import Origins, SetupRecord
 from lightning_ft.plugin.state.checkpoint import copy_containers, section_of
-from lightning_ft.plugin.state.checkpointer import SHUFFLE_SEED
 from lightning_ft.plugin.training import loops
 from lightning_ft.plugin.training.fitting import Fitting
+from lightning_ft.supervisor.starting.files import OpenFiles
 from lightning_ft.transport.backend import GradientBackend
 from lightning_ft.transport.group import Group
 
@@ -52,10 +52,19 @@ class Replica:
     """Wires the engine and the patches into the trainer that this process has inherited."""
 
     def __init__(
-        self, trainer: Trainer, config: ReplicaConfig, link: Link, origins: Origins, *, continues_logs: bool
+        self,
+        trainer: Trainer,
+        config: ReplicaConfig,
+        link: Link,
+        files: OpenFiles,
+        handback: Handback,
+        origins: Origins,
+        *,
+        continues_logs: bool,
     ) -> None:
         """`origins`: this machine's, which count only if this replica is the first leader."""
-        self._handback = Handback(trainer)
+        self._handback = handback
+        self._files = files
         self._trainer = trainer
         self._config = config
         self._origins = origins
@@ -70,9 +79,12 @@ class Replica:
         device = trainer.strategy.root_device
         self._backend = GradientBackend.choose(device, settings.process_group_backend, settings.pre_barrier_timeout)
         self.collectives = Collectives(trainer, self.member, self._log, dict(setup.transcript) if setup else {})
-        self.loaders = Loaders(self.collectives, self._seeds)
+        link.around_handlers = self.collectives.aside
+        self.loaders = Loaders(self.collectives, self._seeds, origins.seed)
         continues_logs |= config.restart is not None
-        self._failover = RankZeroFailover(self.collectives, config.events.path.parent, continues_logs=continues_logs)
+        self._failover = RankZeroFailover(
+            self.collectives, files, config.events.path.parent, continues_logs=continues_logs
+        )
         self.fitting = self._patch_loops()
         self._patch_connectors()
         sync_over_live_members(self.collectives)
@@ -83,10 +95,9 @@ class Replica:
         Patch.ENVIRON.change_class(os.environ, WatchedEnviron)
 
     def run(self, function: Callable[[], Any]) -> None:
-        def result() -> bytes:
-            return self._handback.pack(self._result, self._origins.logger_pins)
-
-        take_part(self.member, lambda: self._work(function), result, self.fitting.engine if self.fitting else None)
+        engine = self.fitting.engine if self.fitting else None
+        self.member.result = lambda: self._handback.pack(self._result, self._origins.logger_pins)
+        take_part(self.member, lambda: self._work(function), self._files.flush_all, engine)
 
     def _work(self, function: Callable[[], Any]) -> None:
         self.collectives.enter_stage("set-up")
@@ -142,7 +153,7 @@ class Replica:
     def after_model_setup(self) -> None:
         module, member, mode = self._trainer.lightning_module, self.member, self._config.settings.init_sync
         refusals.check_module(module)
-        self._handback.check()
+        self._handback.after_set_up()
         self._shapes = self._shapes or setup_record.shapes_of(module)
         if self._setup is not None:
             setup_record.check_model(self._setup.shapes, self._shapes)

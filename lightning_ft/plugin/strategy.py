@@ -3,30 +3,37 @@
 import signal
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from lightning.fabric.utilities.distributed import _all_gather_ddp_if_available, _sync_ddp_if_available
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
-from lightning.pytorch.strategies import ParallelStrategy, StrategyRegistry
+from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 from torch.distributed import ReduceOp
+from torch.nn import Module
 from typing_extensions import override
 
 from lightning_ft.coordinator.url import CoordinatorUrl
 from lightning_ft.data.rank_reads import RankReads
 from lightning_ft.errors import SnapshotError
+from lightning_ft.events import say
 from lightning_ft.plugin.collectives.live_members import is_subgroup
+from lightning_ft.plugin.ddp_arguments import START_METHODS, check_ddp_arguments
 from lightning_ft.plugin.launch.cluster import ranks_of
 from lightning_ft.plugin.launch.launcher import Launcher
-from lightning_ft.plugin.namespaces import describe_strategy
+from lightning_ft.plugin.namespaces import suit_to_its_trainer
 from lightning_ft.plugin.patches import Patch
 from lightning_ft.plugin.replica import Replica
+from lightning_ft.plugin.state.checkpoint import section_of
+from lightning_ft.plugin.state.pruning import prune_like
 from lightning_ft.plugin.training.trainable import LightningTrainable
 from lightning_ft.settings import BatchPolicy, Duration, InitSync, Reduction, Settings, StartMethod
 from lightning_ft.supervisor.calls import calls_with
+from lightning_ft.supervisor.starting.script import Rerun
+from lightning_ft.variables import with_variables
 
 T = TypeVar("T")
 
@@ -35,6 +42,7 @@ class FaultTolerantStrategy(ParallelStrategy):
     """Data-parallel training that goes on when a replica dies or hangs, and heals its replacement from a peer.
 
     Durations are seconds or a `timedelta`. Arguments that are not listed here are as in Lightning's `DDPStrategy`.
+    A variable such as `LIGHTNING_FT_MIN_REPLICAS` gives an argument that the call leaves out.
 
     Args:
         min_replicas: With fewer, wait between steps for up to `quorum_timeout`; then snapshot and fail.
@@ -59,7 +67,8 @@ class FaultTolerantStrategy(ParallelStrategy):
         coordinator: `tcp://host:port/run` or `etcd://host1,host2/run`. `None`: embedded in machine 0's supervisor.
         interface: The network for every channel. `None`: `GLOO_SOCKET_IFNAME`, or the route to the coordinator.
         stop_signal: Sent to any supervisor, it snapshots and stops the run on all machines.
-        start_method: `"fork"`, or `"spawn"` for fresh interpreters. `"auto"` forks on Linux unless CUDA is in use.
+        start_method: `"fork"`; `"script"`, which runs the program again as ddp does; or `"spawn"`, which sends fresh
+            interpreters a pickle. `"auto"` takes the first of these that can work.
         process_group_backend: What carries the gradients. `None`: `"nccl"` on CUDA devices, otherwise `"gloo"`.
         find_unused_parameters: Accepted, and not needed.
     """
@@ -68,6 +77,7 @@ class FaultTolerantStrategy(ParallelStrategy):
     is_distributed = True
     schedules_snapshots = True
 
+    @with_variables
     def __init__(
         self,
         *,
@@ -96,14 +106,16 @@ class FaultTolerantStrategy(ParallelStrategy):
         cluster_environment: ClusterEnvironment | None = None,
         checkpoint_io: CheckpointIO | None = None,
         precision_plugin: Precision | None = None,
+        **ddp_arguments: Any,
     ) -> None:
         super().__init__(accelerator, parallel_devices, cluster_environment, checkpoint_io, precision_plugin)
         Patch.LAUNCHER.check([self])  # The launcher checks the rest.
+        check_ddp_arguments(**ddp_arguments)
         if coordinator is not None:
             CoordinatorUrl.parse(coordinator)
         self._coordinator = coordinator
         self._interface = interface
-        self._settings = Settings.of(locals())
+        self._settings = Settings.of(locals() | {"start_method": START_METHODS.get(str(start_method), start_method)})
         self.num_nodes = 1
         self._local_rank = 0
         self._replica: Replica | None = None
@@ -111,15 +123,13 @@ class FaultTolerantStrategy(ParallelStrategy):
 
     @override
     def _configure_launcher(self) -> None:
+        if suit_to_its_trainer(self):
+            return self._configure_launcher()
         self._launcher = Launcher(self._settings, self._coordinator, self._interface)
 
     @override
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_replica": None}
-
-    @override
-    def __repr__(self) -> str:
-        return describe_strategy(self)
 
     # Who am I
 
@@ -155,7 +165,9 @@ class FaultTolerantStrategy(ParallelStrategy):
     def is_global_zero(self) -> bool:
         if self._replica:
             self._replica.collectives.note_who_leads_was_asked()
-            return self._replica.member.leads
+            return self._replica.member.leads and not self._replica.collectives.lacks_rank_zero
+        if Rerun.current is not None:
+            return False
         settled = calls_with(self._coordinator).is_global_zero if self._coordinator or self.world_size > 1 else None
         return self.global_rank == 0 if settled is None else settled
 
@@ -170,6 +182,8 @@ class FaultTolerantStrategy(ParallelStrategy):
 
     def _own_ranks(self) -> tuple[int, int]:
         """A supervisor's node rank and local rank."""
+        if Rerun.current is not None:
+            return Rerun.current.slot // self._devices, Rerun.current.local_rank
         return ranks_of(self.cluster_environment, self._devices, self.num_nodes, self._coordinator is not None)
 
     @property
@@ -287,8 +301,10 @@ class FaultTolerantStrategy(ParallelStrategy):
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         try:
-            super().load_model_state_dict(checkpoint, strict)
-        except RuntimeError as error:
+            pruned = section_of(dict(checkpoint)).get("pruned", {})
+            state = prune_like(cast(Module, self.lightning_module), checkpoint["state_dict"], pruned)
+            super().load_model_state_dict({**checkpoint, "state_dict": state}, strict)
+        except (RuntimeError, AttributeError) as error:
             raise SnapshotError(
                 f"The checkpoint does not fit this model. Use the model that wrote it, or start a new run in another "
                 f"folder. {error}"
@@ -313,14 +329,13 @@ class FaultTolerantStrategy(ParallelStrategy):
     def _leader_does(self, purpose: str, action: Any) -> None:
         if self._replica:
             self._replica.collectives.leader_does(purpose, action)
-        else:
+        elif isinstance(self._launcher, Launcher) and self._launcher.is_behind:
+            say(f"{purpose} is left out in the process that called the trainer, which lacks the replicas' state")
+        elif Rerun.current is None:
             action()
 
-
-Patch.COUNTS_AS_DDP.owner.register(FaultTolerantStrategy)
-StrategyRegistry.register(
-    FaultTolerantStrategy.strategy_name,
-    FaultTolerantStrategy,
-    description="Data-parallel training that survives the loss of replicas",
-    override=True,
-)
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        """It follows the callbacks' hooks. Whatever the program saves later, it has asked for itself."""
+        if isinstance(self._launcher, Launcher):
+            self._launcher.is_behind = False

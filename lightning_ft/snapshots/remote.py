@@ -168,4 +168,8 @@ class RemoteStore:
         return fs
 
 
+def is_ours(system: AbstractFileSystem) -> bool:
+    return any(system is each for each in _FILE_SYSTEMS.values())
+
+
 S3Store = RemoteStore  # its name in the pickles of earlier releases

@@ -1,7 +1,7 @@
 """One call of `fit`, `validate`, `test` or `predict`: what a supervisor is given and returns, and what carries over."""
 
 import os
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass
 
 from lightning_ft.errors import ConfigurationError
@@ -23,11 +23,13 @@ class Assignment:
     hosts_coordinator: bool = False
     is_private: bool = False
     """Whether no other machine can take part."""
+    salvages: bool = False
+    """Whether the caller needs the state of a run that ends early."""
 
 
 @dataclass(frozen=True)
 class Finish:
-    result: bytes
+    result: deque[bytes]
     block: int
     is_global_zero: bool
     machines: int

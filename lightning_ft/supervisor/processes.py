@@ -1,45 +1,34 @@
-"""Starts replica processes, by forking or as fresh interpreters, and holds the supervisor's end of each."""
+"""The supervisor's end of a replica's process."""
 
-import ctypes
 import os
-import pickle
 import select
 import signal
 import socket
 import subprocess
-import sys
-import tempfile
 import time
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
-import cloudpickle
 import psutil
 
-from lightning_ft.errors import ConfigurationError
-from lightning_ft.events import flush_console
 from lightning_ft.ipc import vitals
-from lightning_ft.ipc.config import ReplicaConfig
 from lightning_ft.ipc.messages import Deframer, frame
-from lightning_ft.supervisor.entry import STACKS_SIGNAL, Job, serve
 
-_OMP_PAUSE_HARD = 2
+STACKS_SIGNAL = signal.SIGURG
+"""Has a replica write its Python stacks behind its vitals. Until it is handled, it does nothing."""
+
 _STACKS_TIMEOUT_S = 1.0
 _RUNNING = (psutil.STATUS_RUNNING, psutil.STATUS_SLEEPING, psutil.STATUS_IDLE)
-
-# The path comes first, because this package may be importable only through it.
-_BOOTSTRAP = (
-    "import pickle, sys; arguments = pickle.load(sys.stdin.buffer); sys.path[:] = arguments['path'];"
-    "sys.argv[:] = arguments['argv']; from lightning_ft.supervisor.entry import serve_spawned; serve_spawned(arguments)"
-)
 
 
 class ReplicaProcess:
     """The supervisor's handle on a replica: its messages, its vitals and its end."""
 
-    def __init__(self, pid: int, connection: socket.socket, memory: int, child: object = None) -> None:
-        self.pid = pid
+    def __init__(
+        self, child: int | subprocess.Popen[bytes], connection: socket.socket, memory: int, caveat: str
+    ) -> None:
+        self.pid = child if isinstance(child, int) else child.pid
+        self.caveat = caveat
+        """What it lacks of the caller's process, which may be why it stalls."""
         self.vitals = vitals.attach(memory)
         self._memory: int | None = os.dup(memory)
         self._asked_to_leave = False
@@ -54,7 +43,7 @@ class ReplicaProcess:
         self._pidfd: int | None = None
         # Without a pidfd, the end of the process is noticed at the next tick.
         with suppress(AttributeError, OSError):
-            self._pidfd = os.pidfd_open(pid)
+            self._pidfd = os.pidfd_open(self.pid)
 
     def register(self, poller: select.poll) -> None:
         if self._open:
@@ -103,7 +92,7 @@ class ReplicaProcess:
 
     def stacks(self) -> str:
         """Where its threads are, in Python."""
-        self._signal(STACKS_SIGNAL)
+        self.send_signal(STACKS_SIGNAL)
         text, deadline = "", time.monotonic() + _STACKS_TIMEOUT_S
         while self._memory is not None and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -115,10 +104,10 @@ class ReplicaProcess:
     def ask_to_leave(self) -> None:
         if not self._asked_to_leave:
             self._asked_to_leave = True
-            self._signal(signal.SIGTERM)
+            self.send_signal(signal.SIGTERM)
 
     def kill(self) -> None:
-        self._signal(signal.SIGKILL)
+        self.send_signal(signal.SIGKILL)
         self.close()
 
     def close(self) -> None:
@@ -129,7 +118,7 @@ class ReplicaProcess:
                 os.close(descriptor)
         self._pidfd = self._memory = None
 
-    def _signal(self, signum: int) -> None:
+    def send_signal(self, signum: int) -> None:
         if self.exit_status() is None:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, signum)
@@ -142,72 +131,3 @@ class ReplicaProcess:
                 pass
             except ConnectionError:
                 self._outbox.clear()
-
-
-class Starter:
-    """Starts replicas that all run the same job."""
-
-    def __init__(self, job: Job, *, fork: bool) -> None:
-        self._job = job
-        self._pickled_job = None if fork else _pickle(job)
-
-    def start(self, config: ReplicaConfig, closers: Sequence[Callable[[], None]]) -> ReplicaProcess:
-        """`closers` close what a forked replica must not inherit."""
-        ours, theirs = socket.socketpair()
-        memory = vitals.allocate()
-        try:
-            vitals.attach(memory).holds_state = config.setup is None
-            with _signals_held():
-                if self._pickled_job is not None:
-                    child = _spawn(self._pickled_job, config, theirs.fileno(), memory)
-                    return ReplicaProcess(child.pid, ours, memory, child)
-                if pid := _fork():
-                    return ReplicaProcess(pid, ours, memory)
-                # Each replica notices its supervisor's death as the end of its connection, so none may hold another's.
-                ours.close()
-                for close in closers:
-                    close()
-                serve(lambda: self._job, config, theirs.detach(), memory)
-        finally:
-            theirs.close()
-            os.close(memory)
-
-
-@contextmanager
-def _signals_held() -> Iterator[None]:
-    """The child inherits the mask, so no signal reaches it before it has its own handlers."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _fork() -> int:
-    flush_console()
-    # A child of a process that has used OpenMP hangs in its first parallel region, unless the pool was ended first.
-    with suppress(AttributeError, OSError):
-        ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_HARD)
-    with warnings.catch_warnings():
-        # The only threads of ours are the stores' servers, and the child touches none of their state.
-        warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
-        return os.fork()
-
-
-def _spawn(job: bytes, config: ReplicaConfig, connection_fd: int, vitals_fd: int) -> subprocess.Popen[bytes]:
-    arguments = {"path": sys.path, "argv": sys.argv, "job": job, "config": pickle.dumps(config)}
-    # A file, because writing to a pipe would block the supervisor until the interpreter has started.
-    with tempfile.TemporaryFile() as file:
-        pickle.dump({**arguments, "connection_fd": connection_fd, "vitals_fd": vitals_fd}, file)
-        file.seek(0)
-        return subprocess.Popen([sys.executable, "-c", _BOOTSTRAP], stdin=file, pass_fds=(connection_fd, vitals_fd))
-
-
-def _pickle(job: Job) -> bytes:
-    try:
-        return cloudpickle.dumps(job)
-    except Exception as error:
-        raise ConfigurationError(
-            f"The trainer, model and data cannot be sent to fresh interpreters: {error}. Create that object in a "
-            "`setup` hook, or use start_method='fork'."
-        ) from error

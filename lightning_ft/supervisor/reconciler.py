@@ -27,7 +27,7 @@ class Reconciler:
         self, system: System, assignment: Assignment, settings: Settings, events: EventLog, sealer: Sealer
     ) -> None:
         self.reporter = Reporter(events, system.now)
-        self.pool = WorkerPool(system, settings, self.reporter)
+        self.pool = WorkerPool(system, settings, self.reporter, salvages=assignment.salvages)
         self.network = NetworkMonitor(system, self.pool, settings, self.reporter)
         self.state: State | None = None
         """The last that this machine has followed."""

@@ -1,9 +1,7 @@
 """The loop of the process that called `fit`, and the ways in which it ends."""
 
-import signal
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable
 
 from lightning_ft.errors import EXIT_RESUMABLE, SnapshotError
 from lightning_ft.events import EventLog, say
@@ -44,10 +42,13 @@ class Supervisor:
         self._done_since: float | None = None
         self._idle_since: float | None = None
         self._leaves = False
+        self._signals: deque[int] = deque()
+        self.salvaged: deque[bytes] | None = None
+        """The state of a run that has ended early."""
         self._last_tick = self._last_progress = system.now()
 
     def request_stop(self, cause: str) -> None:
-        """Safe in a signal handler, as is `request_leave`."""
+        """Safe in a signal handler, as are the next two."""
         self._reconciler.stop = self._reconciler.stop or cause
 
     def request_leave(self) -> None:
@@ -55,6 +56,9 @@ class Supervisor:
             self.request_stop("SIGTERM")
         else:
             self._leaves = True
+
+    def pass_on(self, signum: int) -> None:
+        self._signals.append(signum)
 
     def run(self) -> Finish:
         """No replica outlives this call."""
@@ -78,8 +82,12 @@ class Supervisor:
             raise
         finally:
             self._reporter.event("finished", reconciler.leader, pool.step, outcome=outcome)
-            if pids := pool.shut_down():
-                say(f"processes {pids} were killed but have not ended; check for hung I/O")
+            try:
+                if pool.salvage and pool.start and outcome != "completed":
+                    self.salvaged = pool.salvage.finish([slot.process for slot in pool.holders], pool.step, TICK_S)
+            finally:
+                if pids := pool.shut_down():
+                    say(f"processes {pids} were killed but have not ended; check for hung I/O")
             state = reconciler.state
             self._client.depart(None if state and state.ending else reconciler.record())
             if self._assignment.hosts_coordinator and state is not None:
@@ -87,6 +95,8 @@ class Supervisor:
 
     def _turn(self) -> Ending | None:
         reconciler, pool = self._reconciler, self._pool
+        while self._signals:
+            pool.pass_on(self._signals.popleft())
         pool.listen()
         self._tick()
         try:
@@ -254,21 +264,3 @@ class Supervisor:
             return state.ending is None and other.view_seen > self._reconciler.last_view
 
         return judge
-
-
-@contextmanager
-def forwarded_to(supervisor: Supervisor, stop_signal: int | None) -> Iterator[None]:
-    def forward(signum: int, _: object) -> None:
-        if signum == stop_signal:
-            supervisor.request_stop(signal.Signals(signum).name)
-        else:
-            supervisor.request_leave()
-
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    signums = [signum for signum in {signal.SIGTERM, stop_signal} if signum is not None and on_main_thread]
-    handlers = {signum: signal.signal(signum, forward) for signum in signums}
-    try:
-        yield
-    finally:
-        for signum, handler in handlers.items():
-            signal.signal(signum, signal.SIG_DFL if handler is None else handler)

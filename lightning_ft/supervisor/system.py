@@ -20,7 +20,8 @@ from lightning_ft.membership.views import View
 from lightning_ft.settings import Settings
 from lightning_ft.supervisor.placement import Placement
 from lightning_ft.supervisor.probes import Prober
-from lightning_ft.supervisor.processes import ReplicaProcess, Starter
+from lightning_ft.supervisor.processes import ReplicaProcess
+from lightning_ft.supervisor.starting.starter import Starter
 from lightning_ft.transport.records import delete_records
 
 _PRIVATE_RUN = "private"

@@ -17,6 +17,7 @@ class Sample(Struct, frozen=True):
     progress: int
     waiting: bool
     holds_state: bool
+    evaluating: bool = False
 
 
 class Eviction(Struct, frozen=True):
@@ -85,7 +86,9 @@ class Watchdog:
         if sample.waiting or not sample.responsive:
             return None
         if training and sample.holds_state:
-            limit_s, stalled_s = settings.stall_timeout, max(clocks.idle_s, self._longest_wait_s)
+            # An evaluation has no rounds between its batches, so the others may wait for long on one that is fine.
+            waited_for_s = 0.0 if sample.evaluating else self._longest_wait_s
+            limit_s, stalled_s = settings.stall_timeout, max(clocks.idle_s, waited_for_s)
         else:
             # Starting up takes longer than a step, and a stall_timeout tuned for steps must not prevent it.
             limit_s, stalled_s = settings.stall_timeout + settings.start_timeout, clocks.idle_s

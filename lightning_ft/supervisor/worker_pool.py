@@ -1,6 +1,8 @@
 """One machine's replicas: starts them, listens to them, drops those that hang, and tells them of views."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
+from signal import SIGTERM
 
 from lightning_ft.ipc import messages
 from lightning_ft.ipc.config import ReplicaConfig
@@ -10,6 +12,7 @@ from lightning_ft.settings import Settings
 from lightning_ft.supervisor.causes import describe_exit, summarise
 from lightning_ft.supervisor.processes import ReplicaProcess
 from lightning_ft.supervisor.reporter import Reporter
+from lightning_ft.supervisor.salvage import Salvage
 from lightning_ft.supervisor.slots import Slot
 from lightning_ft.supervisor.system import System
 from lightning_ft.supervisor.watchdog import Sample, Watchdog
@@ -23,7 +26,7 @@ _REAP_TIMEOUT_S = 10.0
 class WorkerPool:
     """The replica processes in this machine's slots, and what they have reported."""
 
-    def __init__(self, system: System, settings: Settings, reporter: Reporter) -> None:
+    def __init__(self, system: System, settings: Settings, reporter: Reporter, *, salvages: bool = False) -> None:
         self.slots: list[Slot] = []
         self.watchdog = Watchdog(settings)
         self.step = 0
@@ -35,7 +38,9 @@ class WorkerPool:
         self.exceptions: dict[str, messages.Failed] = {}
         """By the id of each `Failure` that is one."""
         self.joiner_exception: tuple[int, messages.Failed] | None = None
-        self.result: bytes | None = None
+        self.result: deque[bytes] | None = None
+        self.salvage = Salvage(system, settings) if salvages else None
+        self._parts: deque[bytes] = deque()
         self._system = system
         self._settings = settings
         self._reporter = reporter
@@ -72,6 +77,8 @@ class WorkerPool:
 
     def fill(self, configure: Callable[[ReplicaId], ReplicaConfig], incarnations: Mapping[int, int]) -> None:
         """`incarnations`: by slot, a number that has been used already."""
+        if self.salvage and self.salvage.source:
+            return  # It still has its device.
         for slot in self.slots:
             if slot.process is None and slot.start_at is not None and slot.start_at <= self._system.now():
                 number = slot.id.slot
@@ -90,6 +97,8 @@ class WorkerPool:
             if status is not None and slot.process is process:
                 cause, crashed = describe_exit(status)
                 self._lose(slot, process, cause, crashed=crashed)
+        if self.salvage:
+            self.salvage.listen(self.step)
         self._dying = [process for process in self._dying if process.exit_status() is None]
         # What the survivors have got past may come up again after a restart, but then it is counted again too.
         self.failures = [
@@ -104,17 +113,26 @@ class WorkerPool:
         for slot, process in self.live:
             vitals = process.vitals
             vitals.supervisor_beat += 1
-            samples[slot.id] = Sample(process.is_responsive(), vitals.progress, vitals.waiting > 0, slot.holds_state)
+            samples[slot.id] = Sample(
+                process.is_responsive(), vitals.progress, vitals.waiting > 0, slot.holds_state, bool(vitals.evaluating)
+            )
         evictions = self.watchdog.observe(elapsed_s, samples, training=training, kept_elsewhere=kept_elsewhere)
         for eviction in evictions:
             for slot, process in self.live:
                 if slot.id == eviction.id:
                     stacks = {"stacks": process.stacks()} if eviction.stalled else {}
-                    self._lose(slot, process, eviction.cause, crashed=eviction.stalled, **stacks)
+                    cause = eviction.cause + (f"; {process.caveat}" if eviction.stalled and process.caveat else "")
+                    self._lose(slot, process, cause, crashed=eviction.stalled, **stacks)
 
     def signal(self, *, joiners_waiting: bool, stop: bool) -> None:
         for _, process in self.live:
             process.vitals.joiners_waiting, process.vitals.stop = joiners_waiting, stop
+
+    def pass_on(self, signum: int) -> None:
+        """Under ddp it would have come to the first rank of this machine, which passes SIGTERM on to the others."""
+        members = sorted((pair for pair in self.live if pair[0].has_view), key=lambda pair: not pair[0].leads)
+        for _, process in members if signum == SIGTERM else members[:1]:
+            process.send_signal(signum)
 
     def enter(self, view: View, *, included: bool, losses: Mapping[int, str]) -> None:
         """`included`: whether the view's members in these slots are this machine's."""
@@ -137,7 +155,7 @@ class WorkerPool:
         holders = self.holders
         if self.result is None and self._asked_for_result not in [slot.id for slot in holders]:
             source = min(holders, key=lambda slot: slot.id.slot != leader)
-            self._asked_for_result = source.id
+            self._asked_for_result, self._parts = source.id, deque()
             if source.process is not None:
                 source.process.send(messages.SendResult())
 
@@ -171,6 +189,8 @@ class WorkerPool:
     def shut_down(self) -> list[int]:
         """Returns the pids of any that have not ended."""
         self.dismiss_all()
+        if self.salvage:
+            self.salvage.close()
         deadline = self._system.now() + _REAP_TIMEOUT_S
         while (pids := [p.pid for p in self._dying if p.exit_status() is None]) and self._system.now() < deadline:
             self._system.sleep(0.002)
@@ -195,11 +215,15 @@ class WorkerPool:
                 self._handle_exception(slot, process, message)
             case messages.Done():
                 slot.done = message
-            case messages.Result(payload):
-                self.result = payload
+            case messages.Result(None):
+                self.result = self._parts
+            case messages.Result(bytes(part)):
+                self._parts.append(part)
 
     def _handle_exception(self, slot: Slot, process: ReplicaProcess, failed: messages.Failed) -> None:
         holds_state, led = slot.holds_state, slot.leads
+        if self.salvage and self.start and self.holders == [slot]:
+            self.salvage.take_from(process, self.step)
         self._lose(slot, process, f"raised {failed.summary}", traceback=failed.traceback)
         if not holds_state:
             # A joiner's troubles are its own: they cost its slot a respawn, and never end a healthy run.
@@ -229,7 +253,8 @@ class WorkerPool:
 
     def _remove(self, slot: Slot, process: ReplicaProcess) -> None:
         """Killing is the fence: a replica that was dropped while frozen never wakes up to act on an old view."""
-        process.kill()
+        if not (self.salvage and self.salvage.source is process):
+            process.kill()
         self._dying.append(process)
         self.step = max(self.step, process.vitals.step)
         slot.empty()

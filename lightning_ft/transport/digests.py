@@ -3,6 +3,7 @@
 import io
 import pickle
 from collections.abc import Iterable
+from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
@@ -55,19 +56,33 @@ def fold(data: Tensor) -> Tensor:
 
 
 class _ByValue(pickle.Pickler):
-    def persistent_id(self, item: Any) -> str | None:
+    def __init__(self, file: io.BytesIO, digests: dict[int, tuple[object, str]], *, cuts_cycles: bool) -> None:
+        super().__init__(file, protocol=4)
+        self.fast = True  # Or else the bytes would depend on which equal objects are the same object.
+        self._digests = digests
+        self._met: dict[int, tuple[object, int]] | None = {} if cuts_cycles else None
+
+    def persistent_id(self, item: Any) -> str | int | None:
         if isinstance(item, Tensor):
-            return digest([item])
-        return item.__qualname__ if isinstance(item, type | FunctionType) else None
+            if id(item) not in self._digests:
+                self._digests[id(item)] = item, digest([item])
+            return self._digests[id(item)][1]
+        if isinstance(item, type | FunctionType):
+            return item.__qualname__
+        if self._met is not None and (isinstance(item, list | dict) or hasattr(item, "__dict__")):
+            if id(item) in self._met:
+                return self._met[id(item)][1]
+            self._met[id(item)] = item, len(self._met)
+        return None
 
 
 def fingerprint(batch: Any) -> str | None:
     """Equal for equal batches. None if the batch holds something that cannot be compared."""
-    buffer = io.BytesIO()
-    pickler = _ByValue(buffer, protocol=4)
-    pickler.fast = True  # Or else the bytes would depend on which equal objects are the same object.
-    try:
-        pickler.dump(batch)
-    except Exception:
-        return None
-    return xxhash.xxh3_128_hexdigest(buffer.getbuffer())
+    digests: dict[int, tuple[object, str]] = {}
+    # Snapshots store fingerprints, so the second way is only for batches that refer to themselves, such as graphs.
+    for cuts_cycles in (False, True):
+        buffer = io.BytesIO()
+        with suppress(Exception):
+            _ByValue(buffer, digests, cuts_cycles=cuts_cycles).dump(batch)
+            return xxhash.xxh3_128_hexdigest(buffer.getbuffer())
+    return None

@@ -9,7 +9,7 @@ from lightning.pytorch import Callback
 from torch import nn
 
 from lightning_ft import Fault, FaultInjector, FaultTolerantStrategy, Snapshot, latest_snapshot
-from lightning_ft.supervisor.forks import cuda_has_started
+from lightning_ft.supervisor.starting.forks import cuda_has_started
 from lightning_ft.transport.device_group import DeviceGroup
 from tests.gpu.runs import Noisy, Quiet, ddp, fit, needs_a_gpu, on_each_backend
 from tests.harness import AwaitReplacements, Once, assert_bit_equal

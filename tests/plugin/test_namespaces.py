@@ -1,76 +1,87 @@
-"""Programs that import `pytorch_lightning`, wholly or in part."""
+"""Programs that import `pytorch_lightning`, wholly or in part. `make test-old-name` runs the core tests with it."""
 
-import importlib
-import sys
+import copy
+import pickle
 
+import lightning.pytorch as new
 import pytest
-from lightning.pytorch.demos.boring_classes import BoringModel
+import torch
 
-import lightning_ft
 from lightning_ft import ConfigurationError, FaultTolerantStrategy, GuardedDDPStrategy, Snapshot, latest_snapshot
-from tests.harness import make_trainer
+from tests.harness import Net, assert_bit_equal, fit, make_trainer
+from tests.plugin import oracles
 from tests.programs import run_python
-
-ADVICE = r"Change `pytorch_lightning` to `lightning\.pytorch` in your imports"
 
 
 @pytest.fixture
 def old():
-    pytest.importorskip("pytorch_lightning.demos.boring_classes")
-    return sys.modules["pytorch_lightning"]
+    return pytest.importorskip("pytorch_lightning")
 
 
-@pytest.mark.parametrize("strategy", [FaultTolerantStrategy, GuardedDDPStrategy])
-def test_the_old_trainer_names_the_import(old, strategy):
-    with pytest.raises(ValueError, match=ADVICE):
-        old.Trainer(accelerator="cpu", devices=2, strategy=strategy())
+def in_the_old_name(old, root, monkeypatch, **options):
+    """The harness's own run."""
+    methods = {name: value for name, value in vars(Net).items() if not name.startswith("_")}
+
+    class Model(old.LightningModule):
+        def __init__(self):
+            super().__init__()
+            twin = Net()
+            self.layers, self.ledger, self.commits = twin.layers, twin.ledger, torch.nn.Buffer(twin.commits)
+
+    with monkeypatch.context() as patches:
+        patches.setattr("tests.harness.Trainer", old.Trainer)
+        patches.setattr("tests.harness.Callback", old.Callback)
+        return fit(root, type("Old", (Model,), methods), devices=2, **options)
 
 
-@pytest.mark.parametrize("name", ["fault_tolerant", "guarded_ddp"])
-def test_the_old_trainer_names_the_import_for_a_strategy_name(old, name):
-    importlib.reload(lightning_ft)  # as if it were imported second
-    with pytest.raises(ConfigurationError, match=ADVICE):
-        old.Trainer(accelerator="cpu", devices=2, strategy=name)
+class Subclass(FaultTolerantStrategy):
+    def setup(self, trainer):
+        super().setup(trainer)
+        trainer.lightning_module.set_up_by = type(self).__name__
 
 
-def test_an_old_module_names_the_import(old, tmp_path):
-    with pytest.raises(TypeError, match=r"`pytorch_lightning` object \(BoringModel\) to a `lightning.pytorch` Trainer"):
-        make_trainer(tmp_path).fit(old.demos.boring_classes.BoringModel())
+@pytest.mark.parametrize("strategy", [FaultTolerantStrategy, Subclass, lambda: "ddp_fault_tolerant"])
+def test_the_old_trainer_gives_the_same_bits_through_kills(old, tmp_path, monkeypatch, strategy):
+    faults, waiter = oracles.kills()
+    waits = old.callbacks.LambdaCallback(on_train_batch_start=waiter.on_train_batch_start)
+    ours = in_the_old_name(old, tmp_path, monkeypatch, strategy=strategy(), callbacks=[faults, waits])
+    oracles.assert_both_replaced(ours)
+    assert_bit_equal(ours, fit(tmp_path / "new", devices=2))
+    assert isinstance(ours.trainer.strategy, FaultTolerantStrategy)
+    assert getattr(ours.model, "set_up_by", None) == ("Subclass" if strategy is Subclass else None)
 
 
-@pytest.mark.parametrize("part", ["callback", "stock callback", "logger", "datamodule", "datamodule as loader"])
-def test_old_parts_name_the_import_before_any_replica_starts(old, tmp_path, part):
-    class Mine(old.Callback):
-        pass
+def test_guarded_ddp_is_the_old_trainers_ddp(old, tmp_path, monkeypatch):
+    ours = in_the_old_name(old, tmp_path, monkeypatch, strategy=GuardedDDPStrategy(start_method="fork"))
+    oracle = in_the_old_name(old, tmp_path / "ddp", monkeypatch, strategy="ddp_fork")
+    oracles.assert_same_weights(ours, oracle, atol=0)
+    assert ours.events("init_sync")
 
-    data = old.demos.boring_classes.BoringDataModule()
-    options, arguments = {
-        "callback": ({"callbacks": [Mine()]}, {}),
-        "stock callback": ({"callbacks": [old.callbacks.EarlyStopping("loss")]}, {}),
-        "logger": ({"logger": old.loggers.CSVLogger(tmp_path)}, {}),
-        "datamodule": ({}, {"datamodule": data}),
-        "datamodule as loader": ({}, {"train_dataloaders": data}),
-    }[part]
-    try:
-        make_trainer(tmp_path, strategy="auto", devices=1, **options)
-    except (TypeError, ValueError):
-        pytest.skip("this Lightning's Trainer rejects it by itself, under any strategy")
-    with pytest.raises(ConfigurationError, match=f"is built on pytorch_lightning's .*{ADVICE}"):
-        make_trainer(tmp_path, devices=1, max_steps=1, **options).fit(BoringModel(), **arguments)
+
+def test_a_strategy_can_be_copied_and_given_to_the_other_trainer(old):
+    strategy = old.Trainer(accelerator="cpu", strategy=FaultTolerantStrategy(min_replicas=2), logger=False).strategy
+    for duplicate in (copy.deepcopy(strategy), pickle.loads(pickle.dumps(strategy))):
+        assert type(duplicate) is type(strategy) and duplicate._settings.min_replicas == 2
+    strategy.accelerator = strategy.precision_plugin = None
+    assert type(new.Trainer(strategy=strategy, logger=False).strategy) is FaultTolerantStrategy
+
+
+def test_parts_of_the_other_package_are_refused_before_any_replica_starts(old, tmp_path):
+    trainer = make_trainer(tmp_path, devices=1, max_steps=1, logger=old.loggers.CSVLogger(tmp_path))
+    with pytest.raises(ConfigurationError, match=r"built on pytorch_lightning's CSVLogger.*same one of the two"):
+        trainer.fit(Net(), oracles.loader())
     assert not (tmp_path / "ft_events").exists()
 
 
-def test_snapshots_work_under_the_old_trainer(old, tmp_path):
+def test_snapshots_work_under_the_old_trainers_own_strategies(old, tmp_path, monkeypatch):
     def train(steps):
-        options = {"logger": False, "enable_checkpointing": False, "default_root_dir": tmp_path}
-        trainer = old.Trainer(accelerator="cpu", max_steps=steps, callbacks=[Snapshot(tmp_path / "s")], **options)
-        trainer.fit(old.demos.boring_classes.BoringModel(), ckpt_path=latest_snapshot(tmp_path / "s"))
-        return trainer
+        options = {"strategy": "ddp_fork", "max_steps": steps, "ckpt_path": latest_snapshot(tmp_path / "s")}
+        in_the_old_name(old, tmp_path, monkeypatch, callbacks=Snapshot(tmp_path / "s"), **options)
+        return torch.load(latest_snapshot(tmp_path / "s"))["global_step"]
 
-    train(2)
-    first = latest_snapshot(tmp_path / "s")
-    assert train(4).ckpt_path == first != latest_snapshot(tmp_path / "s")
+    assert [train(2), train(4)] == [2, 4]
 
 
-def test_we_never_import_the_old_package(tmp_path):
-    run_python(tmp_path, "-c", "import sys, lightning_ft; assert 'pytorch_lightning' not in sys.modules")
+def test_we_never_import_the_old_package_and_serve_it_when_it_comes(old, tmp_path):
+    program = "import sys, lightning_ft, lightning; assert 'pytorch_lightning' not in sys.modules\n"
+    run_python(tmp_path, "-c", program + "import pytorch_lightning as pl; pl.Trainer(strategy='fault_tolerant')")

@@ -53,10 +53,8 @@ CASES = {
     "not a parameter": (with_optimizer(lambda m: torch.optim.SGD([nn.Parameter(torch.ones(1))])), "Register it"),
     "dataloader_iter": ({"make_model": TakesTheIterator}, "Take `batch`"),
     "is None": ({"train": loader(collate_fn=lambda samples: None)}, "have the loader yield a batch"),
-    "OnExceptionCheckpoint": ({"callbacks": [callbacks.OnExceptionCheckpoint("unused")]}, "Use Snapshot"),
     "BatchSizeFinder": ({"callbacks": [callbacks.BatchSizeFinder()]}, "on one device beforehand"),
     "LearningRateFinder": ({"callbacks": [callbacks.LearningRateFinder()]}, "on one device beforehand"),
-    "ModelPruning": ({"callbacks": [callbacks.ModelPruning("l1_unstructured")]}, "between two fits"),
 }
 
 

@@ -234,7 +234,7 @@ def test_every_event_has_the_documented_fields(tmp_path):
         {"init_sync": 1},
         {"batch_policy": "Fixed"},
         {"reduction": None},
-        {"start_method": "popen"},
+        {"start_method": "thread"},
         {"heartbeat_timeout": 0},
         {"stall_timeout": float("inf")},
         {"quorum_timeout": "600"},

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from typing_extensions import override
 
 from lightning_ft.errors import ConfigurationError, FaultToleranceError, SnapshotError
@@ -15,6 +14,9 @@ from lightning_ft.snapshots import SnapshotFolder
 from lightning_ft.snapshots.schedule import SnapshotSchedule
 
 T = TypeVar("T")
+
+_SHARDED = ("DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy")
+"""By name, which is the same in both of Lightning's packages."""
 
 
 def latest_snapshot(dirpath: str | os.PathLike[str], *, broadcast: bool = False) -> str | None:
@@ -50,7 +52,7 @@ class Snapshot(SnapshotSchedule, Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        sharded = isinstance(trainer.strategy, DeepSpeedStrategy | FSDPStrategy | ModelParallelStrategy)
+        sharded = any(base.__name__ in _SHARDED for base in type(trainer.strategy).__mro__)
         if sharded and stage == "fit" and _hooks_are_on(trainer):
             raise ConfigurationError(
                 f"Snapshot writes one file from one process, which may not hold the whole model under "

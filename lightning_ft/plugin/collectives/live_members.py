@@ -45,6 +45,10 @@ class ShardsLost(BaseException):
     """
 
 
+class NeedsRankZero(BaseException):
+    """A hook that is replayed without a rank zero broadcasts, and no earlier outcome is known."""
+
+
 class Call(NamedTuple):
     """A collective whose result the program goes on to use."""
 
@@ -84,6 +88,9 @@ class Collectives:
         """The monitored keys for which the members' hooks were last seen to log the same value."""
         self.in_lockstep = False
         """Whether evaluation steps have been seen to make collectives."""
+        self.stream_kinds: dict[int, int] = {}
+        """What is known of the evaluation's streams, by loader."""
+        self.lacks_rank_zero = False
         self._asked_who_leads: tuple[str | None, int] | None = None
         self._computed_metric: tuple[str | None, int] | None = None
         self.on_call: Callable[[Call], None] = lambda call: None
@@ -95,14 +102,14 @@ class Collectives:
         self.trainer = trainer
         self.member = member
         self._log = log
-        self._replaying = self._together = self._once = False
+        self._replaying = self._together = self._once = self._is_aside = False
         self._stage: str | None = None
         self._counts: Counter[str] = Counter()
         self._unshared: dict[_Key, Any] = {}
 
     @property
     def alone(self) -> bool:
-        return self._replaying or not self.member.healed
+        return self._replaying or self._is_aside or not self.member.healed
 
     def is_recalled(self, key: _Key) -> bool:
         """Whether a call is answered from the transcript, if at all."""
@@ -121,6 +128,28 @@ class Collectives:
         finally:
             self._replaying = self._together = False
             self.enter_stage(None)
+
+    @contextmanager
+    def without_rank_zero(self) -> Iterator[None]:
+        """After `NeedsRankZero`, the same calls can be made anew."""
+        counts, self.lacks_rank_zero = self._counts.copy(), True
+        try:
+            yield
+        except NeedsRankZero:
+            self._counts = counts
+            raise
+        finally:
+            self.lacks_rank_zero = False
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For code that interrupts this replica alone. Its calls are answered here, and a leader still writes."""
+        before, self._is_aside, guard, self.guard = self._is_aside, True, self.guard, None
+        try:
+            with self.off_the_record():
+                yield
+        finally:
+            self._is_aside, self.guard = before, guard
 
     @contextmanager
     def off_the_record(self) -> Iterator[None]:
@@ -146,6 +175,8 @@ class Collectives:
 
     def announce(self, call: Call) -> None:
         """Before it is made. That may be too late for the phase under way, which is then lost."""
+        if call.source is not None and self.lacks_rank_zero:
+            raise NeedsRankZero
         if self.guard is not None:
             self.guard(call)
         self.on_call(call)
@@ -254,15 +285,17 @@ class Collectives:
                 self.transcript[key] = {}
 
     def leader_does(self, purpose: str, action: Callable[[], object]) -> None:
-        if self.alone:
+        if self.alone and not self._is_aside:
             return
-        if self.guard is None:
+        if self.guard is None and not self._is_aside:
             self.member.leader_does(purpose, action)
         elif self.member.leads:
             action()
 
     def broadcast(self, value: T, source: int) -> T:
         """Source 0 stands for the leader. If that has only None, slot 0 speaks: the code may go by `global_rank`."""
+        if self.lacks_rank_zero and self._together:
+            raise NeedsRankZero
         led, slot = self.member.leads, self.member.slot
 
         def contribute() -> tuple[bool, bool, T] | None:

@@ -1,31 +1,32 @@
 """One pass of validation, test or prediction, in which the live members compute every shard once."""
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
-import torch
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
+from lightning_ft.attributes.copy_on_write import CopyOnWrite, WatchForWrites
 from lightning_ft.attributes.undo import Undo
-from lightning_ft.data.plans import distributed_sampler_of
+from lightning_ft.data.plans import distributed_sampler_of, keeping_generators
 from lightning_ft.data.seeds import Seeds
 from lightning_ft.data.shards import Pass, ShardedLoader
-from lightning_ft.data.streams import END
 from lightning_ft.engine.evaluation import Held, evaluate_shards
 from lightning_ft.engine.exits import Abandoned
-from lightning_ft.errors import ConfigurationError
 from lightning_ft.plugin.accessors import callbacks_of, parameter_groups, user_callbacks
 from lightning_ft.plugin.collectives.live_members import Call, Collectives, ShardsLost
+from lightning_ft.plugin.evaluation.streams import EvaluationStreams
 from lightning_ft.plugin.loaders import Source
-from lightning_ft.transport.digests import fingerprint
+from lightning_ft.plugin.training.hooks import hooks_of
 
 T = TypeVar("T")
+
+_TOO_FEW_BATCHES = Call("an evaluation with fewer batches than replicas")
 
 
 class EvaluationPass(Generic[T]):
@@ -41,50 +42,41 @@ class EvaluationPass(Generic[T]):
         self._sources = sources
         self.in_lockstep = False
         """Whether every replica evaluates its own shard alone, in as many batches, since the steps make collectives."""
+        self.streams = EvaluationStreams(collectives, sources, lambda index: self._pass(index).seed)
+        self._idle_for: set[int] = set()
+        """The loaders that have had no batch for this replica."""
 
-    def check_streams(self) -> None:
-        """A stream is dealt out batch by batch, which is only right if it is the same on every replica."""
-        for index, source in enumerate(self._sources):
-            if isinstance(source, ShardedLoader):
-                continue
-            if isinstance(source.loader, Iterator):
-                raise ConfigurationError(
-                    f"Evaluation loader {index} is an iterator, which can be read only once, so nobody could redo the "
-                    "part of a lost replica. Pass a list, or an object whose __iter__ starts from the beginning."
-                )
-            with _keeping_generators(source.loader):
-                first = next(source.whole(self._pass(index).seed), END)
-            own = None if first is END else fingerprint(first)
-            prints = self._member.gather(f"the first batch of loader {index}", lambda own=own: own)  # type: ignore[misc]
-            if len(set(prints.values())) > 1:
-                raise ConfigurationError(
-                    f"Evaluation loader {index} is a stream that differs between the replicas, so nobody could "
-                    "redo the part of one that is lost. Let every replica yield the whole stream, whose batches "
-                    "are then dealt out, or use a map-style dataset."
-                )
+    def survey(self) -> None:
+        """Finds out whether evaluating needs every replica, while all are there."""
+        self.streams.sort()
+        samplers = [distributed_sampler_of(each.loader) for each in self._sources if isinstance(each, ShardedLoader)]
+        is_tiny = any(each is not None and len(each.dataset) < self._member.size for each in samplers)  # type: ignore[arg-type]
+        if is_tiny and hooks_of(self._trainer, "on_validation_epoch_end"):
+            self._collectives.on_call(_TOO_FEW_BATCHES)
 
     def batches(self, source: Source, index: int, shard: int) -> Iterator[Any]:
         if self.in_lockstep and shard != self._member.slot:
             return
-        with _keeping_generators(source.loader):
-            if isinstance(source, ShardedLoader):
-                yield from source.batches(shard, self._pass(index))
-                return
-            whole = source.whole(self._pass(index).seed)
-            while turn := list(itertools.islice(whole, self._member.size)):
-                yield from [turn[shard % len(turn)]] if self.in_lockstep else turn[shard : shard + 1]
+        if isinstance(source, ShardedLoader):
+            batches = source.batches(shard, self._pass(index))
+        else:
+            batches = self.streams.batches(index, shard, padded=self.in_lockstep)
+        with keeping_generators(source.loader):
+            yield from batches
 
     def plan(self, source: ShardedLoader, index: int, shard: int) -> list[Any]:
-        with _keeping_generators(source.loader):
+        with keeping_generators(source.loader):
             return source.plan(shard, self._pass(index))
 
     def enter_batch(self, index: int, position: int, shard: int) -> None:
+        self._idle_for.discard(index)
         self._member.vitals.working_on(evaluating=True, batch=position, shard=shard)
         self._seeds.reseed("evaluation", self._trainer.global_step, index, position, shard)
 
     def share(self, index: int, compute: Callable[[int], T]) -> list[T]:
         """The result of `compute` for each shard of loader `index`, whoever ran it."""
         held, guarded = self._held.setdefault(index, {}), self._collectives.guarded(self._allow_collective)
+        self._idle_for |= set() if held else {index}
         results = evaluate_shards(self._member, f"the end of evaluation loader {index}", guarded(compute), held)
         self._collectives.required.update(slot for slot, _ in held.values())
         return results
@@ -99,15 +91,15 @@ class EvaluationPass(Generic[T]):
         member, trainer = self._member, self._trainer
         hook_before = trainer.lightning_module._current_fx_name
         owners = [trainer.lightning_module, *user_callbacks(trainer)]
-        layers = (value for owner in owners for value in (owner, *vars(owner).values()) if isinstance(value, nn.Module))
-        weights = [parameter for layer in layers for parameter in layer.parameters()]
+        weights = _weights_of(owners)
         while True:
+            self.streams.sort()
             self._agree_on_lockstep()
             if member.in_phase:  # Training takes the whole validation back.
                 self._run(loaders, end_hook, conclude, rewind)
                 return
             undo = Undo(owners, besides=weights)
-            member.begin_phase(needs_everyone=self.in_lockstep and len(member.live) == member.size)
+            member.begin_phase(needs_everyone=self._need is not None and len(member.live) == member.size)
             try:
                 self._run(loaders, end_hook, conclude, rewind)
                 return
@@ -124,13 +116,17 @@ class EvaluationPass(Generic[T]):
         collectives, member = self._collectives, self._member
         votes = member.gather("the start of an evaluation's steps", lambda: collectives.in_lockstep)
         self.in_lockstep = collectives.in_lockstep = any(votes.values())
-        if not self.in_lockstep:
-            return
-        for source in self._sources:
+        for source in self._sources if self.in_lockstep else ():
             if isinstance(source, ShardedLoader):
                 source.pad()
-        if missing := [slot for slot in range(member.size) if slot not in votes]:
-            collectives.go_without("an evaluation whose steps make collectives", missing)
+        if (need := self._need) and (missing := [slot for slot in range(member.size) if slot not in votes]):
+            collectives.go_without(need, missing)
+
+    @property
+    def _need(self) -> str | None:
+        """What cannot be done without a lost replica."""
+        own = self.streams.call
+        return "an evaluation whose steps make collectives" if self.in_lockstep else own.purpose if own else None
 
     def _allow_collective(self, call: Call) -> None:
         if self.in_lockstep:
@@ -153,15 +149,13 @@ class EvaluationPass(Generic[T]):
         collectives, member = self._collectives, self._member
         hook_before = self._trainer.lightning_module._current_fx_name
         while True:
-            undo = Undo([])
+            undo = self._undo_for([])
             try:
                 loaders()
+                self.streams.confirm()
                 collectives.require_all_in(member.flags)
-                # With the weights, since a weight-averaging callback swaps them back in this very hook.
-                undo, led = Undo(self._changed_by(end_hook)), member.leads
-                self._seeds.reseed("evaluation end", self._trainer.global_step)
-                call._call_callback_hooks(self._trainer, end_hook)
-                call._call_lightning_module_hook(self._trainer, end_hook)
+                undo, led = self._undo_for(self._changed_by(end_hook)), member.leads
+                self._call_end_hook(end_hook)
                 conclude()
                 # What only the leader does in the hook, such as logging a score or writing a report, is not to be lost.
                 if any(member.gather(f"the end of {end_hook}", lambda led=led: led).values()):  # type: ignore[misc]
@@ -178,6 +172,32 @@ class EvaluationPass(Generic[T]):
             self._trainer.lightning_module._current_fx_name = hook_before
             rewind()
 
+    def _call_end_hook(self, hook: str) -> None:
+        self._seeds.reseed("evaluation end", self._trainer.global_step)
+        try:
+            with WatchForWrites():
+                call._call_callback_hooks(self._trainer, hook)
+                call._call_lightning_module_hook(self._trainer, hook)
+        except Exception:
+            if not self._idle_for or self.in_lockstep or self._member.phase_is_lost or self._member.size == 1:
+                raise
+            # It counts on having collected something, as each of ddp's ranks has, whose shards are padded.
+            self._collectives.in_lockstep = True
+            self._collectives.on_call(_TOO_FEW_BATCHES)
+            self._member.lose_phase("the evaluation has to be padded")
+
+    def _undo_for(self, owners: list[object]) -> Callable[[], None]:
+        """With the weights, since a weight-averaging callback swaps them back in the end hook."""
+        weights = _weights_of(owners)
+        attributes, copies = Undo(owners, besides=weights), CopyOnWrite(weights)
+
+        def undo() -> None:
+            attributes()
+            if not copies.undo():
+                self._collectives.on_shortfall("an evaluation's end hook ran again, and had changed weights before")
+
+        return undo
+
     @contextmanager
     def concluded(self) -> Iterator[None]:
         """For the hooks that come too late to be repeated."""
@@ -189,7 +209,8 @@ class EvaluationPass(Generic[T]):
 
     def _changed_by(self, hook: str) -> list[object]:
         trainer = self._trainer
-        callbacks = [callback for callback in callbacks_of(self._trainer) if is_overridden(hook, callback, Callback)]
+        others = (callback for callback in callbacks_of(trainer) if not isinstance(callback, ProgressBar))
+        callbacks = [each for each in (*others, *user_callbacks(trainer)) if is_overridden(hook, each, Callback)]
         if not callbacks and not is_overridden(hook, self._trainer.lightning_module, LightningModule):
             return []
         groups = parameter_groups(trainer)
@@ -201,15 +222,6 @@ class EvaluationPass(Generic[T]):
         return Pass(trainer.current_epoch, self._seeds.derive("evaluation data", trainer.global_step, index))
 
 
-@contextmanager
-def _keeping_generators(loader: Any) -> Iterator[None]:
-    """A loader that shuffles with a generator of its own has to give one order, however often a member reads it."""
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    owners = (loader, getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None))
-    generators = [g for owner in owners if isinstance(g := getattr(owner, "generator", None), torch.Generator)]
-    states = [generator.get_state() for generator in generators]
-    try:
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+def _weights_of(owners: list[object]) -> list[nn.Parameter]:
+    parts = (part for owner in owners for part in (owner, *getattr(owner, "__dict__", {}).values()))
+    return list({id(p): p for part in parts if isinstance(part, nn.Module) for p in part.parameters()}.values())

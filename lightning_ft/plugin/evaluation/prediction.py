@@ -15,6 +15,7 @@ from lightning_ft.errors import ConfigurationError
 from lightning_ft.plugin.accessors import callbacks_of
 from lightning_ft.plugin.collectives.live_members import Collectives
 from lightning_ft.plugin.evaluation.passes import EvaluationPass
+from lightning_ft.plugin.evaluation.streams import UNKNOWN
 from lightning_ft.plugin.loaders import Source, take_sources
 from lightning_ft.plugin.patches import Patch
 
@@ -49,7 +50,6 @@ class _Prediction(_PredictionLoop):
         self.epoch_batch_indices = [[] for _ in self.sources]
         self._predictions = [[] for _ in self.sources]
         self.current_pass = EvaluationPass(self.collectives, self.seeds, self.sources)
-        self.current_pass.check_streams()
         self.on_run_start()
         everything: list[list[Any]] = []
 
@@ -73,14 +73,17 @@ class _Prediction(_PredictionLoop):
 
     def _predict_loader(self, index: int) -> list[Any]:
         shards = self.current_pass.share(index, lambda shard: self._predict_shard(index, shard))
+        if self.current_pass.streams.kinds.get(index) == UNKNOWN:
+            shards = shards[:1]  # Each may have had the whole stream, and ddp's caller gets rank 0's.
         outputs = {position: output for shard in shards for position, output in shard.items()}
         return [outputs[position] for position in sorted(outputs)]
 
     def _predict_shard(self, index: int, shard: int) -> _Outputs:
         source, size, outputs = self.sources[index], self.trainer.world_size, {}
         plan = self.current_pass.plan(source, index, shard) if isinstance(source, ShardedLoader) else None
-        # With the user's own DistributedSampler, the loader's length and its limit count one shard's batches.
-        limit = self.max_batches[index] * (size if isinstance(source, ShardedLoader) and source.has_sampler else 1)
+        # If the user has split the data, the loader's length and its limit count one shard's batches.
+        is_split = source.has_sampler if isinstance(source, ShardedLoader) else self.current_pass.streams.is_own(index)
+        limit = self.max_batches[index] * (size if is_split else 1)
         for turn, batch in enumerate(self.current_pass.batches(source, index, shard)):
             # Unique across replicas, so that a survivor's files for an adopted shard do not replace its own.
             position = turn * size + shard

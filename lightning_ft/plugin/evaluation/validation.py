@@ -5,13 +5,16 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.loops import _EvaluationLoop
 from lightning.pytorch.loops.utilities import _no_grad_context, _select_data_fetcher
+from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils._pytree import tree_unflatten
 from typing_extensions import override
 
+from lightning_ft.attributes.copy_on_write import WatchForWrites
 from lightning_ft.data.seeds import Seeds
 from lightning_ft.plugin.collectives.live_members import Collectives
 from lightning_ft.plugin.evaluation.passes import EvaluationPass
@@ -35,6 +38,12 @@ def install(loop: _EvaluationLoop, seeds: Seeds, collectives: Collectives) -> No
     loop._results = SharedResults(False, collectives)
     collectives.gather_collections_whole()
     count_inherited_states_once(loop.trainer)
+
+
+def survey(loop: _EvaluationLoop) -> None:
+    """For the founders of a `fit`, as training starts."""
+    if isinstance(loop, _Evaluation):
+        EvaluationPass(loop.collectives, loop.seeds, loop.sources).survey()
 
 
 class _Evaluation(_EvaluationLoop):
@@ -68,9 +77,9 @@ class _Evaluation(_EvaluationLoop):
             return []
         self.reset()
         self.current_pass = EvaluationPass(self.collectives, self.seeds, self.sources)
-        self.current_pass.check_streams()
         self.seeds.reseed("evaluation start", self.trainer.global_step)
-        self.on_run_start()
+        with WatchForWrites():
+            self.on_run_start()
         self.metrics = ShardMetrics(self.trainer)
         outputs = self.on_run_end()
         self.seeds.reseed("after evaluation", self.trainer.global_step)
@@ -122,7 +131,17 @@ class _Evaluation(_EvaluationLoop):
                 self.setup_data()
             self._last_val_dl_reload_epoch = max(epochs)
 
+    def _count_streams_batches(self) -> None:
+        """Lightning has been told a length before it was known whether the stream is dealt out."""
+        stage, streams = self._stage, self.current_pass.streams
+        for index in streams.kinds:
+            if length := sized_len(self.sources[index].loader):
+                share = length if streams.is_own(index) else -(-length // self.trainer.world_size)
+                limit = getattr(self.trainer, f"limit_{stage.dataloader_prefix}_batches")
+                self._max_batches[index] = _parse_num_batches(stage, share, limit)
+
     def _evaluate_loaders(self) -> None:
+        self._count_streams_batches()
         for index in range(len(self.sources) if self._is_sequential else 1):
             scores = self.current_pass.share(index, lambda shard, index=index: self._evaluate_shard(index, shard))  # type: ignore[misc]
             several = self._is_sequential and len(self.sources) > 1

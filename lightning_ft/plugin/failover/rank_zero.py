@@ -18,6 +18,7 @@ from lightning_ft.plugin.failover import csv_log, loggers, pins
 from lightning_ft.plugin.failover.checkpoints import CheckpointFailover, WholeFileIO
 from lightning_ft.plugin.failover.progress_bar import ProgressBarFailover
 from lightning_ft.plugin.failover.saved_config import guard_saved_config
+from lightning_ft.supervisor.starting.files import OpenFiles
 
 
 class Pins(NamedTuple):
@@ -46,11 +47,12 @@ def pinned_loggers(trainer: Trainer, *, creates: bool) -> Iterator[Pins]:
 class RankZeroFailover:
     """Makes this replica rank zero for loggers, checkpoints and the progress bar, from the view in which it leads."""
 
-    def __init__(self, collectives: Collectives, folder: Path, *, continues_logs: bool) -> None:
+    def __init__(self, collectives: Collectives, files: OpenFiles, folder: Path, *, continues_logs: bool) -> None:
         """`folder` is for the marks. `continues_logs`: the logs may hold this run's rows from before this replica."""
         self._trainer = trainer = collectives.trainer
         self._collectives = collectives
         self._member = member = collectives.member
+        self._files = files
         self._folder = folder
         self._continues_logs = continues_logs
         self._leads = self._resumed = False
@@ -86,6 +88,7 @@ class RankZeroFailover:
         if self._leads or run is None or not member.leads:
             return
         self._leads = True
+        self._files.skip_to_ends()
         set_logging_rank(0)
         generation, rounds = member.view.generation, member.rounds
         first = not generation and rounds == self._first_round
@@ -97,6 +100,7 @@ class RankZeroFailover:
         self.progress_bar.lead()
 
     def _before_round(self) -> None:
+        self._files.flush()  # What the program has written is not to be lost with this replica.
         if self._leads:
             rounds, step = self._member.rounds, self._trainer.fit_loop.epoch_loop._batches_that_stepped
             for logger in self._loggers:

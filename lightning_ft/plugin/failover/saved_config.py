@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def guard_saved_config(trainer: Trainer, collectives: Collectives, *, resumes: bool) -> None:
-    cli = sys.modules.get("lightning.pytorch.cli")  # Importing it would load jsonargparse for every program.
+    cli = sys.modules.get(Patch.SAVE_CONFIG.module_name)  # Importing it would load jsonargparse for every program.
     for callback in callbacks_of(trainer):
         # A subclass with a `setup` of its own may save anything anywhere.
         if cli and type(callback).setup is cli.SaveConfigCallback.setup:

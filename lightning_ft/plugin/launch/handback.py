@@ -1,179 +1,275 @@
-"""Brings the outcome of a run back into the objects that the caller of `fit` holds.
+"""Brings the outcome of a call back into the objects that the caller holds, as if it had been ddp's rank 0.
 
-Replica and supervisor list the objects that both had at the start. Those travel as their index in that list, so that
-whatever was made since (layers from `setup`, optimizers, schedulers) arrives pointing at the caller's own objects.
+Objects that both had at the start travel as their paths, so that whatever was made since (layers from `setup`,
+optimizers, loaders) arrives pointing at the caller's own.
 """
 
 import io
-import pickle
-import sys
 import warnings
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-import cloudpickle
-import numpy as np
-import torch
-from lightning.pytorch import Trainer
+import psutil
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.trainer.states import TrainerFn
-from torch import Tensor, nn
+from lightning.pytorch.utilities import CombinedLoader
+from torch import nn
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.hooks import RemovableHandle
 
+from lightning_ft.attributes.inventory import Change, Inventory, follow
+from lightning_ft.data.shards import WorkerStart
 from lightning_ft.errors import ConfigurationError
-from lightning_ft.plugin.accessors import callbacks_of
+from lightning_ft.ipc import parcel
+from lightning_ft.plugin.accessors import callbacks_of, is_stock
 from lightning_ft.plugin.failover import pins
 from lightning_ft.plugin.failover.rank_zero import Pins
-from lightning_ft.plugin.state.checkpoint import checkpoint_callback_fields, set_checkpoint_callback_fields
+from lightning_ft.plugin.metrics.torchmetrics_states import SHARD_RECORD
+from lightning_ft.plugin.patches import Patch, is_replacement
 from lightning_ft.plugin.state.progress import clear_restart_flags
+from lightning_ft.transport.digests import fingerprint
 
-_MOST_ITEMS_IN_AN_ATTRIBUTE = 1_000_000
-_MODULE_STRUCTURE = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_dtype")
-_SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, np.generic)
+_STRUCTURE = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+_PLAIN = (dict, OrderedDict, set)
+_OF_ONE_PROCESS = frozenset(
+    {"_trainer", "_current_fx_name", "_device", "_metric_attributes", SHARD_RECORD, *_STRUCTURE}
+)
+_CONSOLES = ("tqdm", "rich")
+_CONNECTIONS = ("wandb", "mlflow", "tensorboard", "fsspec", "botocore", "requests", "urllib3", *_CONSOLES)
+_LOOPS_RESULTS = ("max_batches", "_max_batches", "_predictions", "epoch_batch_indices", "current_batch_indices")
+_MOST_OF_THE_FREE_MEMORY = 0.5
+_MOST_NAMED = 8
 
 
-def landmarks(trainer: Trainer) -> list[Any]:
+def roots(trainer: Trainer, arguments: dict[str, Any]) -> dict[str, Any]:
+    """By names that are the same in each process of the program."""
     module = trainer.lightning_module
-    owners = [trainer, trainer.strategy, getattr(trainer, "datamodule", None), *callbacks_of(trainer), *trainer.loggers]
-    return [*(owner for owner in owners if owner is not None), *module.modules(), *module.parameters()]
+    named: dict[str, Any] = {f"argument {name}": value for name, value in arguments.items()}
+    named |= {"trainer": trainer, "strategy": trainer.strategy, **_loops(trainer)}
+    named |= {f"parameter {name}": parameter for name, parameter in module.named_parameters()}
+    named |= module.named_modules(prefix="model")
+    if (datamodule := getattr(trainer, "datamodule", None)) is not None:
+        named["datamodule"] = datamodule
+    counts: Counter[str] = Counter()
+    for kind, owners in (("callback", callbacks_of(trainer)), ("logger", trainer.loggers)):
+        for owner in owners:
+            counts[name := f"{kind} {type(owner).__name__}"] += 1
+            named[name if counts[name] == 1 else f"{name} {counts[name]}"] = owner
+    return named
 
 
 class Handback:
     """Packs a replica's outcome for `unpack`. Make it before anything runs there."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, arguments: dict[str, Any]) -> None:
         self._trainer = trainer
-        self._known = landmarks(trainer)
-        self._indices = {id(known): index for index, known in enumerate(self._known)}
+        named = roots(trainer, arguments)
+        self._layers = [(each, type(each)) for name, each in named.items() if name.startswith("model")]
+        self._parameters = [each for name, each in named.items() if name.startswith("parameter")]
+        self._owners = {name: each for name, each in named.items() if _is_followed(name, each)}
+        given = {name: each for name, each in named.items() if name.startswith("argument")}
+        others = {name: each for name, each in named.items() if name not in given}
+        self._inventory = Inventory(self._owners, others, given, _is_ignored, _is_sealed)
+        self._made_in_set_up: set[str] = set()
 
-    def check(self) -> None:
+    def after_set_up(self) -> None:
         """Fails now, rather than after the training, if the model could not be sent back."""
+        self._made_in_set_up = {f"{owner}.{key}" for owner, key, _ in self._inventory.assigned()}
         try:
-            self._dumps(self._structure(), without_tensors=True)
+            parcel.Packer(self._inventory.path_of, _reduce).add("", self._structure())
         except Exception as error:
             raise ConfigurationError(
                 f"A layer that was made in a hook cannot be sent back to the process that called fit: {error}. "
                 "Make it in the module's __init__."
             ) from error
 
-    def pack(self, result: object, logger_pins: Pins) -> bytes:
-        trainer = self._trainer
-        datamodule = getattr(trainer, "datamodule", None)
-        owners = [*callbacks_of(trainer), datamodule, *(k for k in self._known if isinstance(k, nn.Module))]
-        connector = trainer._logger_connector
+    def pack(self, result: object, logger_pins: Pins) -> Iterator[bytes]:
+        trainer, connector = self._trainer, self._trainer._logger_connector
+        groups = self._inventory.changes() | _changes_of_loops(trainer)
+        packer = parcel.Packer(self._inventory.path_of, _reduce)
         essential = {
             "result": result,
             "structure": self._structure(),
-            "weights": [(k, k.detach(), k.requires_grad) for k in self._known if isinstance(k, nn.Parameter)],
-            "attributes": [(owner, _plain_attributes(owner)) for owner in owners if owner is not None],
-            "trainer": {"state": trainer.state, "should_stop": trainer.should_stop},
+            "weights": [(parameter, parameter.detach(), parameter.requires_grad) for parameter in self._parameters],
+            "state": trainer.state,
             "ckpt_path": trainer.ckpt_path,
             "metrics": (connector._callback_metrics, connector._logged_metrics, connector._progress_bar_metrics),
-            "fit_loop": (trainer.fit_loop.state_dict(), trainer.fit_loop.max_batches),
-            "checkpoint_callbacks": checkpoint_callback_fields(trainer),
+            "progress": {name: loop.state_dict() for name, loop in _loops(trainer).items() if "." not in name},
             "logger_pins": logger_pins.loggers,
             "precision": trainer.precision_plugin.state_dict(),
+            "next_hook": RemovableHandle.next_id,
         }
-        stateful = [owner for owner in (*callbacks_of(trainer), datamodule) if owner is not None]
-        optional: dict[str, object] = {"the state of callbacks": [(owner, owner.state_dict()) for owner in stateful]}
+        packer.add("", essential)
         if trainer.state.fn == TrainerFn.FITTING:
-            optional["the optimizers"] = (trainer.optimizers, trainer.lr_scheduler_configs)
-        # In one pickle, so that optimizers point at the very parameters of layers that were made in hooks.
-        for name in list(optional):
+            optimizers = trainer.optimizers, trainer.lr_scheduler_configs
+            groups = {"the optimizers": [(_set_optimizers, trainer.strategy, optimizers)], **groups}
+        # Last, since these are loaded only where the attributes have not brought all of it.
+        for name, owner in self._owners.items():
+            if name.startswith(("callback", "datamodule")) and (state := owner.state_dict()):
+                groups[f"the state of {name}"] = [(_load_state, owner, state)]
+        packer.add("lost", self._add_each(packer, groups))
+        return packer.parts()
+
+    def _add_each(self, packer: parcel.Packer, groups: dict[str, list[Change]]) -> dict[str, str]:
+        """Returns those that are left behind, each with the reason."""
+        lost: dict[str, str] = {}
+        room = packer.bytes + psutil.virtual_memory().available * _MOST_OF_THE_FREE_MEMORY
+        assigned = {f"{owner}.{key}": value for owner, key, value in self._inventory.assigned()}
+        flags = {name for name in self._made_in_set_up if assigned.get(name) is True and "._" in name}
+        for name in sorted(groups, key=lambda name: (name.startswith("the state"), name in flags)):
+            owner = name.rpartition(".")[0]
+            if name in flags and any(each.rpartition(".")[0] == owner for each in lost.keys() & self._made_in_set_up):
+                lost[name] = "it may say that set-up is done, which the next call has to repeat"
+                continue
             try:
-                self._dumps(optional[name], without_tensors=True)
+                packer.add(name, groups[name], most_bytes=float("inf") if name == "the optimizers" else room)
             except Exception as error:
-                warnings.warn(f"Cannot send {name} back to the process that called fit: {error}", stacklevel=1)
-                del optional[name]
-        return self._dumps(essential | optional)
+                lost[name] = str(error)
+        return {name: reason for name, reason in lost.items() if not _is_closed(assigned.get(name))}
 
-    def _structure(self) -> list[tuple[nn.Module, dict[str, Any]]]:
-        modules = (known for known in self._known if isinstance(known, nn.Module))
-        return [(m, {name: vars(m)[name] for name in _MODULE_STRUCTURE if name in vars(m)}) for m in modules]
-
-    def _dumps(self, value: object, *, without_tensors: bool = False) -> bytes:
-        indices = self._indices
-
-        class Pickler(cloudpickle.Pickler):
-            def persistent_id(self, item: Any) -> int | str | None:
-                if without_tensors and isinstance(item, Tensor):
-                    return 0
-                # By name, or the caller would get a copy of its own class.
-                if isinstance(item, type) and item.__module__ == "__main__" and item.__qualname__.isidentifier():
-                    return item.__qualname__
-                return indices.get(id(item))
-
-            def reducer_override(self, item: Any) -> Any:
-                if type(item) is Tensor and (item.is_cuda or not item.is_leaf):
-                    return item.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-                return super().reducer_override(item)
-
-        buffer = io.BytesIO()
-        Pickler(buffer).dump(value)
-        return buffer.getvalue()
+    def _structure(self) -> list[tuple[nn.Module, type | None, dict[str, Any]]]:
+        """A parametrization gives its layer another class."""
+        return [
+            (
+                layer,
+                None if type(layer) is kind else type(layer),
+                {n: parts for n in _STRUCTURE if type(parts := vars(layer).get(n)) in _PLAIN},
+            )
+            for layer, kind in self._layers
+        ]
 
 
-def unpack(trainer: Trainer, known: list[Any], payload: bytes) -> Any:
+def unpack(trainer: Trainer, arguments: dict[str, Any], parts: Iterator[bytes], *, quietly: bool = False) -> Any:
     """Returns what the trainer's function returned in the replica."""
-
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, reference: Any) -> Any:
-            return known[reference] if isinstance(reference, int) else getattr(sys.modules["__main__"], reference)
-
-    outcome = Unpickler(io.BytesIO(payload)).load()
-    for parameter, value, requires_grad in outcome["weights"]:
-        parameter.data, parameter.grad = value, None
-        parameter.requires_grad_(requires_grad)
-    for owner, attributes in (*outcome["structure"], *outcome["attributes"], (trainer, outcome["trainer"])):
-        for name, value in attributes.items():
-            _assign(vars(owner), name, value)
-    connector = trainer._logger_connector
-    connector._callback_metrics, connector._logged_metrics, connector._progress_bar_metrics = outcome["metrics"]
-    trainer._checkpoint_connector._ckpt_path = outcome["ckpt_path"]
-    trainer.fit_loop.load_state_dict(outcome["fit_loop"][0])
-    trainer.fit_loop.max_batches = outcome["fit_loop"][1]
-    clear_restart_flags(trainer.fit_loop)
-    if outcome["precision"]:
-        trainer.precision_plugin.load_state_dict(outcome["precision"])
-    if "the optimizers" in outcome:
-        trainer.strategy.optimizers, trainer.strategy.lr_scheduler_configs = outcome["the optimizers"]
-    for owner, state in outcome.get("the state of callbacks", ()):
+    named = roots(trainer, arguments)
+    # All are read before anything is changed, since paths lead through the objects as they were.
+    (_, outcome), *groups, (_, lost) = parcel.unpack(parts, lambda path: follow(named, path))
+    if isinstance(outcome, parcel.Unreadable):
+        raise outcome.error
+    _take_essentials(trainer, outcome)
+    for name, changes in groups:
         try:
-            if state:
-                owner.load_state_dict(state)
-        except Exception as error:  # It may need its `setup`, which ran in the replicas only.
-            warnings.warn(f"{type(owner).__name__} did not take back its state after the run: {error!r}", stacklevel=1)
-    set_checkpoint_callback_fields(trainer, outcome["checkpoint_callbacks"])
+            if isinstance(changes, parcel.Unreadable):
+                raise changes.error
+            for apply, target, news in changes:
+                apply(target, news)
+        except Exception as error:
+            lost[name] = repr(error)
     pins.take_back(trainer.loggers, outcome["logger_pins"])
+    if lost and not quietly:
+        names = [f"{name} ({reason[:200]})" for name, reason in lost.items()]
+        more = f", and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+        warnings.warn(
+            f"Cannot send back to the process that called the trainer: {'; '.join(names[:_MOST_NAMED])}{more}. "
+            "There they are as before the call.",
+            stacklevel=1,
+        )
     return outcome["result"]
 
 
-def _assign(attributes: dict[str, Any], name: str, value: Any) -> None:
-    """In place where it can be, since the caller may hold the same list under another name."""
-    current = attributes.get(name)
-    if isinstance(current, list) and type(value) is type(current):
-        current[:] = value
-    elif isinstance(current, dict | set) and type(value) is type(current):
-        current.clear()
-        current.update(value)
-    else:
-        attributes[name] = value
+def _take_essentials(trainer: Trainer, outcome: dict[str, Any]) -> None:
+    for parameter, value, requires_grad in outcome["weights"]:
+        parameter.data, parameter.grad = value, None
+        parameter.requires_grad_(requires_grad)
+    for layer, kind, structure in outcome["structure"]:
+        Patch.LAYER.change_class(layer, kind or type(layer))
+        for name, parts in structure.items():
+            vars(layer)[name].clear()
+            vars(layer)[name].update(parts)
+    trainer.state, connector = outcome["state"], trainer._logger_connector
+    connector._callback_metrics, connector._logged_metrics, connector._progress_bar_metrics = outcome["metrics"]
+    trainer._checkpoint_connector._ckpt_path = outcome["ckpt_path"]
+    for name, progress in outcome["progress"].items():
+        getattr(trainer, name).load_state_dict(progress)
+        clear_restart_flags(getattr(trainer, name))
+    if outcome["precision"]:
+        trainer.precision_plugin.load_state_dict(outcome["precision"])
+    RemovableHandle.next_id = max(RemovableHandle.next_id, outcome["next_hook"])
 
 
-def _plain_attributes(owner: object) -> dict[str, Any]:
-    """Public attributes that are data, such as a list of losses. A dataset that `setup` has loaded stays behind."""
-    return {name: value for name, value in vars(owner).items() if not name.startswith("_") and _is_small_data(value)}
+def _loops(trainer: Trainer) -> dict[str, Any]:
+    loops = {name: getattr(trainer, name) for name in ("fit_loop", "validate_loop", "test_loop", "predict_loop")}
+    epochs = trainer.fit_loop.epoch_loop
+    return loops | {"fit_loop.epoch_loop": epochs, "fit_loop.epoch_loop.val_loop": epochs.val_loop}
 
 
-def _is_small_data(value: object) -> bool:
-    pending, budget = [value], _MOST_ITEMS_IN_AN_ATTRIBUTE
-    while pending and budget > 0:
-        item = pending.pop()
-        budget -= 1
-        if type(item) is Tensor:
-            budget -= item.numel()
-        elif isinstance(item, np.ndarray) and item.dtype != object:
-            budget -= item.size
-        elif type(item).__module__ in ("builtins", "collections") and isinstance(item, dict | list | tuple | set):
-            budget -= len(item)
-            pending += [*item.keys(), *item.values()] if isinstance(item, dict) else item
-        elif not isinstance(item, _SCALARS):
-            return False
-    return budget > 0
+def _changes_of_loops(trainer: Trainer) -> dict[str, list[Change]]:
+    """What the trainer's public properties read."""
+    groups: dict[str, list[Change]] = {}
+    for name, loop in _loops(trainer).items():
+        keys = (*_LOOPS_RESULTS, "min_epochs", "max_epochs", "min_steps", "max_steps")
+        groups[f"trainer.{name}"] = [(_update, loop, {key: vars(loop)[key] for key in keys if key in vars(loop)})]
+        if hasattr(loop, "_combined_loader"):
+            combined = loop._combined_loader
+            groups[f"the loaders of trainer.{name}"] = [
+                (_set_loaders, loop, None if combined is None else (combined.iterables, combined._mode))
+            ]
+    return groups
+
+
+def _update(owner: object, attributes: dict[str, Any]) -> None:
+    vars(owner).update(attributes)
+
+
+def _set_loaders(loop: Any, loaders: tuple[Any, Any] | None) -> None:
+    loop._combined_loader = loaders and CombinedLoader(*loaders)
+
+
+def _set_optimizers(strategy: Any, optimizers: tuple[Any, Any]) -> None:
+    strategy.optimizers, strategy.lr_scheduler_configs = optimizers
+
+
+def _load_state(owner: Any, state: dict[str, Any]) -> None:
+    own = None
+    with suppress(Exception):  # It needs something that has stayed behind.
+        own = fingerprint(owner.state_dict())
+    if own is None or own != fingerprint(state):
+        owner.load_state_dict(state)
+
+
+def _is_followed(name: str, owner: object) -> bool:
+    """Lightning's loggers are pinned instead."""
+    if name.startswith("logger"):
+        return not any(
+            is_stock(base) and issubclass(base, Logger) and base is not Logger for base in type(owner).__mro__
+        )
+    return name in ("trainer", "datamodule") or name.startswith(("model", "callback"))
+
+
+def _is_ignored(owner: object, key: str, value: Any) -> bool:
+    if key in _OF_ONE_PROCESS or is_replacement(value) or _comes_from(value, _CONSOLES):
+        return True
+    if isinstance(owner, Trainer) or (
+        isinstance(owner, Callback) and type(owner).__module__.startswith("lightning_ft")
+    ):
+        return key.startswith("_") or key in ("state", "callbacks")
+    is_set_by_lightning = key in ("log", "log_dict") or (key == "_enabled" and isinstance(owner, ProgressBar))
+    return is_set_by_lightning and isinstance(owner, Callback)
+
+
+def _is_sealed(value: Any) -> bool:
+    is_data = isinstance(value, dict | CombinedLoader | nn.Module)
+    return _comes_from(value, _CONNECTIONS) or (is_stock(type(value)) and not is_data)
+
+
+def _comes_from(value: object, packages: tuple[str, ...]) -> bool:
+    return any(base.__module__.partition(".")[0] in packages for base in type(value).__mro__)
+
+
+def _is_closed(value: object) -> bool:
+    return isinstance(value, io.IOBase) and value.closed
+
+
+def _reduce(item: Any) -> Any:
+    """Leaves out what a replica has put into loaders."""
+    if isinstance(item, WorkerStart | _BaseDataLoaderIter):
+        return _same, (getattr(item, "user_function", None),)
+    return NotImplemented
+
+
+def _same(value: Any) -> Any:
+    return value

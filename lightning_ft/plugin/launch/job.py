@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.distributed import _suggested_max_num_threads
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_ft.data.seeds import RandomState
@@ -17,13 +17,16 @@ from lightning_ft.ipc.config import ReplicaConfig, Restart
 from lightning_ft.ipc.link import Link
 from lightning_ft.membership.records import RunSpec
 from lightning_ft.membership.sealing import MAX_REPLICAS
-from lightning_ft.plugin.accessors import snapshot_callback
+from lightning_ft.plugin.accessors import callbacks_of, snapshot_callback
+from lightning_ft.plugin.launch.handback import Handback
 from lightning_ft.plugin.replica import Replica
 from lightning_ft.plugin.setup_record import Origins
 from lightning_ft.settings import Settings
 from lightning_ft.snapshots.format import Entry
 from lightning_ft.supervisor.calls import Assignment, Calls
 from lightning_ft.supervisor.placement import Placement
+from lightning_ft.supervisor.starting.files import OpenFiles
+from lightning_ft.supervisor.starting.script import Rerun
 from lightning_ft.transport.backend import uses_nccl
 
 _SHARED_TRAINER_ARGUMENTS = ("max_epochs", "max_steps", "accumulate_grad_batches", "precision")
@@ -34,7 +37,7 @@ class TorchSettings:
     """Process-wide settings that decide results. A fresh interpreter has none of them, and a fork reseeds `random`."""
 
     def __init__(self, replicas_on_this_computer: int) -> None:
-        self._random = RandomState()
+        self._random, self._seed = RandomState(), torch.initial_seed()
         wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
         # Torch reads the variable when it is imported, and a program may set it later.
         most = int(wanted) if wanted.isdecimal() else _suggested_max_num_threads(replicas_on_this_computer)
@@ -48,7 +51,9 @@ class TorchSettings:
         self._cudnn["allow_tf32"] = convolutions.fp32_precision == "tf32"
 
     def apply(self) -> None:
-        self._random.restore()
+        # A script that has been run again may have seeded itself by its rank.
+        if Rerun.current is None or torch.initial_seed() == self._seed:
+            self._random.restore()
         torch.cuda.manual_seed_all(torch.initial_seed())  # once CUDA starts, if it ever does
         torch.set_num_threads(self._threads)
         torch.set_default_dtype(self._dtype)
@@ -60,26 +65,48 @@ class TorchSettings:
 
 
 @dataclass(frozen=True)
-class Job:
-    """The trainer's call, and what a replica needs to make it as the caller would have."""
+class Briefing:
+    """What the caller has settled for its replicas."""
 
-    trainer: Trainer
-    function: Callable[[], Any]
     placement: Placement
     torch_settings: TorchSettings
     origins: Origins
     continues_logs: bool
+    salvages: bool
 
-    def __call__(self, config: ReplicaConfig, link: Link) -> None:
-        trainer, slot = self.trainer, config.id.slot
-        local_rank = self.placement.local_rank_offset + slot % self.placement.block_size
+    def local_rank(self, slot: int) -> int:
+        return self.placement.local_rank_offset + slot % self.placement.block_size
+
+    def variables(self, trainer: Trainer, slot: int) -> dict[str, str]:
+        ranks = {"RANK": slot, "GLOBAL_RANK": slot, "LOCAL_RANK": self.local_rank(slot)}
         sizes = {"WORLD_SIZE": trainer.world_size, "LOCAL_WORLD_SIZE": trainer.num_devices}
-        os.environ.update({name: str(n) for name, n in {"RANK": slot, "LOCAL_RANK": local_rank, **sizes}.items()})
-        self.torch_settings.apply()
+        return {name: str(n) for name, n in (ranks | sizes | {"NODE_RANK": slot // trainer.num_devices}).items()}
+
+
+@dataclass
+class Job:
+    """The trainer's call, and what a replica needs to make it as the caller would have."""
+
+    trainer: Trainer
+    function: Callable[..., Any]
+    arguments: dict[str, Any]
+    briefing: Briefing
+    handback: Handback | None = None
+    """Forks share one that is made before them, which spares each replacement the time."""
+
+    def __call__(self, config: ReplicaConfig, link: Link, files: OpenFiles) -> None:
+        trainer, briefing, slot = self.trainer, self.briefing, config.id.slot
+        os.environ.update(briefing.variables(trainer, slot))
+        briefing.torch_settings.apply()
+        handback = self.handback or Handback(trainer, self.arguments)
         strategy: Any = trainer.strategy
-        strategy._local_rank = local_rank
-        strategy._replica = replica = Replica(trainer, config, link, self.origins, continues_logs=self.continues_logs)
-        replica.run(self.function)
+        strategy._local_rank = briefing.local_rank(slot)
+        strategy._replica = replica = Replica(
+            trainer, config, link, files, handback, briefing.origins, continues_logs=briefing.continues_logs
+        )
+        if briefing.salvages:
+            link.after_failure = replica.member.await_the_end
+        replica.run(lambda: self.function(**self.arguments))
 
 
 def assignment_for(
@@ -112,7 +139,16 @@ def assignment_for(
         checkpoint=_recency_of(ckpt_path) if fitting else (0, 0),
         hosts_coordinator=placement.hosts_coordinator,
         is_private=placement.url is None,
+        salvages=fitting and any(map(_acts_on_exceptions, callbacks_of(trainer))),
     )
+
+
+def _acts_on_exceptions(callback: Callback) -> bool:
+    """Lightning calls that hook in the caller, where it has to find the state of the run, and not that of its start."""
+    owner = getattr(callback.on_exception, "__qualname__", "").partition(".")[0]
+    if owner == "ModelCheckpoint":
+        return bool(getattr(callback, "save_on_exception", False))
+    return callback.on_exception is not None and owner not in ("Callback", "RichProgressBar", "TQDMProgressBar")
 
 
 def _recency_of(ckpt_path: object) -> tuple[int, ...]:

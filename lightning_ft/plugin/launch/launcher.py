@@ -6,6 +6,7 @@ import importlib
 import inspect
 import os
 import sys
+from collections import deque
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any, NoReturn
@@ -17,28 +18,32 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import _Metada
 from lightning.pytorch.trainer.states import TrainerFn
 from typing_extensions import override
 
-from lightning_ft.errors import ConfigurationError, TurnedAway
+from lightning_ft.data.seeds import SHUFFLE_SEED
+from lightning_ft.errors import ConfigurationError, FaultToleranceError, PreBarrierTimeout, ReplicaFailed, TurnedAway
 from lightning_ft.events import EventLog, say
 from lightning_ft.ipc.config import Restart
 from lightning_ft.membership.client import CallIsOver
 from lightning_ft.membership.sealing import Sealer
 from lightning_ft.plugin.accessors import callbacks_of, set_logging_rank, snapshot_callback
 from lightning_ft.plugin.failover.rank_zero import pinned_loggers
-from lightning_ft.plugin.launch import handback, refusals
+from lightning_ft.plugin.launch import handback, refusals, reruns
 from lightning_ft.plugin.launch.cluster import placement_of
-from lightning_ft.plugin.launch.job import Job, TorchSettings, assignment_for
-from lightning_ft.plugin.namespaces import refuse_old_objects
+from lightning_ft.plugin.launch.job import Briefing, Job, TorchSettings, assignment_for
+from lightning_ft.plugin.namespaces import refuse_mixed_objects
 from lightning_ft.plugin.patches import check_patches
 from lightning_ft.plugin.rehearsal import staging
 from lightning_ft.plugin.setup_record import Origins
-from lightning_ft.plugin.state.checkpointer import SHUFFLE_SEED
 from lightning_ft.rehearsal.stage import Stage
 from lightning_ft.settings import Settings
 from lightning_ft.supervisor.calls import Assignment, Calls, Finish, calls_with, read_token
-from lightning_ft.supervisor.forks import cuda_has_started
 from lightning_ft.supervisor.placement import Placement
-from lightning_ft.supervisor.processes import Starter
-from lightning_ft.supervisor.supervisor import Supervisor, forwarded_to
+from lightning_ft.supervisor.signals import forwarded_to
+from lightning_ft.supervisor.starting.forks import Forks, cuda_has_started
+from lightning_ft.supervisor.starting.history import HISTORY, Call
+from lightning_ft.supervisor.starting.interpreters import Interpreters
+from lightning_ft.supervisor.starting.script import Rerun
+from lightning_ft.supervisor.starting.starter import Starter
+from lightning_ft.supervisor.supervisor import Supervisor
 from lightning_ft.supervisor.system import System
 
 
@@ -50,6 +55,9 @@ class Launcher(_Launcher):
         self._coordinator = coordinator
         self._interface = interface
         self._has_launched = False
+        self._salvaged: deque[bytes] | None = None
+        self.is_behind = False
+        """Whether replicas have trained on, and this process has not been given their state."""
 
     @property
     @override
@@ -67,9 +75,8 @@ class Launcher(_Launcher):
                 "A trainer's fit, validate, test or predict cannot be called from one of its own hooks. "
                 "Call it after the current one has returned."
             )
-        call = inspect.signature(function).bind(*args, **kwargs)
-        arguments = call.arguments
-        refuse_old_objects([*callbacks_of(trainer), *trainer.loggers, *arguments.values()])
+        arguments = inspect.signature(function).bind(*args, **kwargs).arguments
+        refuse_mixed_objects(trainer, [*callbacks_of(trainer), *trainer.loggers, *arguments.values()])
         _prepare(trainer, arguments)
         check_patches(_parts_of(trainer))
         refusals.check_trainer(trainer, self._settings)
@@ -77,6 +84,13 @@ class Launcher(_Launcher):
             staging.prepare(trainer, arguments, self._settings, stage)
             # A rehearsal must not join the user's run, and has every replica from the first step.
             self._coordinator, self._settings = None, dataclasses.replace(self._settings, initial_replicas=None)
+        call = HISTORY.next_call(TrainerFn(trainer.state.fn).value)
+        if Rerun.current is not None:
+            return reruns.pass_or_serve(Rerun.current, call, trainer, function, arguments)
+        with HISTORY.noting_failure(call):
+            return self._launch(call, trainer, function, arguments)
+
+    def _launch(self, call: Call, trainer: Trainer, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         placement = self._place(trainer)
         calls = Calls() if placement.url is None else calls_with(self._coordinator)
         assignment = assignment_for(trainer, placement, self._settings, calls, arguments.get("ckpt_path"))
@@ -93,13 +107,34 @@ class Launcher(_Launcher):
 
         continues_logs, self._has_launched = self._has_launched or bool(arguments.get("ckpt_path")), True
         start = _describe_start(trainer, arguments.get("ckpt_path"))
-        work = functools.partial(function, *call.args, **call.kwargs)
         with pinned_loggers(trainer, creates=assignment.node == 0) as pins:
             origins = Origins(torch.initial_seed(), os.environ.get(SHUFFLE_SEED), pins)
-            job = Job(trainer, work, placement, TorchSettings(trainer.num_devices), origins, continues_logs)
-            known, starter = handback.landmarks(trainer), Starter(job, fork=self._forks())
-            supervise = functools.partial(self._supervise, job, starter, events, sealer, start)
-            return handback.unpack(trainer, known, _see_through(supervise, placement, assignment, calls))
+            settings = TorchSettings(trainer.num_devices)
+            job = Job(
+                trainer,
+                function,
+                arguments,
+                Briefing(placement, settings, origins, continues_logs, assignment.salvages),
+            )
+            starter, self.is_behind = self._starter(call, job), True
+            try:
+                with closing(starter):
+                    supervise = functools.partial(self._supervise, job, starter, events, sealer, start)
+                    result = _see_through(supervise, placement, assignment, calls)
+            except BaseException as error:
+                _add_caveat(error, starter.caveat)
+                if self._salvaged is not None:
+                    self._take_back(call, job, self._salvaged)
+                raise
+            return self._take_back(call, job, result)
+
+    def _take_back(self, call: Call, job: Job, parts: deque[bytes]) -> Any:
+        method = self._settings.start_method
+        if method == "script" or (method == "auto" and not _may_always_fork(job.trainer)):
+            HISTORY.keep(call, parts)
+        result = handback.unpack(job.trainer, job.arguments, (parts.popleft() for _ in range(len(parts))))
+        self.is_behind, self._salvaged = False, None
+        return result
 
     def _place(self, trainer: Trainer) -> Placement:
         return placement_of(
@@ -130,13 +165,43 @@ class Launcher(_Launcher):
             details |= start
             events.write("launch", replica=min(slots, default=0), incarnation=0, step=0, slots=slots, **details)
             supervisor = Supervisor(system, assignment, self._settings, events, sealer)
-            with forwarded_to(supervisor, self._settings.stop_signal):
-                return supervisor.run()
+            try:
+                with forwarded_to(supervisor, self._settings.stop_signal, passes_on=starter.has_the_callers_handlers):
+                    return supervisor.run()
+            finally:
+                self._salvaged = supervisor.salvaged
 
-    def _forks(self) -> bool:
-        if self._settings.start_method == "auto":
-            return sys.platform == "linux" and not cuda_has_started()
-        return self._settings.start_method == "fork"
+    def _starter(self, call: Call, job: Job) -> Starter:
+        method = self._settings.start_method
+        if method == "fork" or (method == "auto" and _may_fork(job.trainer)):
+            job.handback = handback.Handback(job.trainer, job.arguments)
+            return Forks(job)
+        if method == "script" or (method == "auto" and HISTORY.can_be_repeated(call)):
+            return reruns.starter_for(call, job)
+        return Interpreters(job)
+
+
+def _may_fork(trainer: Trainer) -> bool:
+    on_cpu = trainer.strategy.root_device.type == "cpu"
+    return sys.platform == "linux" and not (torch.cuda.is_initialized() if on_cpu else cuda_has_started())
+
+
+def _may_always_fork(trainer: Trainer) -> bool:
+    """On GPUs, the program may start CUDA before its next call."""
+    return trainer.strategy.root_device.type == "cpu" and _may_fork(trainer)
+
+
+def _add_caveat(error: BaseException, caveat: str) -> None:
+    message = error.args[0] if len(error.args) == 1 else None
+    is_explained = isinstance(error, FaultToleranceError) and not isinstance(error, ReplicaFailed | PreBarrierTimeout)
+    if (
+        caveat
+        and isinstance(error, Exception)
+        and not is_explained
+        and isinstance(message, str)
+        and caveat not in message
+    ):
+        error.args = (f"{message}\nIn case it is the cause: {caveat}.",)
 
 
 def _prepare(trainer: Trainer, arguments: dict[str, Any]) -> None:
@@ -158,7 +223,7 @@ def _describe_start(trainer: Trainer, ckpt_path: object) -> dict[str, object]:
 
 def _see_through(
     supervise: Callable[[Placement, Assignment], Finish], placement: Placement, assignment: Assignment, calls: Calls
-) -> bytes:
+) -> deque[bytes]:
     try:
         finish = supervise(placement, assignment)
         calls.block, calls.machines, calls.is_global_zero = finish.block, finish.machines, finish.is_global_zero

@@ -2,7 +2,7 @@
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, ModelPruning, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import distributed, nn
 from torch.optim import LBFGS
@@ -13,10 +13,8 @@ from lightning_ft.settings import Settings
 from lightning_ft.transport.backend import uses_nccl
 
 _REFUSED_CALLBACKS = {
-    OnExceptionCheckpoint: "a replica's exception does not reach the process that holds it. Use Snapshot",
     BatchSizeFinder: "it restarts the loops, which a joiner cannot follow. Run it on one device beforehand",
     LearningRateFinder: "it restarts the loops, which a joiner cannot follow. Run it on one device beforehand",
-    ModelPruning: "it replaces parameters at the ends of epochs, which a joiner has not seen. Prune between two fits",
 }
 
 
@@ -45,7 +43,8 @@ def check_trainer(trainer: Trainer, settings: Settings) -> None:
             if isinstance(callback, kind):
                 raise ConfigurationError(f"{kind.__name__} cannot work under FaultTolerantStrategy: {reason}.")
     for step in ("training_step", "validation_step", "test_step", "predict_step"):
-        if is_param_in_hook_signature(getattr(trainer.lightning_module, step), "dataloader_iter", explicit=True):
+        hook = getattr(trainer.lightning_module, step)
+        if hook is not None and is_param_in_hook_signature(hook, "dataloader_iter", explicit=True):
             raise ConfigurationError(
                 f"{step}(dataloader_iter) hides which batches it reads, so they cannot be redone. Take `batch`."
             )

@@ -13,6 +13,7 @@ from lightning_ft.plugin.rehearsal import checkpoints, loggers
 from lightning_ft.plugin.rehearsal.recorder import Recorder
 from lightning_ft.rehearsal.stage import Plan, Stage
 from lightning_ft.settings import Settings
+from lightning_ft.supervisor.starting.script import Rerun
 
 _ONE_MACHINE = "A rehearsal starts and kills all replicas itself, on this machine."
 
@@ -48,7 +49,7 @@ def _not_alone(trainer: Trainer) -> str | None:
         return f"The Trainer has num_nodes={trainer.num_nodes}. {_ONE_MACHINE} Use num_nodes=1, and 2 or more devices."
     environment = vars(trainer.strategy)["cluster_environment"]
     tasks = trainer.num_devices if isinstance(environment, LightningEnvironment) else environment.world_size()
-    if environment.creates_processes_externally and tasks > 1:
+    if environment.creates_processes_externally and tasks > 1 and Rerun.current is None:
         return f"The program runs as one of several tasks. {_ONE_MACHINE} Start it with plain `python`, as one task."
     return None
 

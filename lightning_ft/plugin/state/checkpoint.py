@@ -13,6 +13,7 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning_ft.engine.interfaces import SECTION, Checkpoint
 from lightning_ft.errors import SnapshotError
 from lightning_ft.plugin.accessors import callbacks_of
+from lightning_ft.plugin.state.pruning import export_pruned, export_tickets, restore_tickets
 from lightning_ft.plugin.training.buffers import set_buffers
 
 FORMAT_VERSION = 1
@@ -46,6 +47,8 @@ def dump(trainer: Trainer, **more: object) -> Checkpoint:
         "gradients": {}
         if module.automatic_optimization
         else {name: p.grad.detach() for name, p in module.named_parameters() if p.grad is not None},
+        "pruned": export_pruned(module),
+        "lottery_tickets": export_tickets(trainer),
         "optimizers": _describe_optimizers(trainer),
         "should_stop": trainer.should_stop,
         "callback_metrics": dict(trainer._logger_connector._callback_metrics),
@@ -88,6 +91,7 @@ def load(trainer: Trainer, checkpoint: Checkpoint, *, began_with_same_optimizers
         # Only a peer sends these. They cover what `on_save_checkpoint` strips, such as a frozen backbone.
         if name in section.get("parameters", {}):
             parameter.detach().copy_(section["parameters"][name])
+    restore_tickets(trainer, section.get("lottery_tickets", []))
     trainer._logger_connector._callback_metrics = dict(section["callback_metrics"])
     trainer._logger_connector._progress_bar_metrics = dict(section["progress_bar_metrics"])
     set_checkpoint_callback_fields(trainer, section["checkpoint_callbacks"])

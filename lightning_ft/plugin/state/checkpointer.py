@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from lightning.pytorch.trainer import call
 from torch import Tensor
 
 from lightning_ft.attributes.tensors import copies_of
 from lightning_ft.attributes.undo import Undo
 from lightning_ft.data.loading_watch import MARKERS, learn_markers
-from lightning_ft.data.seeds import Seeds
+from lightning_ft.data.seeds import SHUFFLE_SEED, Seeds
 from lightning_ft.engine.healing import RUN_IS_OVER
 from lightning_ft.engine.interfaces import SECTION, Checkpoint, Phase
 from lightning_ft.engine.log import ReplicaLog
@@ -20,6 +19,7 @@ from lightning_ft.engine.policy import Trait
 from lightning_ft.errors import SnapshotError
 from lightning_ft.plugin.accessors import parameter_groups, set_logging_rank, user_callbacks
 from lightning_ft.plugin.collectives.live_members import Collectives
+from lightning_ft.plugin.state import replays
 from lightning_ft.plugin.state.checkpoint import dump, load, section_of
 from lightning_ft.plugin.state.destinations import donors_tensors, joiners_destinations
 from lightning_ft.plugin.state.progress import clear_restart_flags, move_within_epoch, set_epoch, settle_progress
@@ -29,7 +29,6 @@ from lightning_ft.plugin.training.hooks import hooks_of
 from lightning_ft.plugin.training.trainable import LightningTrainable
 from lightning_ft.transport.digests import digest
 
-SHUFFLE_SEED = "PL_GLOBAL_SEED"
 _HYPERPARAMETER_KEYS = ("hyper_parameters", "hparams_name", "hparams_type")
 
 
@@ -79,6 +78,8 @@ class Checkpointer:
             start_edits=self.start_edits.edits,
             large_attributes=trainable.own_state.export(),
             keeps_gradients=trainable.keeps_gradients,
+            streams_by_rank=trainable.feed.is_seeded_by_rank,
+            epoch_outcomes=None if for_peer else replays.export_outcomes(self._collectives),
         )
         if for_peer:
             checkpoint[SECTION].update(
@@ -86,6 +87,7 @@ class Checkpointer:
                 hooks_edit_batches=trainable.batch_hooks.edited_anywhere,
                 transcript=self._collectives.transcript,
                 logged_alike=sorted(self._collectives.logged_alike),
+                stream_kinds=dict(self._collectives.stream_kinds),
                 computed=sorted(trainable.watch.computed),
             )
         if for_peer and self._collectives.member.codec.runs_no_code:
@@ -101,11 +103,12 @@ class Checkpointer:
         self._destinations = {}
         learn_markers(section.get("markers", {}))
         self._collectives.transcript.update(section.get("transcript", {}))
-        with self._collectives.replaying(together=not from_peer):
+        together = not (from_peer or replays.adopt_outcomes(self._collectives, section))
+        with self._collectives.replaying(together=together):
             trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
             in_epoch = settle_progress(trainer)
             self.epoch_starts = section.get("epoch_starts") or self._estimate_epoch_starts(in_epoch)
-            self._replay_epoch_starts(checkpoint, together=not from_peer)
+            self._replay_epoch_starts(checkpoint, together=together)
             is_same = section.get("first_optimizers") == self.first_optimizers
             load(trainer, checkpoint, began_with_same_optimizers=is_same)
         self.in_epoch, self.entry = settle_progress(trainer), entry_of(section)
@@ -121,6 +124,7 @@ class Checkpointer:
             self._trainable.batch_hooks.edited_anywhere = section["hooks_edit_batches"]
             self._trainable.watch.computed = set(section["computed"])
             self._collectives.logged_alike = set(section["logged_alike"])
+            self._collectives.stream_kinds = dict(section["stream_kinds"])
         self._adopt_attributes(section)
         goes_on_exactly = self._find_position(section)
         if section.get(RUN_IS_OVER):
@@ -216,8 +220,7 @@ class Checkpointer:
         def start_hooks() -> None:
             if reloads and trainer.current_epoch == train_reload:
                 self.reloads.build_again(checkpoint, fit_loop)
-            call._call_callback_hooks(trainer, "on_train_epoch_start")
-            call._call_lightning_module_hook(trainer, "on_train_epoch_start")
+            replays.replay_start_hooks(self._collectives)
             if together:
                 self._collectives.share_records()
 
@@ -246,6 +249,8 @@ class Checkpointer:
                 f"samples, but these have {feed.dataset_lengths}. Resume with the same data, or load only the weights "
                 "with load_from_checkpoint and start a new run."
             )
+        if section.get("streams_by_rank"):
+            feed.seed_streams_by_rank()
         if is_alike:
             feed.restore_bookmarks(section["bookmarks"].get(trainer.global_rank, []))
             for source, state in zip(feed.sharded, section.get("sharded_loaders", ()), strict=False):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, Optimizer
 
 from lightning_ft.codec import is_plain_tensor
-from lightning_ft.plugin.accessors import callbacks_of
+from lightning_ft.plugin.accessors import callbacks_of, is_stock
 from lightning_ft.transport.memory import is_dense
 
 _HOOKS = ("on_train_epoch_start", "on_save_checkpoint", "on_load_checkpoint")
@@ -64,7 +64,7 @@ def _nothing_writes_weights(trainer: Trainer) -> bool:
 
 
 def _is_harmless(callback: Callback) -> bool:
-    return isinstance(callback, _LEAVE_WEIGHTS_ALONE) and type(callback).__module__.startswith("lightning.")
+    return isinstance(callback, _LEAVE_WEIGHTS_ALONE) and is_stock(type(callback))
 
 
 def _converts_its_state(part: nn.Module) -> bool:

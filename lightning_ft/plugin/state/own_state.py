@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.fabric import loggers as fabric_loggers
+from lightning.pytorch import Callback, LightningModule, Trainer, loggers
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -34,7 +35,7 @@ _YEAR_S = 365 * 86400
 _LIGHTNINGS = frozenset(vars(LightningModule())) | {"_hparams_initial", "_hparams_name", "_metric_attributes"}
 _METRICS_CACHES = frozenset({"_computed", "_forward_cache", "_cache", "_defaults", "_device", SHARD_RECORD})
 _OPTIMIZERS = frozenset(vars(Optimizer([torch.zeros(1)], {}))) | {"step", "_opt_called", "_step_count"}
-_LOGGING = ("lightning.fabric.loggers", "lightning.pytorch.loggers", "torch.utils.tensorboard", "wandb", "mlflow")
+_LOGGING = (fabric_loggers.__name__, loggers.__name__, "torch.utils.tensorboard", "wandb", "mlflow")
 _GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
 
@@ -231,7 +232,8 @@ def _is_incidental(value: object) -> bool:
     """Times of day and loggers differ between any two processes, and are no reason to wait."""
     if type(value) in SCALARS:
         return type(value) is float and abs(value - time.time()) < _YEAR_S
-    return type(value).__module__.startswith(_LOGGING)
+    # A named tuple's class may be made on first use, and has nothing that training could depend on.
+    return type(value).__module__.startswith(_LOGGING) or (isinstance(value, type) and issubclass(value, tuple))
 
 
 def _settings_of_the_datamodule(trainer: Trainer) -> Iterator[Cell]:

@@ -1,5 +1,6 @@
 """Training batches by shard and position, from one loader or a combination of several."""
 
+import os
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.utils._pytree import tree_unflatten
 
 from lightning_ft.attributes.records import Record, record_of
 from lightning_ft.attributes.walk import Cell
-from lightning_ft.data.seeds import Seeds
+from lightning_ft.data.seeds import SHUFFLE_SEED, Seeds
 from lightning_ft.data.shards import Pass, ShardedLoader
 from lightning_ft.data.streams import END, Bookmark, Stream
 from lightning_ft.engine.log import ReplicaLog
@@ -34,7 +35,7 @@ class TrainingFeed:
         self._sources = sources
         self._lengths = [sized_len(source.loader) for source in sources]
         self._streams = [source for source in sources if isinstance(source, Stream)]
-        self._compared = self._is_marked = False
+        self._compared = self._is_marked = self.is_seeded_by_rank = False
         self._length = trainer.num_training_batches
         self.done = False
         self.first_batch: tuple[int, dict[str, Record], str | None] | None = None
@@ -91,6 +92,11 @@ class TrainingFeed:
         for index, source in enumerate(self._sources):
             if isinstance(source, ShardedLoader):
                 yield from source.settings(f" {index}" if index else "")
+
+    def seed_streams_by_rank(self) -> None:
+        for stream in () if self.is_seeded_by_rank else self._streams:
+            stream.seed_by(self._member.slot)
+        self.is_seeded_by_rank = True
 
     def mark(self, *, keeps: bool) -> None:
         """A step begins. With `keeps`, streams keep its batches for a `rewind`."""
@@ -175,6 +181,11 @@ class TrainingFeed:
         self._compared = True
         prints = [vote[2] for vote in votes.values() if vote[2] is not None]
         if len(prints) == len(votes) > 1 and len(set(prints)) == 1:
+            if not self.is_seeded_by_rank and SHUFFLE_SEED not in os.environ:
+                # The program has set no seed, so each of ddp's ranks would have had random numbers of its own.
+                self.seed_streams_by_rank()
+                self._compared = False
+                return self._agree_on_end(self.batch(self._member.slot, position), position)
             raise ConfigurationError(
                 "Every replica's training loader began with the same batch, so all would train on the same data. "
                 "Split the data by trainer.global_rank and trainer.world_size. A stream that draws its samples at "

@@ -17,6 +17,7 @@ from lightning_ft.engine.training import Training
 from lightning_ft.ipc.config import ReplicaConfig
 from lightning_ft.plugin.accessors import callbacks_of, snapshot_callback
 from lightning_ft.plugin.collectives.live_members import Call, Collectives
+from lightning_ft.plugin.evaluation import validation
 from lightning_ft.plugin.loaders import Source
 from lightning_ft.plugin.patches import Patch
 from lightning_ft.plugin.setup_record import SetupRecord, check_data
@@ -93,6 +94,7 @@ class Fitting:
         if self.setup is None:
             self._compare_attributes()
             self._resume()
+            self._survey_validation()
             self.engine.found()
         else:
             check_data(self.setup.data, self.describe_data())
@@ -191,6 +193,14 @@ class Fitting:
         names = sorted(name for each in prints for name in each if len({other.get(name) for other in prints}) > 1)
         state.keep_track_of(names)
         self._policy.note(Trait.RANKED, f"{names[0]} differs between the replicas")
+
+    def _survey_validation(self) -> None:
+        on_call, self.collectives.on_call = self.collectives.on_call, self._note_need
+        validation.survey(self._trainer.fit_loop.epoch_loop.val_loop)
+        self.collectives.on_call = on_call
+
+    def _note_need(self, call: Call) -> None:
+        self._policy.note(Trait.TALKS, f"{call.purpose} needs every replica")
 
     def _resume(self) -> None:
         checkpoint, self.resumed = self.resumed, None

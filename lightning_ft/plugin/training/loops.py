@@ -62,6 +62,12 @@ class _Fit(_FitLoop):
 
     @override
     def on_run_start(self) -> None:
+        trainer, val_loop = self.trainer, self.epoch_loop.val_loop
+        if trainer.enable_validation and trainer.val_dataloaders is None and not val_loop._data_source.is_module():
+            # Lightning may leave these for a later epoch, and what is refused has to be before the first update.
+            trainer.validating = True
+            val_loop.setup_data()
+            trainer.training = True
         with self.fitting.checkpointer.start_edits.watching():
             super().on_run_start()
         self.fitting.start()

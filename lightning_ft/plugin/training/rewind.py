@@ -11,6 +11,7 @@ from lightning.pytorch.loops.loop import _Loop
 from torch import Tensor
 from torch.nn import Parameter
 
+from lightning_ft.attributes.copy_on_write import CopyOnWrite
 from lightning_ft.attributes.records import Record
 from lightning_ft.attributes.tensors import copies_of, digests_of
 from lightning_ft.attributes.undo import Undo, refill
@@ -131,13 +132,19 @@ class Rewinder:
         is_first = phase is Phase.STEP and not phases.steps
         tensors = state.everything() if is_first or state.tensors.changed or phase is not Phase.STEP else {}
         self._copies = copies_of(tensors, state.tensors.changed)
-        if is_first or phase is not Phase.STEP:
+        if phase is Phase.VALIDATION:
+            self._steps.append(functools.partial(self._undo_writes, CopyOnWrite(module.parameters())))
+        elif is_first or phase is not Phase.STEP:
             # These come seldom, and must not take a device's memory.
             names = tensors.keys() - (() if is_first else state.untrained().keys()) - self._copies.keys()
             self._copies |= copies_of(tensors, names, on_host=True)
         self._steps += self._copies.values()
         if phase is Phase.STEP and not self._updates_in_step:
             self._versions = _versions_of(state.weights())
+
+    def _undo_writes(self, weights: CopyOnWrite) -> None:
+        if not weights.undo():
+            self._policy.note(Trait.INEXACT, "a validation was done again, and its steps had changed weights before")
 
     def _mark_trainer(self, phase: Phase) -> None:
         trainer, module, stepper = self._trainer, self._trainer.lightning_module, self._stepper

@@ -12,7 +12,6 @@ from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, module_from_spec
-from types import ModuleType
 from typing import Any
 
 
@@ -21,35 +20,14 @@ class _Finder:
         self._awaited = {"lightning", "pytorch_lightning"}
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        if name == "lightning" and name in self._awaited:
-            with suppress(ModuleNotFoundError):  # A helper in another environment
-                import_module("lightning_ft")
         if name not in self._awaited:
             return None
+        with suppress(ModuleNotFoundError):  # A helper in another environment
+            import_module("lightning_ft")
         self._awaited.remove(name)
-        spec = find_spec(name)
-        if name == "pytorch_lightning" and spec is not None:
-            self._awaited.add(name)  # The program may only be asking whether it is installed.
-            _refuse_its_fit(spec.loader)
+        spec = find_spec(name)  # through the hook that the import has added
+        self._awaited.clear()
         return spec
-
-
-def _refuse_its_fit(loader: Any) -> None:
-    """That package's Trainer cannot have our strategy, and would train to the end."""
-    execute = loader.exec_module
-
-    def refuse(*args: object, **kwargs: object) -> None:
-        import_module("lightning_ft.rehearsal.stage").Stage.of_this_process().give_up(
-            "The program uses pytorch_lightning, and so not FaultTolerantStrategy. Change its imports to "
-            "lightning.pytorch, and pass that strategy to the Trainer."
-        )
-
-    def exec_module(module: ModuleType) -> None:
-        execute(module)
-        if module.__name__ == "pytorch_lightning":
-            module.Trainer.fit = refuse
-
-    loader.exec_module = exec_module
 
 
 def _keep_temporary_folders_in(folder: str) -> None:

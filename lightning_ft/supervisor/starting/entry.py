@@ -3,13 +3,11 @@
 import faulthandler
 import gc
 import os
-import pickle
-import signal
 import socket
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import cloudpickle
 
@@ -19,35 +17,33 @@ from lightning_ft.ipc import vitals
 from lightning_ft.ipc.config import ReplicaConfig
 from lightning_ft.ipc.link import Link
 from lightning_ft.ipc.messages import Failed
-from lightning_ft.lifetime import die_with_parent
+from lightning_ft.lifetime import die_with_parent, take_forks_along
+from lightning_ft.supervisor.processes import STACKS_SIGNAL
+from lightning_ft.supervisor.signals import handle_in_replica
+from lightning_ft.supervisor.starting.files import OpenFiles
 
-STACKS_SIGNAL = signal.SIGURG
-"""Has a replica write its Python stacks behind its vitals. Until it is handled, it does nothing."""
+Job = Callable[[ReplicaConfig, Link, OpenFiles], None]
 
 
-Job = Callable[[ReplicaConfig, Link], None]
-
-
-def serve(load: Callable[[], Job], config: ReplicaConfig, connection_fd: int, vitals_fd: int) -> NoReturn:
-    """Never returns: after a fork, the frames above belong to the user's program, which must not run twice."""
+def serve(
+    load: Callable[[], Job], config: ReplicaConfig, connection_fd: int, vitals_fd: int, files: OpenFiles | None = None
+) -> NoReturn:
+    """Never returns: the frames above may belong to the user's program, whose rest is the caller's to run."""
     try:
         die_with_parent()
+        take_forks_along()
+        files = files or OpenFiles()
         gc.freeze()  # The caller's garbage may own threads that a fork lacks, and abort it when it is collected.
-        # The terminal and schedulers signal the whole process group, and it is the supervisor that acts on these.
-        for signum in {signal.SIGINT, config.settings.stop_signal} - {signal.SIGTERM}:
-            if signum is not None:
-                signal.signal(signum, signal.SIG_IGN)
-        signal.set_wakeup_fd(-1)
         # It needs no GIL, so it also shows a replica that hangs in C.
         faulthandler.register(STACKS_SIGNAL, vitals_fd)
         link = Link(socket.socket(fileno=connection_fd), vitals.attach(vitals_fd), config.settings.quorum_timeout)
-        signal.signal(signal.SIGTERM, lambda *_: setattr(link, "asked_to_leave", True))
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        handle_in_replica(link, config.settings.stop_signal)
         try:
-            load()(config, link)
+            load()(config, link, files)
         except BaseException as error:
-            flush_console()
+            files.flush_all()
             link.send(describe_exception(error))
+            link.after_failure()
     except BaseException:
         traceback.print_exc()
     finally:
@@ -71,8 +67,3 @@ def describe_exception(error: BaseException) -> Failed:
         fatal=isinstance(error, FaultToleranceError) and not unrelated,
         turned_away=isinstance(error, TurnedAway),
     )
-
-
-def serve_spawned(arguments: dict[str, Any]) -> NoReturn:
-    config = pickle.loads(arguments["config"])
-    serve(lambda: pickle.loads(arguments.pop("job")), config, arguments["connection_fd"], arguments["vitals_fd"])
