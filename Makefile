@@ -37,7 +37,7 @@ test-old-name: $(VENV)/.installed-for-development
 # The core tests of faults, with replicas that run a script again. Each of those takes seconds to start.
 test-script: $(VENV)/.installed-for-development
 	$(COMPILE)
-	LIGHTNING_FT_START_METHOD=script $(PYTEST) --dist load $(filter tests/faults/%,$(CORE_TESTS)) -m 'not forks' $(ARGS)
+	LIGHTNING_FT_START_METHOD=script $(PYTEST) --dist load $(filter tests/faults/%,$(CORE_TESTS)) $(ARGS)
 
 # Other people's libraries that are too large for `test`. `ARGS='-k quick'` runs one model of each.
 test-ecosystem: $(VENV)/.installed-for-development $(VENV)/ecosystem/.installed

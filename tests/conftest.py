@@ -61,6 +61,9 @@ def pytest_collection_modifyitems(items):
         return [*map(item.nodeid.startswith, _FIRST_TO_START), True].index(True)
 
     items.sort(key=turn)
+    if os.environ.get("LIGHTNING_FT_START_METHOD") == "script":
+        for item in (item for item in items if "monkeypatch" in item.fixturenames):
+            item.add_marker(pytest.mark.skip("only forks inherit its patches"))
 
 
 @pytest.hookimpl(wrapper=True)

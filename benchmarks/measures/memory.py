@@ -8,7 +8,7 @@ import psutil
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 from typing_extensions import override
 
 from benchmarks.efforts import Effort
@@ -47,11 +47,17 @@ def hand_back(effort: Effort) -> Findings:
     """what sending 1 GB of state to the caller adds to a replica's peak memory"""
     with tempfile.TemporaryDirectory() as folder:
         model = _Heavy(Path(folder, "resident"))
-        quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
-        strategy = FaultTolerantStrategy()
-        Trainer(accelerator="cpu", strategy=strategy, max_steps=1, logger=False, default_root_dir=folder, **quiet).fit(
-            model, DataLoader(torch.ones(1))
-        )  # type: ignore[arg-type]
+        trainer = Trainer(
+            accelerator="cpu",
+            strategy=FaultTolerantStrategy(),
+            max_steps=1,
+            default_root_dir=folder,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        trainer.fit(model, DataLoader(TensorDataset(torch.ones(1))))
         before = int(model.report.read_text())
     # In kilobytes. The replica is this process's only child, and has reset the kernel's count as training ended.
     extra = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 - before

@@ -47,6 +47,7 @@ def test_pytorch_forecasting(tmp_path, kind, sizes):
     def predict(**options):
         batches = last.to_dataloader(train=False, batch_size=1)
         options = options_for(tmp_path, "healthy", lightning.pytorch) | options
+        del options["callbacks"]  # It brings its own.
         return trained["healthy"].predict(batches, mode="raw", return_index=True, trainer_kwargs=options)
 
     # As under ddp, its callback leaves the caller with rank 0's part.

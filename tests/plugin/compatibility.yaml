@@ -24,6 +24,8 @@
   - test_distilgpt2_gives_the_same_hash_through_a_kill
 "BatchNorm, spectral norm":
   - test_buffers_that_the_forward_pass_reads
+"`ModelPruning`":
+  - test_pruning_follows_ddp_and_keeps_its_bits
 "Hooks that swap a layer, a function or an optimizer":
   - test_code_that_is_swapped_survives_only_from_a_start_hook
   - test_a_parameter_group_that_is_added_at_an_epochs_end
@@ -31,6 +33,7 @@
 "`on_train_batch_start` that edits the batch":
   - test_a_hook_that_edits_the_batch_behind_torchs_back
   - test_a_hook_that_edits_the_batch
+  - test_a_lambda_callback_edits_the_batches_that_are_taken_over
 "A step that reads its rank, or changes a teacher, a queue, a counter or a generator":
   - test_a_habit_is_seen_and_keeps_its_bits_through_kills_and_a_resume
   - test_a_change_that_first_comes_in_a_takeover
@@ -38,6 +41,8 @@
 "A step that reads `is_global_zero`":
   - test_what_reaches_the_gradient_makes_the_run_wait
   - test_what_cannot_be_kept_is_said
+"A step that returns `None`":
+  - test_none_from_one_replicas_step_under_a_scaler_is_lightnings_error
 "Manual optimisation":
   - test_by_default_a_gan_keeps_its_bits_through_kills_between_its_updates
   - test_a_gan
@@ -117,6 +122,8 @@
   - test_a_replacement_that_joins_after_the_end_of_its_stream
   - test_a_stream_combined_with_a_map_style_loader
   - test_by_default_no_batch_of_a_stream_is_dropped
+"A random stream, without `seed_everything`":
+  - test_an_unseeded_stream_differs_by_rank_and_keeps_its_bits
 "litdata, webdataset, Hugging Face datasets":
   - test_a_streaming_library
   - test_a_stream_that_a_replacement_cannot_repeat
@@ -165,6 +172,14 @@
   - test_metrics_through_kills_in_validation
   - test_metrics_outlive_every_founder
   - test_the_caller_gets_the_whole_state
+  - test_a_hook_that_counts_on_a_batch_gets_ddps_padding
+"Evaluation streams":
+  - test_each_sample_is_scored_once_although_a_replica_is_lost
+  - test_a_split_validation_that_steers_training_follows_ddp_and_keeps_its_bits
+  - test_a_whole_stream_needs_no_waiting_and_no_peer
+"A `DataLoader` subclass with its own `__iter__`":
+  - test_each_sample_is_scored_once_although_a_replica_is_lost
+  - test_each_sample_is_predicted_once
 "Validation intervals, limits and sanity checks":
   - test_validation_intervals_and_limits
   - test_validation_inside_an_accumulation_window
@@ -174,6 +189,7 @@
   - test_kills_between_the_gathers_of_an_end_hook
   - test_the_leaders_own_part_of_an_end_hook_is_redone
   - test_a_gather_too_late_to_repeat_says_what_it_lacks
+  - test_validation_copies_only_the_weights_that_a_hook_writes_to
 "A validation that steers training by what each replica has collected":
   - test_a_validation_that_steers_training_by_what_each_replica_has_seen
   - test_a_validation_that_only_reports_needs_no_waiting
@@ -192,6 +208,9 @@
   - test_top_k_and_a_link_to_the_last
   - test_checkpoints_survive_a_leader_killed_while_saving
   - test_checkpoints_survive_a_leader_killed_while_removing
+"`OnExceptionCheckpoint`, `save_on_exception`":
+  - test_a_checkpoint_on_an_exception_has_the_last_step
+  - test_an_exception_that_the_run_survives_calls_no_hook
 "`EarlyStopping`, timers, `LearningRateMonitor`, progress bars":
   - test_timed_checkpoints
   - test_max_time
@@ -221,6 +240,8 @@
   - test_a_checkpoint_from_ddp_resumes_exactly
   - test_a_snapshot_resumes_under_ddp
   - test_a_snapshot_resumes_on_another_number_of_devices
+"`on_train_epoch_start` of past epochs":
+  - test_replayed_hooks_repeat_nothing_as_rank_zero
 "`on_train_start` on resuming":
   - test_on_train_start_can_change_the_learning_rate_of_a_resumed_run
 "`LightningCLI`, [Hydra](hydra.md)":
@@ -235,19 +256,26 @@
   - test_fast_rendezvous_shortens_the_records
   - test_a_mismatch_raises_before_the_first_step
 "`import pytorch_lightning`":
-  - test_the_old_trainer_names_the_import
-  - test_an_old_module_names_the_import
-  - test_snapshots_work_under_the_old_trainer
+  - test_the_old_trainer_gives_the_same_bits_through_kills
+  - test_parts_of_the_other_package_are_refused_before_any_replica_starts
+"pytorch-forecasting, PyG, neuralforecast":
+  - test_pytorch_forecasting
+  - test_pyg
+  - test_neuralforecast
+"`DDPStrategy`'s arguments":
+  - test_ddps_tuning_makes_no_difference
 "Sparse gradients, lazy layers":
   - test_it_is_refused_with_the_way_round
 "`LBFGS`, `ZeroRedundancyOptimizer`, parameters outside the module":
   - test_it_is_refused_with_the_way_round
 "`dataloader_iter`, a batch that is `None`":
   - test_it_is_refused_with_the_way_round
-"`BatchSizeFinder`, `LearningRateFinder`, `ModelPruning`, `OnExceptionCheckpoint`":
+"`BatchSizeFinder`, `LearningRateFinder`":
   - test_it_is_refused_with_the_way_round
 "Map-style data of unequal length, or the same first batch on every replica":
   - test_data_that_is_not_split_among_the_replicas_is_refused
   - test_a_stream_that_cannot_work_is_refused
-"An evaluation stream that differs by rank, or an iterator":
-  - test_what_cannot_be_redone_is_refused
+"An iterator as an evaluation loader":
+  - test_an_iterator_is_refused_before_the_first_update
+"`broadcast_buffers=False`, `ddp_comm_hook`, `model_averaging_period`":
+  - test_ddps_arguments_that_change_the_result_are_refused

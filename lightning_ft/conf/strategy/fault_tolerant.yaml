@@ -17,4 +17,4 @@ pre_barrier_timeout: 300
 fast_rendezvous: true
 coordinator: null  # embedded; or tcp://host:port/run, or etcd://h1:2379,h2:2379/run
 interface: null  # GLOO_SOCKET_IFNAME, or the route to the coordinator
-start_method: auto
+start_method: auto  # or fork, script, spawn
