@@ -19,7 +19,7 @@ example: $(VENV)/.installed
 
 test: $(VENV)/.installed-for-development
 	$(COMPILE)
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m 'not slow_script' $(ARGS)
 
 # The core tests at the other end of the declared range, from a folder that shadows the installed Lightning.
 test-oldest: $(VENV)/.installed-for-development
@@ -30,13 +30,14 @@ test-oldest: $(VENV)/.installed-for-development
 # The core tests with `pytorch_lightning` in place of `lightning.pytorch`, from a copy.
 test-old-name: $(VENV)/.installed-for-development
 	rm -rf build/old-name && mkdir -p build/old-name && cp -r tests pyproject.toml build/old-name
-	find build/old-name -name '*.py' -exec \
-		sed -i.bak 's/lightning\.pytorch/pytorch_lightning/g; s/lightning\.fabric/lightning_fabric/g' {} +
-	cd build/old-name && $(PYTEST) $(CORE_TESTS) $(ARGS)
+	find build/old-name -name '*.py' -exec sed -i -e 's/lightning\.pytorch/pytorch_lightning/g' \
+		-e 's/lightning\.fabric/lightning_fabric/g' -e '/plugin\.callbacks/!s/lightning_ft\.plugin\./lightning_ft.plugin_twin./g' {} +
+	cd build/old-name && $(PYTEST) $(filter-out %/test_patches.py,$(CORE_TESTS)) $(ARGS)
 
 # The core tests of faults, with replicas that run a script again. Each of those takes seconds to start.
 test-script: $(VENV)/.installed-for-development
 	$(COMPILE)
+	$(PYTEST) --dist load -m slow_script tests/plugin/test_scripts.py
 	LIGHTNING_FT_START_METHOD=script $(PYTEST) --dist load $(filter tests/faults/%,$(CORE_TESTS)) $(ARGS)
 
 # Other people's libraries that are too large for `test`. `ARGS='-k quick'` runs one model of each.

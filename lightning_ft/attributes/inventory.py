@@ -30,7 +30,8 @@ Change = tuple[Callable[..., object], Any, Any]
 
 _MOST_OPENED_ITEMS = 1000
 _MOST_ENTRIES = 300_000
-_MOST_PICKLED_BYTES = 1 << 20
+_MOST_PICKLED_BYTES = 16 << 20
+_MOST_DIGESTED_ITEMS = 10_000
 _MOST_DIGESTED_BYTES = 256 << 20
 _SAMPLED_ITEMS = 1 << 16
 _CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType)
@@ -80,11 +81,12 @@ class Inventory:
                 if self._is_new(value, before, key) and not self._ignores(owner, key, value):
                     yield name, key, value
 
-    def changes(self) -> dict[str, list[Change]]:
+    def changes(self, on_progress: Callable[[], None]) -> dict[str, list[Change]]:
         """Call it once, before `path_of`."""
         groups: defaultdict[str, list[Change]] = defaultdict(list)
         followed = [entry for entry in self._entries.values() if entry.group and entry.before is not None]
         for value, _, group, before in followed:
+            on_progress()
             if isinstance(before, str) and before != _signature(value):
                 if change := _in_place(value):
                     groups[str(group)].append(change)
@@ -133,7 +135,7 @@ class Inventory:
         return any(self._is_new(value, before, key) for key, value in items)
 
     def _edit(self, holder: object, before: dict[str, Any]) -> Change:
-        now = vars(holder)
+        now = _parts_of(holder)
         news = {key: value for key, value in now.items() if self._is_new(value, before, key)}
         return _set, holder, (news, list(before.keys() - now.keys()))
 
@@ -166,7 +168,10 @@ def _parts_of(value: Any) -> Any:
     if isinstance(value, (*CONTAINERS, tuple)):
         return set(value) if isinstance(value, set) else tuple(value) if isinstance(value, tuple) else list(value)
     with suppress(Exception):
-        return dict(object.__getattribute__(value, "__dict__"))
+        attributes = dict(object.__getattribute__(value, "__dict__"))
+        if package_of(value) == "pandas":
+            attributes.pop("_cache", None)  # Mere reading fills it, with tables that cannot be pickled.
+        return attributes
     return None
 
 
@@ -179,8 +184,13 @@ def _steps_in(value: Any, parts: Any) -> Iterator[tuple[Any, Any]]:
 
 
 class _Signer(pickle.Pickler):
+    _digested = 0
+
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, Tensor | np.ndarray):
+            self._digested += 1
+            if self._digested > _MOST_DIGESTED_ITEMS:
+                raise OverflowError
             return str, (_digest_of(item),)
         is_named = isinstance(item, type | FunctionType) and item is not str
         return (str, (item.__qualname__,)) if is_named else NotImplemented
@@ -200,12 +210,15 @@ class _Checksum:
 
 
 def _signature(value: Any) -> str:
-    """Of a long container only the length and the beginning count, and of a huge array a sample."""
+    """Past the beginning of a long container only its items' identities count, and of a huge array a sample."""
     checksum = _Checksum()
     with suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         _Signer(checksum, protocol=4).dump(value)
-    return f"{len(value) if isinstance(value, CONTAINERS) else ''} {checksum.sum.hexdigest()}"
+    if isinstance(value, CONTAINERS):
+        items = value.values() if isinstance(value, dict) else value
+        checksum.sum.update(np.fromiter(map(id, items), np.uint64).data)
+    return checksum.sum.hexdigest()
 
 
 def _digest_of(value: Any) -> str:

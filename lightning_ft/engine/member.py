@@ -343,7 +343,7 @@ class Member:
             raise Abandoned
         if isinstance(message, SendResult):  # At once: the view that it waits for may never come.
             for part in itertools.chain(self.result(), [None]):
-                self._link.send(Result(part))
+                self._link.send(Result(part, message.at_once))
         return message
 
     def _await(self, kind: type[T]) -> T:

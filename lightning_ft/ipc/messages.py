@@ -59,6 +59,8 @@ class Result(Struct, frozen=True):
 
     part: bytes | None
     """None after the last."""
+    at_once: bool = False
+    """As in the request."""
 
 
 class Interrupt(Struct, frozen=True):

@@ -21,12 +21,16 @@ from torch import Tensor
 from torch.nn.utils.parametrize import is_parametrized
 from torch.storage import TypedStorage
 
+from lightning_ft.attributes.walk import SCALARS
+
 _PART_BYTES = 1 << 20
+_MOST_PICKLED_BYTES = 128 << 20
+"""Python's own objects take many times that in memory, and seconds."""
 _WITHOUT_IDENTITY = (str, bytes, tuple, frozenset, type, FunctionType, ModuleType, np.dtype, torch.dtype)
 
 
 class TooLarge(Exception):
-    """A section would not fit into the receiver's memory."""
+    """A section is over a limit."""
 
 
 class Unreadable(NamedTuple):
@@ -38,23 +42,31 @@ class Unreadable(NamedTuple):
 class Packer:
     """Holds on to the sections' memory, which is read only by `parts`."""
 
-    def __init__(self, reference: Callable[[Any], object], reduce: Callable[[Any], Any] | None = None) -> None:
+    def __init__(
+        self,
+        reference: Callable[[Any], object],
+        reduce: Callable[[Any], Any] | None = None,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
         """`reference` names an object that the receiver has too, or gives None. `reduce` is as pickle's override."""
         self._reference = reference
         self._reduce = reduce
+        self._on_progress = on_progress
         self._sections: list[tuple[str, list[Any], int]] = []
         self._storages: dict[int, tuple[int, int]] = {}
         self._packed: dict[int, tuple[tuple[int, int], object]] = {}
         self.bytes = 0
 
-    def add(self, name: str, value: object, *, most_bytes: float = float("inf")) -> None:
-        """If it raises, the parcel is as before."""
-        number, body = len(self._sections), io.BytesIO()
+    def add(self, name: str, value: object, *, most_bytes: float | None = None) -> None:
+        """`most_bytes` is for the whole parcel, and None lifts all limits. If it raises, the parcel is as before."""
+        number, body = len(self._sections), _Body(self._on_progress, is_limited=most_bytes is not None)
         blobs: list[Tensor] = []
         storages: dict[int, tuple[int, int]] = {}
         arrays: list[pickle.PickleBuffer] = []
 
         def persistent_id(item: Any) -> object:
+            if type(item) in SCALARS:
+                return None
             if type(item) in (TypedStorage, torch.UntypedStorage):
                 storage = item._untyped_storage if type(item) is TypedStorage else item
                 if not (place := self._storages.get(storage._cdata) or storages.get(storage._cdata)):
@@ -70,7 +82,8 @@ class Packer:
         pickler = _Pickler(body, persistent_id, self._reduce, arrays.append)
         pickler.dump(value)
         pieces: list[Any] = [*blobs, *(np.frombuffer(array.raw(), np.uint8) for array in arrays), body.getbuffer()]
-        if (size := sum(map(len, pieces))) + self.bytes > most_bytes:
+        size = sum(map(len, pieces))
+        if most_bytes is not None and self.bytes + size > most_bytes:
             raise TooLarge(f"it has {size / 1e9:.1f} GB, which is more than memory has room for")
         self.bytes += size
         self._sections.append((name, pieces, len(blobs)))
@@ -133,13 +146,25 @@ def _lacks_identity(item: object) -> bool:
     return issubclass(type(item), _WITHOUT_IDENTITY)
 
 
-class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: Any, persistent_id: Any, reduce: Callable[[Any], Any] | None, on_array: Any) -> None:
-        self._persistent_id, self._reduce = persistent_id, reduce
-        super().__init__(file, protocol=5, buffer_callback=on_array)
+class _Body(io.BytesIO):
+    def __init__(self, on_progress: Callable[[], None], *, is_limited: bool) -> None:
+        super().__init__()
+        self._on_progress, self._is_limited = on_progress, is_limited
 
-    def persistent_id(self, item: Any) -> Any:
-        return self._persistent_id(item)
+    def write(self, data: Any, /) -> int:
+        self._on_progress()
+        if self._is_limited and self.tell() + len(data) > _MOST_PICKLED_BYTES:
+            raise TooLarge(f"it has over {_MOST_PICKLED_BYTES >> 20} MB besides tensors and arrays")
+        return super().write(data)
+
+
+class _Pickler(cloudpickle.Pickler):
+    persistent_id: Any = None  # Hides the base's descriptor.
+
+    def __init__(self, file: Any, persistent_id: Any, reduce: Callable[[Any], Any] | None, on_array: Any) -> None:
+        self.persistent_id = persistent_id  # No method in between: it is called for each number.
+        self._reduce = reduce
+        super().__init__(file, protocol=5, buffer_callback=on_array)
 
     def reducer_override(self, item: Any) -> Any:
         if self._reduce is not None and (reduced := self._reduce(item)) is not NotImplemented:

@@ -71,6 +71,7 @@ class GuardedDDPStrategy(DDPStrategy):
     def _configure_launcher(self) -> None:
         if suit_to_its_trainer(self):
             return self._configure_launcher()
+        Patch.DDP_WRAPPER.check([self])  # now of the package whose Trainer this is
         super()._configure_launcher()
 
     # The process group

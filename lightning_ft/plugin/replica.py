@@ -1,5 +1,6 @@
 """A replica: the user's trainer, wired to the engine, running `fit`, `validate`, `test` or `predict`."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any, cast
@@ -96,7 +97,9 @@ class Replica:
 
     def run(self, function: Callable[[], Any]) -> None:
         engine = self.fitting.engine if self.fitting else None
-        self.member.result = lambda: self._handback.pack(self._result, self._origins.logger_pins)
+        # As in an evaluation, the others wait for as long as this replica gets on.
+        on_progress = functools.partial(self.member.vitals.working_on, evaluating=True, batch=0, shard=0)
+        self.member.result = lambda: self._handback.pack(self._result, self._origins.logger_pins, on_progress)
         take_part(self.member, lambda: self._work(function), self._files.flush_all, engine)
 
     def _work(self, function: Callable[[], Any]) -> None:

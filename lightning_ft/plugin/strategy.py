@@ -1,5 +1,6 @@
 """The strategy that users pass to the Trainer. It checks its arguments, and forwards Lightning's calls."""
 
+import inspect
 import signal
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -110,6 +111,8 @@ class FaultTolerantStrategy(ParallelStrategy):
     ) -> None:
         super().__init__(accelerator, parallel_devices, cluster_environment, checkpoint_io, precision_plugin)
         Patch.LAUNCHER.check([self])  # The launcher checks the rest.
+        if unknown := ddp_arguments.keys() - inspect.signature(check_ddp_arguments).parameters.keys():
+            raise TypeError(f"FaultTolerantStrategy() got an unexpected keyword argument {min(unknown)!r}")
         check_ddp_arguments(**ddp_arguments)
         if coordinator is not None:
             CoordinatorUrl.parse(coordinator)

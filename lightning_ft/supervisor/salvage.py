@@ -36,8 +36,8 @@ class Salvage:
             return
         has_ended = source.exit_status() is not None
         for message in source.receive():
-            if isinstance(message, Result):
-                self._heard_at = self._system.now()
+            self._heard_at = self._system.now()
+            if isinstance(message, Result) and message.at_once:  # An earlier request's answer may be under way.
                 if message.part is None:
                     self._state, has_ended = self._parts, True
                 else:

@@ -84,7 +84,8 @@ class Supervisor:
             self._reporter.event("finished", reconciler.leader, pool.step, outcome=outcome)
             try:
                 if pool.salvage and pool.start and outcome != "completed":
-                    self.salvaged = pool.salvage.finish([slot.process for slot in pool.holders], pool.step, TICK_S)
+                    holders = [slot.process for slot in pool.holders]
+                    self.salvaged = pool.result or pool.salvage.finish(holders, pool.step, TICK_S)
             finally:
                 if pids := pool.shut_down():
                     say(f"processes {pids} were killed but have not ended; check for hung I/O")

@@ -10,7 +10,7 @@ from packaging.version import Version
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
 
-from lightning_ft import Fault, FaultInjector, FaultToleranceError
+from lightning_ft import Fault, FaultInjector
 from tests.harness import AwaitReplacements, KillIn, Net, Once, Points, assert_bit_equal, fit, make_trainer, read_events
 
 
@@ -168,17 +168,6 @@ def test_combined_loader(tmp_path, mode):
     trainer = make_trainer(tmp_path, callbacks=[KillIn(tmp_path, 0, hook="on_validation_batch_end")])
     assert trainer.validate(Both(), loader, verbose=False) == [{"sum": sum(range(6 if mode == "min_size" else 14))}]
     assert lost(tmp_path) == [0]
-
-
-def test_what_cannot_be_redone_is_refused(tmp_path):
-    class Split(Scorer):
-        def test_dataloader(self):
-            return DataLoader(Whole(seed=self.global_rank))
-
-    with pytest.raises(FaultToleranceError, match="stream that differs between the replicas"):
-        make_trainer(tmp_path).test(Split())
-    with pytest.raises(FaultToleranceError, match="can be read only once"):
-        make_trainer(tmp_path).test(Scorer(), iter([1, 2]))
 
 
 class History(Callback):

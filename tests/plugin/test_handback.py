@@ -1,6 +1,9 @@
 """After a call, the caller has what ddp's rank 0 would. The oracle is one device, whose caller trains itself."""
 
+import copy
+import signal
 import threading
+import time
 import warnings
 from collections import Counter
 
@@ -13,6 +16,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset
 
 from lightning_ft import Fault, FaultInjector, ReplicaFailed
+from lightning_ft.ipc import parcel
+from lightning_ft.ipc.messages import Claim, Result
+from lightning_ft.supervisor.worker_pool import WorkerPool
 from tests.harness import Net, Once, Points, assert_bit_equal, fit, make_trainer
 from tests.plugin.oracles import Plain, loader
 
@@ -29,7 +35,7 @@ class Data(LightningDataModule):
         super().__init__()
         self.points, self.scaler = Points(), Scaler()
         self.counts, self.totals, self.generator = np.zeros(3), torch.zeros(2), np.random.default_rng(0)
-        self.many, self.doomed, self.buffer = list(range(5000)), 1, bytearray(2)
+        self.many, self.doomed, self.buffer = list(range(300_000)), 1, bytearray(2)
 
     def setup(self, stage):
         self.scaler.mean = self.points.inputs.mean(0)
@@ -38,7 +44,7 @@ class Data(LightningDataModule):
         self._alias = self.scaler.mean[:2]
         self.counts += 1
         self.totals.data[1] = self.generator.random()
-        self.many.append(-1)
+        self.many[-1] = -1
         self.buffer[0] = 7
         del self.doomed
 
@@ -149,6 +155,52 @@ def test_what_cannot_come_back_is_named_and_costs_nothing_else(tmp_path):
     assert_bit_equal(run, fit(tmp_path, **SHORT))
     with pytest.warns(UserWarning, match="Cannot send"):
         assert fit(tmp_path, lambda: run.model, **SHORT).trainer.global_step == 6
+
+
+def test_a_shallow_copy_of_a_layer_costs_no_parameter(tmp_path):
+    def with_a_view():
+        model = Net()
+        model.views = [copy.copy(model.layers[0])]
+        return model
+
+    assert_bit_equal(fit(tmp_path, with_a_view, **SHORT), fit(tmp_path, **SHORT))
+
+
+class SlowToPickle:
+    def __reduce__(self):
+        time.sleep(0.1)
+        return bytes, (bytes(100_000),)
+
+
+def test_a_long_hand_back_is_no_stall_and_a_huge_attribute_is_named(tmp_path, monkeypatch):
+    def load(trainer, module):
+        module.slow, module.huge = [SlowToPickle() for _ in range(15)], bytes(3_000_000)
+
+    monkeypatch.setattr(parcel, "_MOST_PICKLED_BYTES", 2 << 20)
+    with pytest.warns(UserWarning, match=r"trainer: model\.huge \(it has over 2 MB"):
+        run = fit(tmp_path, callbacks=[LambdaCallback(on_train_end=load)], strategy={"stall_timeout": 1.0}, **SHORT)
+    assert len(run.model.slow) == 15 and not run.events("lost")
+
+
+@pytest.mark.parametrize("moment", ["in a step", "in the hand-back"])
+def test_ctrl_c_leaves_a_checkpoint_of_the_last_step(tmp_path, monkeypatch, moment):
+    once, handle = Once(tmp_path), WorkerPool._handle
+
+    def press(pool, slot, process, message):
+        if isinstance(message, Result if moment == "in the hand-back" else Claim) and once():
+            raise KeyboardInterrupt
+        handle(pool, slot, process, message)
+
+    def ask(trainer, *_):
+        if moment == "in a step" and (trainer.global_step, trainer.global_rank) == (3, 0):
+            trainer.strategy._claim("Ctrl-C", 3)
+
+    monkeypatch.setattr(WorkerPool, "_handle", press)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)  # Lightning would leave SIGINT ignored.
+    callbacks = [OnExceptionCheckpoint(tmp_path / "saved"), LambdaCallback(on_train_batch_start=ask)]
+    with pytest.raises(SystemExit):
+        fit(tmp_path, callbacks=callbacks, enable_checkpointing=True, **SHORT)
+    assert torch.load(tmp_path / "saved/on_exception.ckpt")["global_step"] == (3 if moment == "in a step" else 6)
 
 
 def test_a_timer_counts_its_time_once(tmp_path):

@@ -85,6 +85,7 @@ class Announces(Callback):
             with open(self.path, "a") as file:
                 file.write(f"{trainer.current_epoch} ")
         if self.broadcasts:
+            module.begun = [*getattr(module, "begun", []), trainer.current_epoch]
             module.scale = trainer.strategy.broadcast(trainer.current_epoch + 1 if trainer.is_global_zero else None) / 2
 
 
@@ -99,6 +100,7 @@ def test_replayed_hooks_repeat_nothing_as_rank_zero(tmp_path, source):
     assert (tmp_path / "first plain").read_text() == (tmp_path / "first broadcasting").read_text() == "0 1 2 "
     resumed = train("second", ckpt_path=max((tmp_path / "saved").glob("*.ckpt")), max_epochs=4)
     assert (tmp_path / "second plain").read_text() == "3 " and resumed.model.scale == 2
+    assert resumed.model.begun == [0, 1, 2, 3]
     # Only a snapshot knows what was broadcast.
     assert (tmp_path / "second broadcasting").read_text() == ("3 " if source == "a snapshot" else "0 1 2 3 ")
 

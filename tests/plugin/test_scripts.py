@@ -1,4 +1,4 @@
-"""`start_method="script"` and `"spawn"`, in real programs. `make test-script` runs the core tests with the first."""
+"""`start_method="script"` and `"spawn"`, in real programs. `make test-script` runs the slow ones."""
 
 import json
 
@@ -10,7 +10,7 @@ from tests.harness import fit, read_events
 from tests.programs import run_python
 
 COMMON = """
-import os, sys, tempfile
+import os, signal, sys, tempfile
 import {package} as L
 import torch
 from torch import nn
@@ -51,6 +51,7 @@ from lightning_ft import Fault, FaultInjector, FaultTolerantStrategy
 
 mode = "ddp" if "ddp" in sys.argv else sys.argv.pop()
 L.seed_everything(0)
+assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
 pool = ThreadPoolExecutor(1)
 nn.GELU.forward = lambda self, x: pool.submit(lambda: 2).result() * x.tanh()
 model, folder = Net(), tempfile.mkdtemp(dir=".")
@@ -86,6 +87,7 @@ def write(folder, body, package="lightning.pytorch"):
     return "train.py"
 
 
+@pytest.mark.slow_script
 def test_a_script_with_several_calls_and_a_replacement_gives_ddps_weights(tmp_path):
     script = write(tmp_path, SEVERAL_CALLS, "pytorch_lightning")
     for mode in ("ddp", "ours"):
@@ -115,6 +117,7 @@ main()
 """
 
 
+@pytest.mark.slow_script
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [

@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning_ft.data.plans import keeping_generators, sampler_that_splits, without_padding
 from lightning_ft.data.streams import END, Stream
+from lightning_ft.events import say
 from lightning_ft.plugin.collectives.live_members import Call, Collectives
 from lightning_ft.plugin.loaders import Source
 from lightning_ft.transport.digests import fingerprint
@@ -48,7 +49,7 @@ class EvaluationStreams:
             if max(kinds, default=WHOLE) == WHOLE and (len(votes) > 1 or member.size == 1):
                 kinds.append(_kind_of([each for _, each in votes]))
             if kinds:
-                known[index] = max(kinds)
+                self._learn(index, max(kinds))
             self.kinds[index] = known.get(index, UNKNOWN)
         if call := self.call:
             self._collectives.on_call(call)
@@ -75,8 +76,17 @@ class EvaluationStreams:
         for index in self.kinds:
             prints = [each[index] for each in everyones if index in each]
             if (kind := max((_kind_of(turn) for turn in zip(*prints, strict=False)), default=WHOLE)) != WHOLE:
-                self._collectives.stream_kinds[index] = kind
+                self._learn(index, kind)
                 member.lose_phase("an evaluation stream differs between the replicas")
+
+    def _learn(self, index: int, kind: int) -> None:
+        known = self._collectives.stream_kinds
+        if kind not in (WHOLE, known.get(index)) and self._member.leads:
+            finding = (
+                "differs between the replicas, and is taken to be split" if kind == SPLIT else "cannot be compared"
+            )
+            say(f"evaluation loader {index} {finding}; each replica reads all of its own, as under ddp")
+        known[index] = kind
 
     def _first_print(self, index: int) -> str | None:
         stream = self._streams[index]

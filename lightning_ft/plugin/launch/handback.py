@@ -7,8 +7,8 @@ optimizers, loaders) arrives pointing at the caller's own.
 import io
 import warnings
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import psutil
@@ -34,7 +34,7 @@ from lightning_ft.plugin.state.progress import clear_restart_flags
 from lightning_ft.transport.digests import fingerprint
 
 _STRUCTURE = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
-_PLAIN = (dict, OrderedDict, set)
+_PLAIN: tuple[Any, ...] = (dict, OrderedDict, set)
 _OF_ONE_PROCESS = frozenset(
     {"_trainer", "_current_fx_name", "_device", "_metric_attributes", SHARD_RECORD, *_STRUCTURE}
 )
@@ -87,10 +87,12 @@ class Handback:
                 "Make it in the module's __init__."
             ) from error
 
-    def pack(self, result: object, logger_pins: Pins) -> Iterator[bytes]:
+    def pack(self, result: object, logger_pins: Pins, on_progress: Callable[[], None]) -> Iterator[bytes]:
         trainer, connector = self._trainer, self._trainer._logger_connector
-        groups = self._inventory.changes() | _changes_of_loops(trainer)
-        packer = parcel.Packer(self._inventory.path_of, _reduce)
+        groups, lost = _changes_of_loops(trainer), dict[str, str]()
+        with _noting_loss(lost, "the attributes"):
+            groups = self._inventory.changes(on_progress) | groups
+        packer = parcel.Packer(self._inventory.path_of, _reduce, on_progress)
         essential = {
             "result": result,
             "structure": self._structure(),
@@ -109,14 +111,14 @@ class Handback:
             groups = {"the optimizers": [(_set_optimizers, trainer.strategy, optimizers)], **groups}
         # Last, since these are loaded only where the attributes have not brought all of it.
         for name, owner in self._owners.items():
-            if name.startswith(("callback", "datamodule")) and (state := owner.state_dict()):
-                groups[f"the state of {name}"] = [(_load_state, owner, state)]
-        packer.add("lost", self._add_each(packer, groups))
+            with _noting_loss(lost, f"the state of {name}"):
+                if name.startswith(("callback", "datamodule")) and (state := owner.state_dict()):
+                    groups[f"the state of {name}"] = [(_load_state, owner, state)]
+        packer.add("lost", self._add_each(packer, groups, lost))
         return packer.parts()
 
-    def _add_each(self, packer: parcel.Packer, groups: dict[str, list[Change]]) -> dict[str, str]:
-        """Returns those that are left behind, each with the reason."""
-        lost: dict[str, str] = {}
+    def _add_each(self, packer: parcel.Packer, groups: dict[str, list[Change]], lost: dict[str, str]) -> dict[str, str]:
+        """Returns all that is left behind, each with the reason."""
         room = packer.bytes + psutil.virtual_memory().available * _MOST_OF_THE_FREE_MEMORY
         assigned = {f"{owner}.{key}": value for owner, key, value in self._inventory.assigned()}
         flags = {name for name in self._made_in_set_up if assigned.get(name) is True and "._" in name}
@@ -125,10 +127,8 @@ class Handback:
             if name in flags and any(each.rpartition(".")[0] == owner for each in lost.keys() & self._made_in_set_up):
                 lost[name] = "it may say that set-up is done, which the next call has to repeat"
                 continue
-            try:
-                packer.add(name, groups[name], most_bytes=float("inf") if name == "the optimizers" else room)
-            except Exception as error:
-                lost[name] = str(error)
+            with _noting_loss(lost, name):
+                packer.add(name, groups[name], most_bytes=None if name == "the optimizers" else room)
         return {name: reason for name, reason in lost.items() if not _is_closed(assigned.get(name))}
 
     def _structure(self) -> list[tuple[nn.Module, type | None, dict[str, Any]]]:
@@ -137,7 +137,7 @@ class Handback:
             (
                 layer,
                 None if type(layer) is kind else type(layer),
-                {n: parts for n in _STRUCTURE if type(parts := vars(layer).get(n)) in _PLAIN},
+                {n: parts.copy() for n in _STRUCTURE if type(parts := vars(layer).get(n, ())) in _PLAIN},
             )
             for layer, kind in self._layers
         ]
@@ -152,13 +152,11 @@ def unpack(trainer: Trainer, arguments: dict[str, Any], parts: Iterator[bytes], 
         raise outcome.error
     _take_essentials(trainer, outcome)
     for name, changes in groups:
-        try:
+        with _noting_loss(lost, name):
             if isinstance(changes, parcel.Unreadable):
                 raise changes.error
             for apply, target, news in changes:
                 apply(target, news)
-        except Exception as error:
-            lost[name] = repr(error)
     pins.take_back(trainer.loggers, outcome["logger_pins"])
     if lost and not quietly:
         names = [f"{name} ({reason[:200]})" for name, reason in lost.items()]
@@ -169,6 +167,15 @@ def unpack(trainer: Trainer, arguments: dict[str, Any], parts: Iterator[bytes], 
             stacklevel=1,
         )
     return outcome["result"]
+
+
+@contextmanager
+def _noting_loss(lost: dict[str, str], name: str) -> Iterator[None]:
+    """No attribute is worth the trained weights."""
+    try:
+        yield
+    except Exception as error:
+        lost[name] = str(error) or repr(error)
 
 
 def _take_essentials(trainer: Trainer, outcome: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any, NoReturn
 
 import torch
@@ -124,7 +124,8 @@ class Launcher(_Launcher):
             except BaseException as error:
                 _add_caveat(error, starter.caveat)
                 if self._salvaged is not None:
-                    self._take_back(call, job, self._salvaged)
+                    with suppress(Exception):  # The run's own error says more, and nothing is then saved.
+                        self._take_back(call, job, self._salvaged)
                 raise
             return self._take_back(call, job, result)
 

@@ -220,7 +220,7 @@ class Checkpointer:
         def start_hooks() -> None:
             if reloads and trainer.current_epoch == train_reload:
                 self.reloads.build_again(checkpoint, fit_loop)
-            replays.replay_start_hooks(self._collectives)
+            replays.replay_start_hooks(self._collectives, together=together)
             if together:
                 self._collectives.share_records()
 

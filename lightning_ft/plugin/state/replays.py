@@ -1,10 +1,13 @@
 """Runs the start hooks of past epochs again, for what they set up, and without rank zero's side effects."""
 
 import functools
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from lightning_ft.attributes.undo import Undo
 from lightning_ft.codec import Codec
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.plugin.accessors import callbacks_of
@@ -24,22 +27,30 @@ def export_outcomes(collectives: Collectives) -> bytes | None:
 
 def adopt_outcomes(collectives: Collectives, section: dict[str, Any]) -> bool:
     """Returns whether the snapshot has them."""
-    if section.get("epoch_outcomes") is None or section["world_size"] != collectives.member.size:
+    if section.get("epoch_outcomes") is None:
         return False
-    collectives.transcript.update(Codec(None).loads(section["epoch_outcomes"]))
+    outcomes = Codec(None).loads(section["epoch_outcomes"])
+    if outcomes and section["world_size"] != collectives.member.size:
+        return False
+    collectives.transcript.update(outcomes)
     return True
 
 
-def replay_start_hooks(collectives: Collectives) -> None:
+def replay_start_hooks(collectives: Collectives, *, together: bool) -> None:
+    """`together`: no outcomes are known, so a hook that turns out to broadcast is undone, and run with rank zero."""
     trainer, module = collectives.trainer, collectives.trainer.lightning_module
-    hooks: list[Callable[[], object]] = [
-        functools.partial(hook, trainer, module) for each in callbacks_of(trainer) if (hook := getattr(each, _HOOK))
-    ]
     outer, module._current_fx_name = module._current_fx_name, _HOOK
-    for hook in filter(None, [*hooks, getattr(module, _HOOK)]):
+    for owner in (*callbacks_of(trainer), module):
+        if (hook := getattr(owner, _HOOK)) is None:
+            continue
+        hook = hook if owner is module else functools.partial(hook, trainer, module)
+        may_broadcast = together and is_overridden(_HOOK, owner, LightningModule if owner is module else Callback)
+        owners = [owner, module, *({"groups": each.param_groups} for each in trainer.optimizers)]
+        undo = Undo(owners if may_broadcast else [], besides=module.parameters(), on_host=True)
         try:
             with collectives.without_rank_zero():
                 hook()
         except NeedsRankZero:
+            undo()
             hook()
     module._current_fx_name = outer

@@ -182,7 +182,7 @@ class TrainingFeed:
         prints = [vote[2] for vote in votes.values() if vote[2] is not None]
         if len(prints) == len(votes) > 1 and len(set(prints)) == 1:
             if not self.is_seeded_by_rank and SHUFFLE_SEED not in os.environ:
-                # The program has set no seed, so each of ddp's ranks would have had random numbers of its own.
+                # Without `seed_everything`, each of ddp's ranks has some random numbers of its own.
                 self.seed_streams_by_rank()
                 self._compared = False
                 return self._agree_on_end(self.batch(self._member.slot, position), position)

@@ -8,13 +8,14 @@ import os
 import pickle
 import random
 import runpy
+import signal
 import sys
 from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn
 
 from lightning_ft import import_hook
 from lightning_ft.errors import ConfigurationError
-from lightning_ft.lifetime import die_with_parent
+from lightning_ft.lifetime import die_with_parent, take_forks_along
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,9 @@ class Rerun:
 
 def main(arguments: dict[str, Any]) -> NoReturn:
     die_with_parent(arguments["parent"])
+    take_forks_along()
+    # Or the program's own children would inherit the mask. Until the call, a signal costs nothing but this process.
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
     Rerun.current = rerun = Rerun(**{name: arguments[name] for name in Rerun.__match_args__})
     for descriptor in (rerun.connection_fd, rerun.vitals_fd, rerun.archive_fd):
         os.set_inheritable(descriptor, False)
