@@ -103,6 +103,7 @@ class Link:
         self.vitals = replica.vitals
         self.interrupted_view = -1
         self.asked_to_leave = False
+        self.signals = self.ends = frozenset[int]()
         self.waited_s = 0.0
         self.on_interrupt: Callable[[], None] = lambda: None
         self._replica = replica

@@ -3,6 +3,7 @@
 Each is known by its path from a named root, which leads to its counterpart in any process of the program.
 """
 
+import operator
 import pickle
 import sys
 import warnings
@@ -18,7 +19,6 @@ import xxhash
 from torch import Tensor
 
 from lightning_ft.attributes.records import CONTAINERS, GENERATORS, generator_state, with_state
-from lightning_ft.attributes.undo import refill
 from lightning_ft.attributes.walk import SCALARS, package_of
 from lightning_ft.codec.raw import array_data
 from lightning_ft.transport.digests import digest
@@ -73,6 +73,13 @@ class Inventory:
     def path_of(self, value: object) -> Path | None:
         entry = self._entries.get(id(value))
         return entry and entry.path
+
+    def attributes_before(self, owner: str) -> Mapping[str, Any]:
+        return self._owners[owner][1]
+
+    def signature_of(self, value: object) -> str:
+        """Of a new object. It is the same in another process, as a rule, if that has made the same."""
+        return _signature(value, self.path_of)
 
     def assigned(self) -> Iterator[tuple[str, str, Any]]:
         """Each owner's name, with an attribute that has been given another value, and that value."""
@@ -131,6 +138,8 @@ class Inventory:
     def _differ(self, before: Any, now: Any) -> bool:
         if len(before) != len(now) or isinstance(before, set):
             return bool(len(before) != len(now) or before != now)
+        if isinstance(before, dict) and not all(map(operator.is_, before, now)):
+            return True
         items = now.items() if isinstance(now, dict) else enumerate(now)
         return any(self._is_new(value, before, key) for key, value in items)
 
@@ -184,9 +193,12 @@ def _steps_in(value: Any, parts: Any) -> Iterator[tuple[Any, Any]]:
 
 
 class _Signer(pickle.Pickler):
+    path_of: Callable[[object], Path | None] | None = None
     _digested = 0
 
     def reducer_override(self, item: Any) -> Any:
+        if self.path_of and item is not str and (path := self.path_of(item)):
+            return str, (repr(path),)
         if isinstance(item, Tensor | np.ndarray):
             self._digested += 1
             if self._digested > _MOST_DIGESTED_ITEMS:
@@ -209,13 +221,15 @@ class _Checksum:
             raise OverflowError
 
 
-def _signature(value: Any) -> str:
+def _signature(value: Any, path_of: Callable[[object], Path | None] | None = None) -> str:
     """Past the beginning of a long container only its items' identities count, and of a huge array a sample."""
     checksum = _Checksum()
     with suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        _Signer(checksum, protocol=4).dump(value)
-    if isinstance(value, CONTAINERS):
+        signer = _Signer(checksum, protocol=4)
+        signer.path_of = path_of
+        signer.dump(value)
+    if isinstance(value, CONTAINERS) and path_of is None:
         items = value.values() if isinstance(value, dict) else value
         checksum.sum.update(np.fromiter(map(id, items), np.uint64).data)
     return checksum.sum.hexdigest()
@@ -261,7 +275,8 @@ def _set_state(generator: Any, state: tuple[str, Any]) -> None:
 
 
 def _fill(container: Any, parts: Any) -> None:
-    refill(container, list(parts) if isinstance(parts, set) else parts)
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(parts)
 
 
 def _set(holder: object, edit: tuple[dict[str, Any], list[str]]) -> None:

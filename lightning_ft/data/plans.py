@@ -19,8 +19,13 @@ def distributed_sampler_of(loader: DataLoader[Any]) -> DistributedSampler[Any] |
     return sampler if isinstance(sampler, DistributedSampler) else None
 
 
-def sampler_that_splits(loader: object) -> DistributedSampler[Any] | None:
-    return distributed_sampler_of(loader) if isinstance(loader, DataLoader) else None
+def sampler_that_splits(loader: Any) -> DistributedSampler[Any] | None:
+    """A subclass that has a length of its own may make no use of its sampler."""
+    sampler = distributed_sampler_of(loader) if isinstance(loader, DataLoader) else None
+    is_used = sampler is not None and (
+        type(loader).__len__ is DataLoader.__len__ or len(loader) == DataLoader.__len__(loader)
+    )
+    return sampler if is_used else None
 
 
 @contextmanager

@@ -12,7 +12,10 @@ all. One that cannot finish the phase breaks the group and says so when the roun
 member completes another round of that phase: each raises `PhaseLost`, and they meet in the first round after it.
 """
 
+import functools
 import itertools
+import operator
+import signal
 import threading
 from collections.abc import Callable, Iterable
 from enum import IntFlag
@@ -48,6 +51,16 @@ class Flag(IntFlag):
     """Not a request: this member is writing the last snapshot."""
     SAVED = 32
     """Not a request: this member has finished with the last snapshot."""
+    SIGHUP = 64
+    SIGUSR1 = 128
+    SIGUSR2 = 256
+
+
+_SIGNAL_FLAGS: dict[int, Flag] = {
+    signal.SIGHUP: Flag.SIGHUP,
+    signal.SIGUSR1: Flag.SIGUSR1,
+    signal.SIGUSR2: Flag.SIGUSR2,
+}
 
 
 class _Held(NamedTuple):
@@ -108,6 +121,12 @@ class Member:
     def live(self) -> list[int]:
         """The last round's members, on which all agree, unlike on the view."""
         return list(self.flags)
+
+    @property
+    def signals(self) -> list[int]:
+        """Those for which some member of the last round has asked that the program's handler run."""
+        raised = functools.reduce(operator.or_, map(int, self.flags.values()), 0)
+        return [signum for signum, flag in _SIGNAL_FLAGS.items() if raised & flag.value]
 
     @property
     def waited_s(self) -> float:
@@ -316,7 +335,10 @@ class Member:
         vitals = self.vitals
         admit = Flag.ADMIT if vitals.joiners_waiting else Flag.NONE
         leave = Flag.LEAVE if self._link.asked_to_leave else Flag.NONE
-        return self.own_flags() | admit | leave | (Flag.STOP if vitals.stop else Flag.NONE)
+        flags = self.own_flags() | admit | leave | (Flag.STOP if vitals.stop else Flag.NONE)
+        for signum in self._link.signals - self._link.ends:
+            flags |= _SIGNAL_FLAGS[signum]
+        return flags
 
     def _give_up_group(self, error: GroupBroken) -> None:
         self._intact = False

@@ -9,10 +9,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import FrameType
 
 from lightning_ft.errors import QuorumTimeout
-from lightning_ft.ipc.messages import Abandon, Deframer, Interrupt, SendResult, frame
+from lightning_ft.ipc.messages import Abandon, Deframer, Interrupt, SendResult, Signalled, frame
 from lightning_ft.ipc.vitals import Vitals
+
+Handler = Callable[[int, FrameType | None], object]
 
 _BEAT_INTERVAL_S = 0.1
 _CHUNK_BYTES = 1 << 20
@@ -26,6 +29,12 @@ class Link:
         self.interrupted_view = -1
         self.asked_to_leave = False
         """Whether SIGTERM has come."""
+        self.handlers: dict[int, Handler] = {}
+        """The program's own, by signal."""
+        self.signals: set[int] = set()
+        """Those whose handlers are still to run."""
+        self.ends: set[int] = set()
+        """Those that end the run."""
         self.waited_s = 0.0
         self.on_interrupt: Callable[[], None] = lambda: None
         self.around_handlers: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -90,6 +99,8 @@ class Link:
             if not data:
                 os._exit(1)  # The supervisor is gone, and with it anyone to train for.
             for message in deframer.feed(data):
+                if isinstance(message, Signalled):
+                    self.signals.add(message.signum)
                 if isinstance(message, Interrupt | Abandon) or message == SendResult(at_once=True):
                     self.interrupted_view = message.view if isinstance(message, Interrupt) else sys.maxsize
                     self.on_interrupt()

@@ -73,6 +73,12 @@ class Abandon(Struct, frozen=True):
     """Supervisor: no view is coming. Save the last committed step if you can, and say that you are done."""
 
 
+class Signalled(Struct, frozen=True):
+    """Supervisor: I have got a signal that the program has a handler for."""
+
+    signum: int
+
+
 class Granted(Struct, frozen=True):
     """Supervisor: the answer to `Claim`."""
 

@@ -11,6 +11,7 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -177,7 +178,30 @@ class _Pickler(cloudpickle.Pickler):
             raise pickle.PicklingError("it holds a file")  # Cloudpickle would put its text in its place.
         if isinstance(item, torch.nn.Module) and is_parametrized(item):
             return copyreg.__newobj__, (type(item),), vars(item)  # type: ignore[attr-defined]
-        return super().reducer_override(item)
+        reduced = super().reducer_override(item)
+        if isinstance(item, FunctionType) and reduced is not NotImplemented and _has_a_modules_globals(item):
+            # Cloudpickle would give it a copy of them.
+            make, (code, _, *arguments), (attributes, slots), *rest = reduced
+            return make, (code, _Globals(item.__module__), *arguments), (attributes, slots | {"__globals__": {}}), *rest
+        return reduced
+
+
+class _Globals:
+    """Arrives as a module's own."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _globals_of, (self._module,)
+
+
+def _globals_of(module: str) -> dict[str, Any]:
+    return vars(import_module(module))
+
+
+def _has_a_modules_globals(function: FunctionType) -> bool:
+    return getattr(sys.modules.get(function.__module__), "__dict__", None) is function.__globals__
 
 
 def _as_mapped(array: np.ndarray) -> tuple[Any, ...] | None:

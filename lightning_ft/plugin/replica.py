@@ -44,6 +44,7 @@ from lightning_ft.plugin.setup_record import Origins, SetupRecord
 from lightning_ft.plugin.state.checkpoint import copy_containers, section_of
 from lightning_ft.plugin.training import loops
 from lightning_ft.plugin.training.fitting import Fitting
+from lightning_ft.supervisor.signals import run_agreed_handlers, run_last_handlers
 from lightning_ft.supervisor.starting.files import OpenFiles
 from lightning_ft.transport.backend import GradientBackend
 from lightning_ft.transport.group import Group
@@ -66,6 +67,7 @@ class Replica:
         """`origins`: this machine's, which count only if this replica is the first leader."""
         self._handback = handback
         self._files = files
+        self._link = link
         self._trainer = trainer
         self._config = config
         self._origins = origins
@@ -106,6 +108,7 @@ class Replica:
         self.collectives.enter_stage("set-up")
         try:
             self._agree_on_origins()
+            self._handback.set_up.before_set_up()
             self._result = function()
         except JoinedAtTheEnd:
             self._trainer.strategy.teardown()
@@ -114,6 +117,8 @@ class Replica:
         except (Stopped, Left):
             self._failover.flush("interrupted")
             raise
+        finally:
+            run_last_handlers(self._link)
         if not self.member.healed:
             raise UnrelatedFailure("there was no training to join")
         self._report_start()
@@ -156,7 +161,8 @@ class Replica:
     def after_model_setup(self) -> None:
         module, member, mode = self._trainer.lightning_module, self.member, self._config.settings.init_sync
         refusals.check_module(module)
-        self._handback.after_set_up()
+        self._handback.check()
+        self._handback.set_up.after_set_up(functools.partial(self.collectives.gather, "what set-up has made"))
         self._shapes = self._shapes or setup_record.shapes_of(module)
         if self._setup is not None:
             setup_record.check_model(self._setup.shapes, self._shapes)
@@ -203,9 +209,13 @@ class Replica:
             return None
         fitting = Fitting(self._config, collectives, seeds, self._log, self._backend)
         fitting.setup, fitting.on_started = self._setup, self._report_start
-        fitting.on_boundary = self._failover.progress_bar.between_steps
+        fitting.on_boundary = self._between_steps
         loops.install(trainer.fit_loop, fitting)
         return fitting
+
+    def _between_steps(self) -> None:
+        self._failover.progress_bar.between_steps()
+        run_agreed_handlers(self._link, self.member.signals)
 
     def _patch_connectors(self) -> None:
         trainer, restart = self._trainer, self._config.restart

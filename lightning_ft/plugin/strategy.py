@@ -263,6 +263,8 @@ class FaultTolerantStrategy(ParallelStrategy):
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
+        if self._replica is None and isinstance(self._launcher, Launcher):
+            return cast(T, self._launcher.broadcast(obj, self.root_device))
         # Loggers are pinned before any replica starts, so `trainer.log_dir` is safe to read on one replica alone.
         if self._replica is None or Patch.ASKS_LOG_DIR.caller()[1]:
             return obj

@@ -92,7 +92,7 @@ class ReplicaProcess:
 
     def stacks(self) -> str:
         """Where its threads are, in Python."""
-        self.send_signal(STACKS_SIGNAL)
+        self._signal(STACKS_SIGNAL)
         text, deadline = "", time.monotonic() + _STACKS_TIMEOUT_S
         while self._memory is not None and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -104,10 +104,10 @@ class ReplicaProcess:
     def ask_to_leave(self) -> None:
         if not self._asked_to_leave:
             self._asked_to_leave = True
-            self.send_signal(signal.SIGTERM)
+            self._signal(signal.SIGTERM)
 
     def kill(self) -> None:
-        self.send_signal(signal.SIGKILL)
+        self._signal(signal.SIGKILL)
         self.close()
 
     def close(self) -> None:
@@ -118,7 +118,7 @@ class ReplicaProcess:
                 os.close(descriptor)
         self._pidfd = self._memory = None
 
-    def send_signal(self, signum: int) -> None:
+    def _signal(self, signum: int) -> None:
         if self.exit_status() is None:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, signum)

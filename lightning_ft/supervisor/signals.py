@@ -1,19 +1,16 @@
-"""Who acts on which signal. The program's own handlers keep running, in the caller and where the training is."""
+"""Who acts on which signal. The program's own handlers keep running, where the training is."""
 
-import functools
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, Protocol
 
-from lightning_ft.ipc.link import Link
+from lightning_ft.ipc.link import Handler, Link
 
 PASSED_ON = frozenset({signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2})
 """Those that people and schedulers send to a job."""
-
-_Handler = Callable[[int, FrameType | None], object]
 
 
 class _Listener(Protocol):
@@ -27,7 +24,7 @@ class _Listener(Protocol):
 class _Forwarder:
     """A supervisor's handler. A fork inherits it, and finds the program's own in it."""
 
-    def __init__(self, handle: _Handler, previous: Any) -> None:
+    def __init__(self, handle: Handler, previous: Any) -> None:
         self._handle = handle
         self.previous: Any = signal.SIG_DFL if previous is None else previous
 
@@ -36,18 +33,15 @@ class _Forwarder:
 
 
 @contextmanager
-def forwarded_to(supervisor: _Listener, stop_signal: int | None, *, passes_on: bool) -> Iterator[None]:
-    """`passes_on`: whether replicas have the program's handlers too."""
+def forwarded_to(supervisor: _Listener, stop_signal: int | None) -> Iterator[None]:
+    """A handler of a signal that ends the run is left to replicas: here it would save the first weights, or exit."""
     ends = {signal.SIGTERM, stop_signal or signal.SIGTERM}
-    deferred: dict[int, _Handler] = {}
 
     def handle(signum: int, frame: FrameType | None) -> None:
         own = forwarders[signum].previous
         if signum not in ends:
             own(signum, frame)
-        elif callable(own):
-            deferred[signum] = own  # It may end the process, which has a snapshot to wait for.
-        if callable(own) and passes_on:
+        if callable(own):
             supervisor.pass_on(signum)
         if signum == stop_signal:
             supervisor.request_stop(signal.Signals(signum).name)
@@ -64,33 +58,49 @@ def forwarded_to(supervisor: _Listener, stop_signal: int | None, *, passes_on: b
         for signum, forwarder in forwarders.items():
             signal.signal(signum, forwarder.previous)
         forwarders.clear()  # Their cycle would keep the supervisor's descriptors open.
-        for signum, own in deferred.items():
-            with suppress(SystemExit):  # The call is about to end, with a status that says whether it can be resumed.
-                own(signum, None)
 
 
 def handle_in_replica(link: Link, stop_signal: int | None) -> None:
     """The terminal and schedulers signal the whole process group, and it is the supervisor that ends the run."""
 
-    def handle(own: _Handler | None, signum: int, frame: FrameType | None) -> None:
+    def handle(signum: int, frame: FrameType | None) -> None:
         link.asked_to_leave |= signum == signal.SIGTERM
-        if own is not None:
-            with link.around_handlers(), suppress(*(SystemExit, KeyboardInterrupt) * (signum in ends)):
-                own(signum, frame)
+        if signum in link.ends:
+            link.signals.add(signum)
+        else:
+            with link.around_handlers():
+                link.handlers[signum](signum, frame)
 
     if not _may_handle():
         return
-    ends = {signal.SIGTERM, stop_signal or signal.SIGTERM}
+    link.ends = {signal.SIGTERM, stop_signal or signal.SIGTERM}
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.set_wakeup_fd(-1)
-    for signum in ends | PASSED_ON:
+    for signum in link.ends | PASSED_ON:
         own = signal.getsignal(signum)
         own = own.previous if isinstance(own, _Forwarder) else own
+        if callable(own):
+            link.handlers[signum] = own
         if callable(own) or signum == signal.SIGTERM:
-            signal.signal(signum, functools.partial(handle, own if callable(own) else None))
-        elif signum in ends:
+            signal.signal(signum, handle)
+        elif signum in link.ends:
             signal.signal(signum, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def run_agreed_handlers(link: Link, signums: Iterable[int]) -> None:
+    """Between two steps, on all members, so that a handler may stop the training or save a checkpoint."""
+    for signum in signums:
+        link.signals.discard(signum)
+        if signum in link.handlers:
+            link.handlers[signum](signum, None)
+
+
+def run_last_handlers(link: Link) -> None:
+    """As a replica's work ends. Any earlier, one that exits or stops the training would cost the snapshot."""
+    for signum in link.signals & link.handlers.keys():
+        with link.around_handlers(), suppress(SystemExit, KeyboardInterrupt):
+            link.handlers[signum](signum, None)
 
 
 def _may_handle() -> bool:

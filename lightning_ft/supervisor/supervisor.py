@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from lightning_ft.errors import EXIT_RESUMABLE, SnapshotError
 from lightning_ft.events import EventLog, say
+from lightning_ft.ipc.messages import Signalled
 from lightning_ft.membership.client import CallIsOver
 from lightning_ft.membership.endings import start_overdue
 from lightning_ft.membership.records import Ending, Machine, State
@@ -96,8 +97,6 @@ class Supervisor:
 
     def _turn(self) -> Ending | None:
         reconciler, pool = self._reconciler, self._pool
-        while self._signals:
-            pool.pass_on(self._signals.popleft())
         pool.listen()
         self._tick()
         try:
@@ -109,7 +108,10 @@ class Supervisor:
         state = reconciler.state
         # An admission needs a view, and so the coordinator.
         admits = state is not None and state.joiners_waiting and self._client.away_since is None
-        pool.signal(joiners_waiting=admits, stop=reconciler.is_stopping)
+        stops = reconciler.is_stopping
+        while self._signals:
+            pool.tell_members(Signalled(self._signals.popleft()))
+        pool.signal(joiners_waiting=admits, stop=stops)
         if state is not None and state.ending and self._wind_up(state.ending, state):
             return state.ending
         if self._leaves and not pool.done:

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
-from signal import SIGTERM
 
 from lightning_ft.ipc import messages
 from lightning_ft.ipc.config import ReplicaConfig
@@ -127,12 +126,6 @@ class WorkerPool:
     def signal(self, *, joiners_waiting: bool, stop: bool) -> None:
         for _, process in self.live:
             process.vitals.joiners_waiting, process.vitals.stop = joiners_waiting, stop
-
-    def pass_on(self, signum: int) -> None:
-        """Under ddp it would have come to the first rank of this machine, which passes SIGTERM on to the others."""
-        members = sorted((pair for pair in self.live if pair[0].has_view), key=lambda pair: not pair[0].leads)
-        for _, process in members if signum == SIGTERM else members[:1]:
-            process.send_signal(signum)
 
     def enter(self, view: View, *, included: bool, losses: Mapping[int, str]) -> None:
         """`included`: whether the view's members in these slots are this machine's."""

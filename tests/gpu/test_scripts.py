@@ -13,7 +13,7 @@ def fit(model, *faults):
         process_group_backend="gloo", parallel_devices=[torch.device("cuda", 0)] * 2, batch_policy="wait"
     )
     options = QUIET | {"accelerator": "cuda", "devices": 1, "deterministic": True, "enable_checkpointing": False}
-    L.Trainer(strategy=strategy, callbacks=[FaultInjector(faults)], **options).fit(torch.compile(model, backend="eager"))
+    L.Trainer(strategy=strategy, callbacks=[FaultInjector(faults)], **options).fit(model)
 
 note("starts", "once")
 L.seed_everything(0)

@@ -32,6 +32,16 @@ class Prefetching(DataLoader):
         return super().__iter__()
 
 
+class Slices(DataLoader):
+    """It makes no use of the sampler that Lightning gives it."""
+
+    def __iter__(self):
+        return (Graph([number]) for number in self.dataset)
+
+    def __len__(self):
+        return len(self.dataset)
+
+
 class Numbers(IterableDataset):
     def __init__(self, numbers):
         self.numbers = numbers
@@ -64,6 +74,7 @@ def graphs(data, kind=DataLoader, batch=Graph):
 EACH_ONCE = {
     "a subclass": lambda: graphs(range(23), Prefetching),
     "a subclass with opaque batches": lambda: graphs(range(23), Prefetching, Opaque),
+    "a subclass that slices": lambda: graphs(range(23), Slices),
     "a whole stream": lambda: graphs(Numbers(lambda rank: range(23))),
     "a split stream": lambda: graphs(Numbers(lambda rank: range(rank, 23, 3))),
     "a split stream with a length": lambda: graphs(SizedNumbers(lambda rank: range(rank, 23, 3))),

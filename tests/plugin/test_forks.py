@@ -1,5 +1,6 @@
 """What the program has set up before `fit` holds in forked replicas, or is named."""
 
+import gzip
 import os
 import signal
 import threading
@@ -82,41 +83,60 @@ def handle():
         signal.signal(signum, handler)
 
 
-def signal_the_caller(root, signum, seen):
-    """At step 2, and the leader goes on once its own handler has run."""
+def signal_the_caller(root, signum):
+    """At step 2, which ends once the supervisor has told the replicas."""
     once = Once(root)
 
     def hook(trainer, *_):
         if trainer.is_global_zero and trainer.global_step == 2 and once():
             os.kill(os.getppid(), signum)
-            wait_until(lambda: seen)
+            replica = trainer.strategy._replica
+            wait_until(lambda: replica._link.signals and (signum == signal.SIGUSR2 or replica.member.vitals.stop))
 
     return LambdaCallback(on_train_batch_start=hook)
 
 
-def test_a_signal_to_the_caller_runs_its_handler_there_and_in_the_leader(tmp_path, handle):
-    seen = []
-    handle(signal.SIGUSR2, lambda *_: seen.append(os.getpid()))
-    run = fit(tmp_path, callbacks=[signal_the_caller(tmp_path, signal.SIGUSR2, seen)], **SHORT)
-    assert seen == [os.getpid()] and not run.events("lost")
-
-
-def test_a_handler_that_saves_and_exits_on_sigterm_costs_no_snapshot(tmp_path, handle):
+def test_a_signal_to_the_caller_runs_its_handler_there_and_between_two_steps(tmp_path, handle):
     seen, trainers = [], []
 
+    def save_and_stop(*_):
+        seen.append(os.getpid())
+        trainers[0].save_checkpoint(tmp_path / f"{trainers[0].global_step}.ckpt")
+        trainers[0].should_stop = True
+
+    handle(signal.SIGUSR2, save_and_stop)
+    callbacks = [signal_the_caller(tmp_path, signal.SIGUSR2)]
+    run = fit(tmp_path, callbacks=callbacks, before=lambda trainer, _: trainers.append(trainer), **SHORT)
+    assert seen == [os.getpid()] and not run.events("lost") and run.trainer.global_step < 6
+    assert [path.name for path in tmp_path.glob("*.ckpt")] == ["3.ckpt"]
+
+
+def test_a_handler_that_saves_stops_and_exits_on_sigterm_costs_no_snapshot(tmp_path, handle):
+    trainers = []
+
     def save_and_exit(*_):
+        if trainers[0].is_global_zero:
+            torch.save(trainers[0].global_step, tmp_path / "step")
         trainers[0].save_checkpoint(tmp_path / "own.ckpt")
-        seen.append(True)
+        trainers[0].should_stop = True
         raise SystemExit(0)
 
     handle(signal.SIGTERM, save_and_exit)
-    callbacks = [signal_the_caller(tmp_path, signal.SIGTERM, seen), Snapshot(tmp_path / "snapshots")]
+    callbacks = [signal_the_caller(tmp_path, signal.SIGTERM), Snapshot(tmp_path / "snapshots")]
     with pytest.raises(SystemExit) as end:
         fit(tmp_path, callbacks=callbacks, before=lambda trainer, _: trainers.append(trainer), **SHORT)
-    assert (end.value.code, seen) == (75, [True])
-    assert torch.load(tmp_path / "own.ckpt")["global_step"] == 2
+    assert end.value.code == 75
+    assert torch.load(tmp_path / "own.ckpt")["global_step"] == torch.load(tmp_path / "step") == 3
     resumed = fit(tmp_path / "resumed", ckpt_path=latest_snapshot(tmp_path / "snapshots"), **SHORT)
     assert_bit_equal(resumed, fit(tmp_path / "reference", **SHORT))
+
+
+def test_an_open_compressor_is_named_and_stays_readable(tmp_path, capfd):
+    with gzip.open(tmp_path / "log.gz", "wt") as file:
+        file.write("before ")
+        fit(tmp_path, callbacks=[LambdaCallback(on_train_end=lambda *_: file.write("lost "))], max_steps=1, **SHORT)
+    assert gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"before "
+    assert "a GzipFile is open" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("moment", ["at once", "later"])

@@ -5,15 +5,16 @@ import signal
 import threading
 import time
 import warnings
-from collections import Counter
+from collections import Counter, OrderedDict
 
 import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningDataModule
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint, RichProgressBar, Timer
+from lightning.pytorch.loggers import CSVLogger
 from torch import nn
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from lightning_ft import Fault, FaultInjector, ReplicaFailed
 from lightning_ft.ipc import parcel
@@ -149,9 +150,9 @@ def test_what_cannot_come_back_is_named_and_costs_nothing_else(tmp_path):
         def on_train_batch_end(self, *_):
             assert not self._lock.locked()
 
-    with pytest.warns(UserWarning, match=r"model\._lock \(cannot pickle.*model\._is_ready .*model\.client .*is gone"):
+    with pytest.warns(UserWarning, match=r"model\._lock \(cannot pickle.*model\.client .*is gone"):
         run = fit(tmp_path, Guarded, **SHORT)
-    assert run.model._stage == "fit" and not hasattr(run.model, "_lock")
+    assert run.model._is_ready and run.model._stage == "fit" and not hasattr(run.model, "_lock")
     assert_bit_equal(run, fit(tmp_path, **SHORT))
     with pytest.warns(UserWarning, match="Cannot send"):
         assert fit(tmp_path, lambda: run.model, **SHORT).trainer.global_step == 6
@@ -201,6 +202,56 @@ def test_ctrl_c_leaves_a_checkpoint_of_the_last_step(tmp_path, monkeypatch, mome
     with pytest.raises(SystemExit):
         fit(tmp_path, callbacks=callbacks, enable_checkpointing=True, **SHORT)
     assert torch.load(tmp_path / "saved/on_exception.ckpt")["global_step"] == (3 if moment == "in a step" else 6)
+
+
+class Shard(IterableDataset):
+    def __init__(self, rank):
+        self.rank = rank
+
+    def __iter__(self):
+        return iter(torch.arange(self.rank, 16, 2.0))
+
+
+def test_a_guarded_setup_makes_each_ranks_own_shard_again_in_a_later_call(tmp_path):
+    class Sums(Net):
+        shard = None
+
+        def setup(self, stage):
+            if self.shard is None:
+                self.shard = Shard(self.global_rank)
+            if stage == "fit":
+                self.fitted_by = self.global_rank
+
+        def test_dataloader(self):
+            return DataLoader(self.shard)
+
+        def test_step(self, batch):
+            self.log("sum", batch.sum() + self.fitted_by, reduce_fx="sum", sync_dist=True)
+
+    run = fit(tmp_path, Sums, max_steps=1, **SHORT)
+    assert [run.trainer.test(run.model, verbose=False) for _ in range(2)] == [[{"sum": 120}]] * 2
+    assert run.model.shard.rank == 0
+
+
+SCALE = 1
+
+
+def test_an_order_a_loggers_own_list_and_a_functions_globals_come_back(tmp_path, monkeypatch):
+    class Keeps(CSVLogger):
+        def log_metrics(self, metrics, step=None):
+            self.steps = [*getattr(self, "steps", []), step]
+
+    def hook(trainer, module):
+        module.recent.move_to_end("a")
+        module.scaled = lambda: SCALE
+
+    def before(trainer, model):
+        model.recent = OrderedDict(a=1, b=2)
+
+    options = {"logger": Keeps(tmp_path), "log_every_n_steps": 1, "max_steps": 2, "val": False}
+    run = fit(tmp_path, callbacks=[LambdaCallback(on_train_end=hook)], before=before, **options, **SHORT)
+    monkeypatch.setitem(globals(), "SCALE", 5)
+    assert list(run.model.recent) == ["b", "a"] and run.model.scaled() == 5 and run.trainer.logger.steps[:2] == [0, 1]
 
 
 def test_a_timer_counts_its_time_once(tmp_path):

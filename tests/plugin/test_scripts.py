@@ -71,7 +71,7 @@ if first.is_global_zero:
     note(mode, "between")
 L.utilities.rank_zero_only(note)(mode, "once")
 (scores,) = first.test(model, ckpt_path="best")
-model.net[2].bias.data += scores["score"]
+model.net[2].bias.data += scores["score"] + first.strategy.broadcast(0.5 if first.is_global_zero else None)
 second = trainer(Fault(0, 2))
 second.fit(model)
 if second.is_global_zero:
@@ -143,20 +143,27 @@ def test_lightning_cli_as_a_module(tmp_path):
 ANOTHER_WAY = """
 import lightning_ft
 
-if "LOCAL_RANK" not in os.environ:
+strategy = lightning_ft.FaultTolerantStrategy(start_method="script")
+trainer = L.Trainer(strategy=strategy, **QUIET | {"devices": 1})
+if trainer.is_global_zero:
+    trainer.callbacks.append(L.callbacks.Timer())
+if trainer.is_global_zero or sys.argv[1] == "callback":
     try:
-        strategy = lightning_ft.FaultTolerantStrategy(start_method="script")
-        L.Trainer(strategy=strategy, **QUIET | {"devices": 1}).fit(Net())
+        trainer.fit(Net())
     except lightning_ft.ConfigurationError as error:
         print(error)
 """
 
 
-def test_a_script_that_goes_another_way_in_a_replica_is_named(tmp_path):
-    assert (
-        "it ended before it came to the caller's present call"
-        in run_python(tmp_path, write(tmp_path, ANOTHER_WAY)).stdout
-    )
+@pytest.mark.parametrize(
+    ("guarded", "words"),
+    [
+        ("call", "it ended before it came to the caller's present call"),
+        pytest.param("callback", "the trainer has no callback Timer", marks=pytest.mark.slow_script),
+    ],
+)
+def test_what_a_script_does_on_rank_zero_alone_is_named(tmp_path, guarded, words):
+    assert words in run_python(tmp_path, write(tmp_path, ANOTHER_WAY), guarded).stdout
 
 
 def test_without_a_script_it_is_refused(tmp_path):

@@ -4,6 +4,7 @@ Objects that both had at the start travel as their paths, so that whatever was m
 optimizers, loaders) arrives pointing at the caller's own.
 """
 
+import inspect
 import io
 import warnings
 from collections import Counter, OrderedDict
@@ -28,6 +29,7 @@ from lightning_ft.ipc import parcel
 from lightning_ft.plugin.accessors import callbacks_of, is_stock
 from lightning_ft.plugin.failover import pins
 from lightning_ft.plugin.failover.rank_zero import Pins
+from lightning_ft.plugin.launch.set_up_again import NOTE, SetUpAgain
 from lightning_ft.plugin.metrics.torchmetrics_states import SHARD_RECORD
 from lightning_ft.plugin.patches import Patch, is_replacement
 from lightning_ft.plugin.state.progress import clear_restart_flags
@@ -36,7 +38,7 @@ from lightning_ft.transport.digests import fingerprint
 _STRUCTURE = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 _PLAIN: tuple[Any, ...] = (dict, OrderedDict, set)
 _OF_ONE_PROCESS = frozenset(
-    {"_trainer", "_current_fx_name", "_device", "_metric_attributes", SHARD_RECORD, *_STRUCTURE}
+    {"_trainer", "_current_fx_name", "_device", "_metric_attributes", SHARD_RECORD, NOTE, *_STRUCTURE}
 )
 _CONSOLES = ("tqdm", "rich")
 _CONNECTIONS = ("wandb", "mlflow", "tensorboard", "fsspec", "botocore", "requests", "urllib3", *_CONSOLES)
@@ -74,11 +76,10 @@ class Handback:
         given = {name: each for name, each in named.items() if name.startswith("argument")}
         others = {name: each for name, each in named.items() if name not in given}
         self._inventory = Inventory(self._owners, others, given, _is_ignored, _is_sealed)
-        self._made_in_set_up: set[str] = set()
+        self.set_up = SetUpAgain(self._owners, self._inventory)
 
-    def after_set_up(self) -> None:
+    def check(self) -> None:
         """Fails now, rather than after the training, if the model could not be sent back."""
-        self._made_in_set_up = {f"{owner}.{key}" for owner, key, _ in self._inventory.assigned()}
         try:
             parcel.Packer(self._inventory.path_of, _reduce).add("", self._structure())
         except Exception as error:
@@ -121,14 +122,11 @@ class Handback:
         """Returns all that is left behind, each with the reason."""
         room = packer.bytes + psutil.virtual_memory().available * _MOST_OF_THE_FREE_MEMORY
         assigned = {f"{owner}.{key}": value for owner, key, value in self._inventory.assigned()}
-        flags = {name for name in self._made_in_set_up if assigned.get(name) is True and "._" in name}
-        for name in sorted(groups, key=lambda name: (name.startswith("the state"), name in flags)):
-            owner = name.rpartition(".")[0]
-            if name in flags and any(each.rpartition(".")[0] == owner for each in lost.keys() & self._made_in_set_up):
-                lost[name] = "it may say that set-up is done, which the next call has to repeat"
-                continue
+        for name in groups:
             with _noting_loss(lost, name):
                 packer.add(name, groups[name], most_bytes=None if name == "the optimizers" else room)
+        with _noting_loss(lost, "what set-up has to make again"):
+            packer.add("the notes on set-up", [(_update, *note) for note in self.set_up.notes(lost)])
         return {name: reason for name, reason in lost.items() if not _is_closed(assigned.get(name))}
 
     def _structure(self) -> list[tuple[nn.Module, type | None, dict[str, Any]]]:
@@ -239,11 +237,8 @@ def _load_state(owner: Any, state: dict[str, Any]) -> None:
 
 
 def _is_followed(name: str, owner: object) -> bool:
-    """Lightning's loggers are pinned instead."""
     if name.startswith("logger"):
-        return not any(
-            is_stock(base) and issubclass(base, Logger) and base is not Logger for base in type(owner).__mro__
-        )
+        return not is_stock(type(owner))
     return name in ("trainer", "datamodule") or name.startswith(("model", "callback"))
 
 
@@ -254,6 +249,9 @@ def _is_ignored(owner: object, key: str, value: Any) -> bool:
         isinstance(owner, Callback) and type(owner).__module__.startswith("lightning_ft")
     ):
         return key.startswith("_") or key in ("state", "callbacks")
+    if isinstance(owner, Logger):  # What Lightning's own have is pinned instead.
+        inits = (vars(base).get("__init__") for base in type(owner).__mro__ if is_stock(base))
+        return any(key in inspect.unwrap(init).__code__.co_names for init in inits if init)
     is_set_by_lightning = key in ("log", "log_dict") or (key == "_enabled" and isinstance(owner, ProgressBar))
     return is_set_by_lightning and isinstance(owner, Callback)
 

@@ -39,7 +39,7 @@ from lightning_ft.supervisor.calls import Assignment, Calls, Finish, calls_with,
 from lightning_ft.supervisor.placement import Placement
 from lightning_ft.supervisor.signals import forwarded_to
 from lightning_ft.supervisor.starting.forks import Forks, cuda_has_started
-from lightning_ft.supervisor.starting.history import HISTORY, Call
+from lightning_ft.supervisor.starting.history import HISTORY, Call, Outcome
 from lightning_ft.supervisor.starting.interpreters import Interpreters
 from lightning_ft.supervisor.starting.script import Rerun
 from lightning_ft.supervisor.starting.starter import Starter
@@ -85,6 +85,7 @@ class Launcher(_Launcher):
             # A rehearsal must not join the user's run, and has every replica from the first step.
             self._coordinator, self._settings = None, dataclasses.replace(self._settings, initial_replicas=None)
         call = HISTORY.next_call(TrainerFn(trainer.state.fn).value)
+        HISTORY.outcomes[call] = Outcome()
         if Rerun.current is not None:
             return reruns.pass_or_serve(Rerun.current, call, trainer, function, arguments)
         with HISTORY.noting_failure(call):
@@ -130,12 +131,24 @@ class Launcher(_Launcher):
             return self._take_back(call, job, result)
 
     def _take_back(self, call: Call, job: Job, parts: deque[bytes]) -> Any:
-        method = self._settings.start_method
-        if method == "script" or (method == "auto" and not _may_always_fork(job.trainer)):
+        if self._may_run_again(job.trainer.strategy.root_device):
             HISTORY.keep(call, parts)
         result = handback.unpack(job.trainer, job.arguments, (parts.popleft() for _ in range(len(parts))))
         self.is_behind, self._salvaged = False, None
         return result
+
+    def broadcast(self, value: Any, device: torch.device) -> Any:
+        """Outside a call, the caller is rank 0 to the replicas that will run the program again."""
+        if Rerun.current is not None:
+            return reruns.broadcast_value(Rerun.current, HISTORY.next_call("broadcast"), value)
+        if self._may_run_again(device) and not self.is_behind:
+            HISTORY.keep_broadcast(value)
+        return value
+
+    def _may_run_again(self, device: torch.device) -> bool:
+        """On GPUs, the program may start CUDA before its next call."""
+        method = self._settings.start_method
+        return method == "script" or (method == "auto" and not (device.type == "cpu" and _may_fork(device)))
 
     def _place(self, trainer: Trainer) -> Placement:
         return placement_of(
@@ -167,14 +180,14 @@ class Launcher(_Launcher):
             events.write("launch", replica=min(slots, default=0), incarnation=0, step=0, slots=slots, **details)
             supervisor = Supervisor(system, assignment, self._settings, events, sealer)
             try:
-                with forwarded_to(supervisor, self._settings.stop_signal, passes_on=starter.has_the_callers_handlers):
+                with forwarded_to(supervisor, self._settings.stop_signal):
                     return supervisor.run()
             finally:
                 self._salvaged = supervisor.salvaged
 
     def _starter(self, call: Call, job: Job) -> Starter:
         method = self._settings.start_method
-        if method == "fork" or (method == "auto" and _may_fork(job.trainer)):
+        if method == "fork" or (method == "auto" and _may_fork(job.trainer.strategy.root_device)):
             job.handback = handback.Handback(job.trainer, job.arguments)
             return Forks(job)
         if method == "script" or (method == "auto" and HISTORY.can_be_repeated(call)):
@@ -182,14 +195,9 @@ class Launcher(_Launcher):
         return Interpreters(job)
 
 
-def _may_fork(trainer: Trainer) -> bool:
-    on_cpu = trainer.strategy.root_device.type == "cpu"
+def _may_fork(device: torch.device) -> bool:
+    on_cpu = device.type == "cpu"
     return sys.platform == "linux" and not (torch.cuda.is_initialized() if on_cpu else cuda_has_started())
-
-
-def _may_always_fork(trainer: Trainer) -> bool:
-    """On GPUs, the program may start CUDA before its next call."""
-    return trainer.strategy.root_device.type == "cpu" and _may_fork(trainer)
 
 
 def _add_caveat(error: BaseException, caveat: str) -> None:

@@ -14,12 +14,14 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_ft.errors import ConfigurationError
+from lightning_ft.events import say
 from lightning_ft.ipc import parcel
 from lightning_ft.ipc.config import ReplicaConfig
 from lightning_ft.plugin.callbacks.snapshot import Snapshot
 from lightning_ft.plugin.launch import handback
 from lightning_ft.plugin.launch.job import Briefing, Job
 from lightning_ft.supervisor.starting import history, script
+from lightning_ft.supervisor.starting.files import paths_being_written
 from lightning_ft.supervisor.starting.history import HISTORY, Call, Outcome
 from lightning_ft.supervisor.starting.program import Program
 from lightning_ft.supervisor.starting.script import Rerun
@@ -29,6 +31,7 @@ from lightning_ft.supervisor.starting.starter import Child, Closers, Starter, st
 class _Brief(NamedTuple):
     call: Call
     outcomes: dict[Call, Outcome]
+    broadcasts: dict[Call, bytes]
     briefing: Briefing
     opening: int
     """Where the archive has the caller's weights and paths."""
@@ -73,7 +76,7 @@ def starter_for(call: Call, job: Job) -> Starter:
             f"The weights cannot be written to {tempfile.gettempdir()}, from where replicas take them: "
             f"{error.strerror}. Point TMPDIR at a folder with room."
         ) from None
-    return _Reruns(HISTORY.program, job, _Brief(call, HISTORY.outcomes, job.briefing, opening))
+    return _Reruns(HISTORY.program, job, _Brief(call, HISTORY.outcomes, HISTORY.broadcasts, job.briefing, opening))
 
 
 def pass_or_serve(
@@ -105,6 +108,11 @@ def pass_or_serve(
     return result
 
 
+def broadcast_value(rerun: Rerun, call: Call, own: Any) -> Any:
+    brief: _Brief = pickle.loads(rerun.brief)
+    return pickle.loads(brief.broadcasts[call]) if call in brief.broadcasts else own
+
+
 def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
     named = (*module.named_parameters(), *module.named_buffers())
     return {name: tensor.data for name, tensor in named if not (nn.parameter.is_lazy(tensor) or tensor.is_meta)}
@@ -116,6 +124,7 @@ def _pack_opening(job: Job) -> Iterator[bytes]:
     names = {id(owner): name for name, owner in owners.items()}
     packer = parcel.Packer(lambda item: names.get(id(item)))
     packer.add("", (_tensors_of(trainer.lightning_module), job.arguments.get("ckpt_path"), trainer.default_root_dir))
+    packer.add("", ([name for name in owners if name.startswith(("callback", "logger"))], paths_being_written()))
     for name, owner in owners.items():
         if name.startswith(("callback", "logger")):
             is_shared = isinstance(owner, Checkpoint | Snapshot) or name.startswith("logger")
@@ -126,11 +135,24 @@ def _pack_opening(job: Job) -> Iterator[bytes]:
     return packer.parts()
 
 
+def _compare_outputs(parts: list[str], files: set[str], owners: dict[str, Any], *, says: bool) -> None:
+    """What a program gives only to rank zero is in the caller, which does not train."""
+    cure = "Make it on every rank, and ask for is_global_zero where it is used"
+    if lacking := [name for name in parts if name not in owners]:
+        raise ConfigurationError(
+            f"A replica runs the program again, and there the trainer has no {lacking[0]}. {cure}."
+        )
+    if says and (closed := sorted(files - paths_being_written())):
+        say(f"only the caller has {', '.join(closed)} open, so hooks write nothing there. {cure}")
+
+
 def _take_opening(job: Job, parts: Iterator[bytes], slot: int) -> None:
     trainer, owners = job.trainer, handback.roots(job.trainer, {})
     sections = parcel.unpack(parts, owners.__getitem__)
     tensors, ckpt_path, root = next(sections)[1]
     vars(trainer).update(_default_root_dir=root)
+    outputs, files = next(sections)[1]
+    _compare_outputs(outputs, files, owners, says=slot == 0)
     job.arguments["ckpt_path"], own = ckpt_path, _tensors_of(trainer.lightning_module)
     for name in own.keys() | tensors.keys():
         shapes = [tuple(each[name].shape) if name in each else "absent" for each in (own, tensors)]

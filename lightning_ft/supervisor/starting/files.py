@@ -19,6 +19,7 @@ from lightning_ft.events import flush_console
 
 _DESCRIPTORS = "/proc/self/fd"
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_COMPRESSORS = ("GzipFile", "BZ2File", "LZMAFile")
 
 
 class OpenFiles:
@@ -26,7 +27,10 @@ class OpenFiles:
 
     def __init__(self) -> None:
         writable = {fd: flags for fd, flags in _regular_files() if flags & os.O_ACCMODE != os.O_RDONLY}
-        self._writers = _writers_of(set(writable)) if writable else []
+        writers = _writers_of(set(writable)) if writable else []
+        self._writers = [each for each in writers if _is_plain(each)]
+        self.compressed = sorted({type(each).__name__ for each in writers}.intersection(_COMPRESSORS))
+        """Their compressors have a state, with which no other process can go on."""
         self.flush()
         two_way = (fd for fd, flags in writable.items() if flags & os.O_ACCMODE == os.O_RDWR)
         self._at_end = {fd: (os.fstat(fd).st_ino, _offset(fd)) for fd in two_way if _offset(fd) == os.fstat(fd).st_size}
@@ -69,6 +73,12 @@ class OpenFiles:
                     os.lseek(fd, 0, os.SEEK_END)
 
 
+def paths_being_written() -> set[str]:
+    """On Linux, and without temporary files."""
+    links = (f"{_DESCRIPTORS}/{fd}" for fd, flags in _regular_files() if flags & os.O_ACCMODE == os.O_WRONLY)
+    return {path for link in links if os.path.islink(link) and os.path.exists(path := os.readlink(link))}
+
+
 def _offset(fd: int) -> int:
     return os.lseek(fd, 0, os.SEEK_CUR)
 
@@ -86,10 +96,18 @@ def _regular_files() -> Iterator[tuple[int, int]]:
 
 
 def _writers_of(descriptors: set[int]) -> list[Any]:
-    found = [each for each in gc.get_objects() if issubclass(type(each), (*_BUFFERED, logging.StreamHandler))]
+    found = [each for each in gc.get_objects() if _may_write(type(each))]
     # Logging flushes by itself, perhaps on a thread that holds the file's lock as we fork.
-    logs = {_descriptor_of(getattr(each, "stream", None)) for each in found if not isinstance(each, _BUFFERED)}
+    logs = {_descriptor_of(getattr(each, "stream", None)) for each in found if isinstance(each, logging.StreamHandler)}
     return [each for each in found if _descriptor_of(each) in descriptors - logs]
+
+
+def _may_write(kind: type) -> bool:
+    return issubclass(kind, (*_BUFFERED, logging.StreamHandler)) or kind.__name__ in _COMPRESSORS
+
+
+def _is_plain(file: Any) -> bool:
+    return isinstance(getattr(getattr(file, "buffer", file), "raw", None), io.FileIO)
 
 
 def _descriptor_of(file: Any) -> int | None:

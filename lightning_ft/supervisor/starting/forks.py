@@ -44,6 +44,8 @@ class Forks(Starter):
     def __init__(self, job: Job) -> None:
         self._job = job
         self._files = OpenFiles()
+        for kind in self._files.compressed:
+            say(f"a {kind} is open, and what forked replicas write to it is lost; open and close it in hooks")
         if lacking := [*_threads(), *_asynchronous_file_systems()]:
             self.caveat = (
                 f"forked replicas lack the caller's threads, so they cannot use {' or '.join(lacking[:_MOST_NAMED])}. "

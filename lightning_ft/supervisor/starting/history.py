@@ -53,6 +53,7 @@ class History:
     def __init__(self) -> None:
         self.program: Program | None = None
         self.outcomes: dict[Call, Outcome] = {}
+        self.broadcasts: dict[Call, bytes] = {}
         self.seed = 0
         """Torch's, at the first call."""
         self._repeats: Counter[tuple[str, str, int]] = Counter()
@@ -66,6 +67,7 @@ class History:
     def next_call(self, function: str) -> Call:
         program = None if Rerun.current else Program.of_this_process()
         if program != self.program or not self._repeats:
+            self.broadcasts = {}
             if self._archive is not None:
                 self.cut(0)
             self.program, self.seed, self.outcomes, self._repeats = program, torch.initial_seed(), {}, Counter()
@@ -75,8 +77,12 @@ class History:
         )
         place = function, os.path.basename(frame.f_code.co_filename), line
         self._repeats[place] += 1
-        self.outcomes[call := Call(*place, self._repeats[place] - 1)] = Outcome()
-        return call
+        return Call(*place, self._repeats[place] - 1)
+
+    def keep_broadcast(self, value: object) -> None:
+        call = self.next_call("broadcast")
+        with suppress(Exception):  # No replica may ever need it.
+            self.broadcasts[call] = cloudpickle.dumps(value)
 
     def can_be_repeated(self, call: Call) -> bool:
         """Whether a replica would get as far as this call."""

@@ -20,8 +20,6 @@ from lightning_ft.supervisor.starting.starter import Child, Closers, Starter, st
 class Interpreters(Starter):
     """For programs that can be neither forked nor run again."""
 
-    has_the_callers_handlers = False
-
     def __init__(self, job: Job) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         pickler = _Pickler(self._file)

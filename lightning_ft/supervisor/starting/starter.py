@@ -31,7 +31,6 @@ class Starter(ABC):
 
     caveat = ""
     """What they lack of the caller's process, and the cure. It is added to a stall or an error."""
-    has_the_callers_handlers = True
 
     def start(self, config: ReplicaConfig, closers: Closers) -> ReplicaProcess:
         """`closers` close what a forked replica must not inherit."""
