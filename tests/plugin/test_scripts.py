@@ -146,7 +146,7 @@ import lightning_ft
 strategy = lightning_ft.FaultTolerantStrategy(start_method="script")
 trainer = L.Trainer(strategy=strategy, **QUIET | {"devices": 1})
 if trainer.is_global_zero:
-    trainer.callbacks.append(L.callbacks.Timer())
+    trainer.callbacks.append(L.callbacks.LambdaCallback(on_train_end=lambda *_: print("the callback has run")))
 if trainer.is_global_zero or sys.argv[1] == "callback":
     try:
         trainer.fit(Net())
@@ -159,10 +159,10 @@ if trainer.is_global_zero or sys.argv[1] == "callback":
     ("guarded", "words"),
     [
         ("call", "it ended before it came to the caller's present call"),
-        pytest.param("callback", "the trainer has no callback Timer", marks=pytest.mark.slow_script),
+        pytest.param("callback", "the callback has run", marks=pytest.mark.slow_script),
     ],
 )
-def test_what_a_script_does_on_rank_zero_alone_is_named(tmp_path, guarded, words):
+def test_what_a_script_does_on_rank_zero_alone_is_carried_or_named(tmp_path, guarded, words):
     assert words in run_python(tmp_path, write(tmp_path, ANOTHER_WAY), guarded).stdout
 
 
