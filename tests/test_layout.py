@@ -66,4 +66,5 @@ def test_no_modules_import_each_other_in_a_cycle():
 def test_the_plugin_patches_through_its_list_alone():
     ways = re.compile(r"vars\([\w.]+\)\[\"[a-z_]+\"\] = |\.__class__ = |_getframe|method-assign\]")
     found = {path.name for path in PACKAGE.glob("plugin/**/*.py") if ways.search(path.read_text())}
-    assert found == {"patches.py", "loops.py"}  # The second gives a closure that it has made its own body.
+    # The others change only what is ours: a closure that one has made, and the class of our strategy.
+    assert found == {"patches.py", "loops.py", "namespaces.py"}

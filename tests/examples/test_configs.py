@@ -93,7 +93,7 @@ def test_configs_repeat_the_constructors_defaults(file: Path, target: type) -> N
 def test_the_strategys_config_lists_its_own_arguments() -> None:
     own = inspect.signature(FaultTolerantStrategy).parameters.keys() - inspect.signature(DDPStrategy).parameters.keys()
     listed = dict(OmegaConf.load(LIBRARY_CONF_DIR / "strategy/fault_tolerant.yaml"))
-    assert own - listed.keys() == {"stop_signal", "find_unused_parameters"}
+    assert own - listed.keys() == {"stop_signal", "find_unused_parameters", "ddp_arguments"}
 
 
 @pytest.mark.parametrize("url", ["tcp://[::1]:29500/run", "etcd://h1:2379,h2:2379/run", "null"])

@@ -10,7 +10,7 @@ import lightning
 import pytest
 import torchmetrics
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.loggers.csv_logs import ExperimentWriter
 from lightning.pytorch.plugins import Precision
@@ -36,7 +36,13 @@ def parts(tmp_path, wandb, mlflow):
     model.score = torchmetrics.MeanMetric()
     trainer.strategy.connect(model)
     trackers = [WandbLogger(save_dir=tmp_path, offline=True), MLFlowLogger(tracking_uri=f"file:{tmp_path}")]
-    return [*_parts_of(trainer), CSVLogger(tmp_path), TensorBoardLogger(tmp_path), *trackers]
+    return [
+        *_parts_of(trainer),
+        CSVLogger(tmp_path),
+        TensorBoardLogger(tmp_path),
+        ModelPruning("l1_unstructured"),
+        *trackers,
+    ]
 
 
 @current_lightning
