@@ -156,7 +156,8 @@ def test_no_patch_stays_in_the_callers_process(tmp_path, fails):
     trainer = noted["trainer"]
     assert not changed(noted["before"], code_in(trainer))
     assert type(trainer.logger.experiment) is ExperimentWriter
-    assert vars(trainer).keys() == vars(Trainer(logger=False)).keys() | vars(trainer).keys() & {"datamodule"}
+    set_by_fit = {"datamodule", "val_check_batch"}
+    assert vars(trainer).keys() - set_by_fit == vars(Trainer(logger=False)).keys() - set_by_fit
 
 
 def test_the_callers_own_csv_writer_goes_on_where_the_replicas_stopped(tmp_path):
