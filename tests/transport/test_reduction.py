@@ -58,13 +58,13 @@ def reduce(ranks, gradients, owners, order, factor, *, ordered=True):
 @settings(max_examples=100, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(st.data())
 def test_the_sum_has_the_same_bits_whoever_computed_which_shard(ranks_of, monkeypatch, data):
-    size = data.draw(st.integers(1, 5), "live members")
+    size = data.draw(st.integers(1, 5), label="live members")
     owner = st.integers(0, size - 1)
-    owner = owner | st.none() if data.draw(st.booleans(), "elastic") else owner
-    owners = data.draw(st.lists(owner, min_size=1, max_size=13).filter(lambda o: set(o) != {None}), "owners")
-    order = data.draw(st.permutations(range(len(owners))), "order")
+    owner = owner | st.none() if data.draw(st.booleans(), label="elastic") else owner
+    owners = data.draw(st.lists(owner, min_size=1, max_size=13).filter(lambda o: set(o) != {None}), label="owners")
+    order = data.draw(st.permutations(range(len(owners))), label="order")
     layout = data.draw(st.lists(st.tuples(st.sampled_from(DTYPES), st.integers(0, 90)), min_size=1, max_size=4))
-    monkeypatch.setattr(reduction, "_ROUND_BYTES", data.draw(st.sampled_from([301, 1 << 20]), "bytes in a round"))
+    monkeypatch.setattr(reduction, "_ROUND_BYTES", data.draw(st.sampled_from([301, 1 << 20]), label="bytes in a round"))
     monkeypatch.setattr(reduction, "_SWAP_WHOLE_BYTES", data.draw(st.sampled_from([0, 1 << 20])))
     monkeypatch.setattr(reduction, "_LEAST_SHARE_BYTES", 1)
     generator = torch.Generator().manual_seed(data.draw(st.integers(0, 1000)))
