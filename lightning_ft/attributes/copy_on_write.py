@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_ft.attributes.undo import remember_tensor
+from lightning_ft.attributes.walk import version_of
 from lightning_ft.codec import is_plain_tensor
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
@@ -28,7 +29,7 @@ class CopyOnWrite:
         self._uncopied: defaultdict[int, list[tuple[Tensor, Tensor, int]]] = defaultdict(list)
         for weight in weights:
             if is_plain_tensor(weight):
-                self._uncopied[_address(weight)].append((weight, weight.data, _version(weight)))
+                self._uncopied[_address(weight)].append((weight, weight.data, version_of(weight)))
             else:
                 self._restores.append(remember_tensor(weight, on_host=True))
         self.live.add(self)
@@ -44,7 +45,7 @@ class CopyOnWrite:
                 weight.data = data
         for restore in self._restores:
             restore()
-        return all(_version(weight) == version for weight, _, version in uncopied)
+        return all(version_of(weight) == version for weight, _, version in uncopied)
 
 
 class WatchForWrites(TorchFunctionMode):
@@ -74,7 +75,3 @@ def _address(tensor: Tensor) -> int:
         return tensor.untyped_storage().data_ptr()
     except RuntimeError:  # Within torch.func's transforms, a tensor has no storage.
         return 0
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version

@@ -19,7 +19,7 @@ import xxhash
 from torch import Tensor
 
 from lightning_ft.attributes.records import CONTAINERS, GENERATORS, generator_state, with_state
-from lightning_ft.attributes.walk import SCALARS, package_of
+from lightning_ft.attributes.walk import SCALARS, package_of, version_of
 from lightning_ft.codec.raw import array_data
 from lightning_ft.transport.digests import digest
 
@@ -239,10 +239,9 @@ def _digest_of(value: Any) -> str:
     if isinstance(value, np.memmap):
         return ""  # Its file has whatever was written.
     if isinstance(value, Tensor):
-        version = 0 if value.is_inference() else value._version
         is_whole = value.layout != torch.strided or value.nbytes <= _MOST_DIGESTED_BYTES
         part = value if is_whole else value.take(torch.tensor(_sample(value.numel()), device=value.device))
-        return f"{version} {digest([part])}"
+        return f"{version_of(value)} {digest([part])}"
     sample = value if value.nbytes <= _MOST_DIGESTED_BYTES else value.flat[_sample(value.size)]
     return xxhash.xxh3_128_hexdigest(sample.tobytes() if value.dtype.hasobject else array_data(sample))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_ft.attributes.records import ABSENT, CONTAINERS, Record, is_stand_in, rebuild, record_of, stand_in_for
 from lightning_ft.attributes.undo import refill
-from lightning_ft.attributes.walk import SCALARS, Cell
+from lightning_ft.attributes.walk import SCALARS, Cell, version_of
 
 _SMALL_BYTES = 4096
 
@@ -142,7 +142,7 @@ def _see(cell: Cell, last: _Sight | None, *, trusts_items: bool) -> _Sight:
         kept = len(last.contents) if len(value) >= len(last.contents) and _begins_with(value, last.contents) else 0
     if kept and is_stand_in(earlier):
         return _Sight(cell, stand_in_for(value), contents, 1)
-    return _Sight(cell, record_of(value, earlier, kept), contents, 1 if kept else _version(value))
+    return _Sight(cell, record_of(value, earlier, kept), contents, 1 if kept else version_of(value))
 
 
 def _is_gone(cell: Cell, is_look_thorough: bool) -> bool:
@@ -157,10 +157,6 @@ def _begins_with(items: list[Any], start: list[Any]) -> bool:
     return all(map(operator.is_, items, start))
 
 
-def _version(value: Any) -> int:
-    return value._version if isinstance(value, Tensor) and not value.is_inference() else 0
-
-
 def _looks_untouched(last: _Sight) -> bool:
     """Spares reading a constant again and again, if it is large or on a device."""
     value = last.cell.value
@@ -168,7 +164,7 @@ def _looks_untouched(last: _Sight) -> bool:
         return False
     is_costly = is_stand_in(last.record) or len(last.record) > 100 or len(last.record[-1]) > _SMALL_BYTES
     if isinstance(value, Tensor):
-        return (is_costly or not value.is_cpu) and _version(value) == last.version
+        return (is_costly or not value.is_cpu) and version_of(value) == last.version
     return is_costly and (len(value) == len(last.contents) if last.contents is not None else is_stand_in(last.record))
 
 

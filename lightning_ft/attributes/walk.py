@@ -151,6 +151,16 @@ def package_of(value: object) -> str:
     return type(value).__module__.partition(".")[0]
 
 
+def comes_from(value: object, packages: Collection[str]) -> bool:
+    """Whether its class, or any base of that, is one of theirs."""
+    return any(str(base.__module__).partition(".")[0] in packages for base in type(value).__mro__)
+
+
+def version_of(value: object) -> int:
+    """It rises when torch writes to a tensor in place. Inference tensors have none, and give 0 like any other value."""
+    return value._version if isinstance(value, Tensor) and not value.is_inference() else 0
+
+
 @functools.cache
 def is_installed(package: str) -> bool:
     if package in sys.stdlib_module_names:

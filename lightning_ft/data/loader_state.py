@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from lightning_ft.attributes.records import GENERATORS, generator_state, with_state
+from lightning_ft.attributes.walk import comes_from
 from lightning_ft.codec import Codec
 from lightning_ft.codec.classes import attributes_of
 from lightning_ft.errors import FaultToleranceError
@@ -144,7 +145,7 @@ def _parts_of(owner: Any) -> list[tuple[Any, Any]]:
         return [("func", owner.func), ("args", owner.args), ("keywords", owner.keywords)]
     if isinstance(owner, (*_FOREIGN, _BaseDataLoaderIter)) or type(owner).__module__ == "builtins":
         return []
-    if any(str(base.__module__).partition(".")[0] in _FOREIGN_PACKAGES for base in type(owner).__mro__):
+    if comes_from(owner, _FOREIGN_PACKAGES):
         return []
     # A counter may begin as a default of its class.
     parts = {

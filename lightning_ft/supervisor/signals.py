@@ -35,7 +35,7 @@ class _Forwarder:
 @contextmanager
 def forwarded_to(supervisor: _Listener, stop_signal: int | None) -> Iterator[None]:
     """A handler of a signal that ends the run is left to replicas: here it would save the first weights, or exit."""
-    ends = {signal.SIGTERM, stop_signal or signal.SIGTERM}
+    ends = _ends(stop_signal)
 
     def handle(signum: int, frame: FrameType | None) -> None:
         own = forwarders[signum].previous
@@ -73,7 +73,7 @@ def handle_in_replica(link: Link, stop_signal: int | None) -> None:
 
     if not _may_handle():
         return
-    link.ends = {signal.SIGTERM, stop_signal or signal.SIGTERM}
+    link.ends = _ends(stop_signal)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.set_wakeup_fd(-1)
     for signum in link.ends | PASSED_ON:
@@ -101,6 +101,10 @@ def run_last_handlers(link: Link) -> None:
     for signum in link.signals & link.handlers.keys():
         with link.around_handlers(), suppress(SystemExit, KeyboardInterrupt):
             link.handlers[signum](signum, None)
+
+
+def _ends(stop_signal: int | None) -> set[int]:
+    return {signal.SIGTERM, stop_signal or signal.SIGTERM}
 
 
 def _may_handle() -> bool:

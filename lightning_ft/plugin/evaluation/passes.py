@@ -18,7 +18,7 @@ from lightning_ft.data.seeds import Seeds
 from lightning_ft.data.shards import Pass, ShardedLoader
 from lightning_ft.engine.evaluation import Held, evaluate_shards
 from lightning_ft.engine.exits import Abandoned
-from lightning_ft.plugin.accessors import callbacks_of, parameter_groups, user_callbacks
+from lightning_ft.plugin.accessors import callbacks_of, is_stock, parameter_groups, user_callbacks
 from lightning_ft.plugin.collectives.live_members import Call, Collectives, ShardsLost
 from lightning_ft.plugin.evaluation.streams import EvaluationStreams
 from lightning_ft.plugin.loaders import Source
@@ -209,8 +209,10 @@ class EvaluationPass(Generic[T]):
 
     def _changed_by(self, hook: str) -> list[object]:
         trainer = self._trainer
-        others = (callback for callback in callbacks_of(trainer) if not isinstance(callback, ProgressBar))
-        callbacks = [each for each in (*others, *user_callbacks(trainer)) if is_overridden(hook, each, Callback)]
+        others = (
+            each for each in callbacks_of(trainer) if not (isinstance(each, ProgressBar) and is_stock(type(each)))
+        )
+        callbacks = [each for each in others if is_overridden(hook, each, Callback)]
         if not callbacks and not is_overridden(hook, self._trainer.lightning_module, LightningModule):
             return []
         groups = parameter_groups(trainer)

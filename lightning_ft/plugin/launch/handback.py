@@ -23,6 +23,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torch.utils.hooks import RemovableHandle
 
 from lightning_ft.attributes.inventory import Change, Inventory, follow
+from lightning_ft.attributes.walk import comes_from
 from lightning_ft.data.shards import WorkerStart
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.ipc import parcel
@@ -243,7 +244,7 @@ def _is_followed(name: str, owner: object) -> bool:
 
 
 def _is_ignored(owner: object, key: str, value: Any) -> bool:
-    if key in _OF_ONE_PROCESS or is_replacement(value) or _comes_from(value, _CONSOLES):
+    if key in _OF_ONE_PROCESS or is_replacement(value) or comes_from(value, _CONSOLES):
         return True
     if isinstance(owner, Trainer) or (
         isinstance(owner, Callback) and type(owner).__module__.startswith("lightning_ft")
@@ -258,11 +259,7 @@ def _is_ignored(owner: object, key: str, value: Any) -> bool:
 
 def _is_sealed(value: Any) -> bool:
     is_data = isinstance(value, dict | CombinedLoader | nn.Module)
-    return _comes_from(value, _CONNECTIONS) or (is_stock(type(value)) and not is_data)
-
-
-def _comes_from(value: object, packages: tuple[str, ...]) -> bool:
-    return any(base.__module__.partition(".")[0] in packages for base in type(value).__mro__)
+    return comes_from(value, _CONNECTIONS) or (is_stock(type(value)) and not is_data)
 
 
 def _is_closed(value: object) -> bool:

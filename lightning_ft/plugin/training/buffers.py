@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from lightning_ft.attributes.walk import version_of
+
 Changes = dict[str, Tensor | None]
 
 
@@ -30,7 +32,7 @@ class StepBuffers:
 
     def pause(self) -> None:
         """A batch has ended, and the step goes on."""
-        self._marks = {name: (buffer, _version(buffer)) for name, _, _, buffer in self._current()}
+        self._marks = {name: (buffer, version_of(buffer)) for name, _, _, buffer in self._current()}
 
     def resume(self, position: int) -> None:
         """Notes what has changed since `pause`. Hooks do not run for an adopted shard, which must see this too."""
@@ -39,7 +41,7 @@ class StepBuffers:
             self._by_hooks.setdefault(position, {}).update(
                 (name, _copy(buffer))
                 for name, _, _, buffer in self._current()
-                if name not in marks or marks[name][0] is not buffer or marks[name][1] != _version(buffer)
+                if name not in marks or marks[name][0] is not buffer or marks[name][1] != version_of(buffer)
             )
 
     def replay_hooks(self, position: int) -> None:
@@ -82,10 +84,6 @@ def _is_cache_of_another_size(owner: nn.Module, attribute: str, value: Tensor | 
 
 def _copy(buffer: Tensor | None) -> Tensor | None:
     return None if buffer is None else buffer.detach().clone()
-
-
-def _version(buffer: Tensor | None) -> int:
-    return 0 if buffer is None or buffer.is_inference() else buffer._version
 
 
 def _set_buffer(owner: nn.Module, attribute: str, value: Tensor | None) -> None:

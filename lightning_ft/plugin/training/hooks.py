@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
+from lightning_ft.attributes.walk import version_of
 from lightning_ft.plugin.accessors import user_callbacks
 from lightning_ft.plugin.patches import Patch
 from lightning_ft.transport.digests import fingerprint
@@ -57,11 +58,8 @@ def hooks_of(trainer: Trainer, name: str) -> list[Callable[..., object]]:
 
 def _parts(value: Any, depth: int = 0) -> Iterator[tuple[object, int]]:
     """Every object in a batch, with a number that rises when it is changed in place."""
-    if isinstance(value, Tensor):
-        yield value, 0 if value.is_inference() else value._version
-        return
-    yield value, 0
-    if depth < _DEEPEST_NESTING:
+    yield value, version_of(value)
+    if depth < _DEEPEST_NESTING and not isinstance(value, Tensor):
         children = value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values()
         for child in value.values() if isinstance(value, dict) else children:
             yield from _parts(child, depth + 1)

@@ -24,10 +24,8 @@ class _Finder:
             return None
         with suppress(ModuleNotFoundError):  # A helper in another environment
             import_module("lightning_ft")
-        self._awaited.remove(name)
-        spec = find_spec(name)  # through the hook that the import has added
         self._awaited.clear()
-        return spec
+        return find_spec(name)  # through the hook that the import has added
 
 
 def _keep_temporary_folders_in(folder: str) -> None:

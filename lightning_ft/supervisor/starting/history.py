@@ -35,9 +35,8 @@ class Call(NamedTuple):
     repeats: int
 
     def __str__(self) -> str:
-        return f"{self.function} in line {self.line} of {self.file}" + f" (call {self.repeats + 1})" * bool(
-            self.repeats
-        )
+        place = f"{self.function} in line {self.line} of {self.file}"
+        return f"{place} (call {self.repeats + 1})" if self.repeats else place
 
 
 @dataclass

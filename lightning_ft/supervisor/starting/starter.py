@@ -67,10 +67,8 @@ def start_interpreter(
     with tempfile.TemporaryFile() as file:
         pickle.dump({"path": list(map(os.path.abspath, sys.path)), **arguments, **descriptors}, file)
         file.seek(0)
-        command, environment = (
-            [sys.executable, "-c", _BOOTSTRAP.format(module=module)],
-            {**os.environ, **(variables or {})},
-        )
+        command = [sys.executable, "-c", _BOOTSTRAP.format(module=module)]
+        environment = {**os.environ, **(variables or {})}
         return subprocess.Popen(command, stdin=file, pass_fds=list(descriptors.values()), cwd=cwd, env=environment)
 
 
