@@ -1,6 +1,7 @@
 """The computers, the network, the coordinator and the disks, and what can be seen of the processes on them."""
 
 import itertools
+from collections import Counter
 
 from lightning_ft.membership.records import Host
 from lightning_ft.membership.sealing import Sealer
@@ -11,7 +12,7 @@ from simulation.disks import Disk, Files
 from simulation.groups import Fabric
 from simulation.kernel import Kernel, Process
 from simulation.network import Computer, Network
-from simulation.scenario import Point, Scenario
+from simulation.scenario import Kind, Point, Scenario
 
 
 class Cluster:
@@ -29,7 +30,9 @@ class Cluster:
         ]
         self.store = Store(self.computers[0] if scenario.embedded else Computer("store"))
         self.fabric = Fabric(kernel, self.network, self.passes, scenario.settings.transport_timeout)
-        disks = [Disk(Files(self._dawdle)) for _ in self.computers]
+        self.troubles: Counter[tuple[Kind, Point | None]] = Counter()
+        """Those that last, with where they strike."""
+        disks = [Disk(Files(self._dawdle, lambda: self.troubles[Kind.FULL_DISK, None] > 0)) for _ in self.computers]
         self.disks = [disks[0]] * len(disks) if scenario.shared_disk else disks
         self._ids = itertools.count()
 

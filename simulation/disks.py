@@ -1,6 +1,7 @@
 """A folder in memory, under the production code that names, finds and prunes snapshots."""
 
 import copy
+import errno
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -28,12 +29,13 @@ class Files:
 
     path = "snapshots"
 
-    def __init__(self, dawdle: Callable[[], None]) -> None:
+    def __init__(self, dawdle: Callable[[], None], is_full: Callable[[], bool]) -> None:
         """`dawdle` lets time pass, and faults strike, between a writer's system calls."""
         self.contents: dict[str, dict[str, Any]] = {}
         self.labels: dict[str, Label] = {}
         self._drafts: list[Label] = []
         self._dawdle = dawdle
+        self._is_full = is_full
         self.on_change: Callable[[Files, str], None] = lambda files, name: None
 
     @property
@@ -63,6 +65,8 @@ class Files:
         if label not in self._drafts:
             raise FileNotFoundError("the draft was removed")
         self._drafts.remove(label)
+        if self._is_full():
+            raise OSError(errno.ENOSPC, "No space left on device")
         name = file_name(label, _checksum(checkpoint))
         self.contents[name], self.labels[name] = copy.deepcopy(checkpoint), label
         self.on_change(self, name)

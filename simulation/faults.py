@@ -12,7 +12,7 @@ from simulation.network import Computer
 from simulation.oracle import Oracle
 from simulation.progress import Progress
 from simulation.replicas import Replica
-from simulation.scenario import Fault, Kind, Point
+from simulation.scenario import STUMBLING_BLOCKS, Fault, Kind, Point
 from simulation.scheduler import Scheduler
 from simulation.sites import Site
 
@@ -69,6 +69,15 @@ class Faults:
                 replica.will_drift = self._oracle.exactness.has_an_excuse = True
             case Kind.MISCOMPUTE if self._oracle.is_whole:
                 replica.will_miscompute = True
+            case Kind.RAISE:
+                replica.will_raise = True
+            case Kind.POISON:
+                replica.will_poison = True
+            case Kind.BUG | Kind.LEADERS_BUG | Kind.LEADERS_DIE | Kind.FULL_DISK:
+                troubles, place = self._cluster.troubles, self._rng.choice(STUMBLING_BLOCKS)
+                trouble = fault.kind, None if fault.kind is Kind.FULL_DISK else place
+                troubles.update([trouble])
+                self._kernel.later(fault.duration_s, lambda: troubles.subtract([trouble]))
             case Kind.SIGTERM_REPLICA:
                 replica.ask_to_leave()
             case _:

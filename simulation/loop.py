@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from lightning_ft.engine.evaluation import end_if_stopping, heed_a_stop
 from lightning_ft.engine.exits import PhaseLost
 from lightning_ft.engine.interfaces import Phase
 from lightning_ft.engine.member import Member
@@ -59,13 +60,42 @@ class Loop:
         model = self._model
         if self._phases.current is not None:
             self._dwell(Point.HOOKS)
+        if model.phase is Phase.VALIDATION:
+            with self._training.validating():
+                self._validate()
         if Habit.HOOKS in self._habits:
             model.own = model.own.changed(self._slot, self._talk.in_hook(model.own.word(self._slot)))
             self._dwell(Point.HOOKS)
         self._step.confirm()
+        self._replica.may_stumble(Point.HOOKS)
+
+    def _validate(self) -> None:
+        """As a real evaluation does, it opens a phase of its own unless training has one open."""
+        member, is_own = self._member, not self._member.in_phase
+        while self._scenario.validation_batches:
+            member.gather("the start of a validation", lambda: None)
+            end_if_stopping(member)
+            if is_own:
+                member.begin_phase(needs_everyone=False)
+            try:
+                for position in range(self._scenario.validation_batches):
+                    heed_a_stop(member)
+                    self._oracle.validates(self._replica, is_stopping=bool(member.vitals.stop))
+                    member.vitals.working_on(evaluating=True, batch=position, shard=self._slot)
+                    self._cluster.kernel.sleep(self._scenario.step_s / 2)
+                member.gather("the end of a validation", lambda: None)
+                return
+            except PhaseLost:
+                if not is_own:
+                    raise
+            finally:
+                if is_own:
+                    member.end_phase()
 
     def _train(self) -> None:
         model, replica = self._model, self._replica
+        if replica.will_poison:
+            replica.will_poison, model.is_poisoned = False, True
         if replica.will_miscompute:
             replica.miscomputes = model.miscomputes = True
         self._train_one_window()
@@ -105,6 +135,7 @@ class Loop:
         self._unclosed.append(Commit(before, model.version, update, model.weight, model.present, owed, step.dropped))
         self._report()
         self._after_the_update(number)
+        self._replica.may_stumble(Point.COMMITTED)
         step.finish()
 
     def _backward(self, position: int, number: int, *, counts: bool = True) -> None:

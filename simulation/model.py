@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_ft.attributes.records import Record
-from lightning_ft.engine.interfaces import SECTION, Checkpoint, Phase
+from lightning_ft.engine.interfaces import SECTION, Checkpoint, Phase, Place
 from lightning_ft.engine.policy import Policy, Trait, Window
 from lightning_ft.snapshots.schedule import SnapshotSchedule
 from simulation.habits import Habit, Habits, mix
@@ -122,6 +122,10 @@ def version_of(checkpoint: Checkpoint) -> Version:
     return _version(checkpoint["counters"], checkpoint["weights"])
 
 
+def is_finite(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint["weights"].isfinite().all())
+
+
 def _version(counters: Counters, weights: Tensor) -> Version:
     return Version(counters.step, zlib.crc32(weights.numpy().data), counters.is_final)
 
@@ -145,7 +149,7 @@ class Toy:
         self.phase = Phase.EPOCH_START
         self.present: list[int] = []
         self.is_manual = Habit.MANUAL in scenario.habits
-        self.miscomputes = False
+        self.miscomputes = self.is_poisoned = self.is_updating = self.has_updated = False
         self.on_offer: Callable[[bool], None] = lambda is_audited: None
         self._scenario, self._habits = scenario, scenario.habits
         self._slot = slot
@@ -170,6 +174,7 @@ class Toy:
 
     def go_on(self) -> None:
         """To the next phase."""
+        self.has_updated = False
         if self.phase is Phase.EPOCH_END:
             self.counters = replace(self.counters, epoch=self.epoch + 1, position=0, trained=frozenset())
             self.phase = Phase.EPOCH_START
@@ -187,6 +192,8 @@ class Toy:
             self.weights.grad = torch.zeros_like(self.weights)
         gradient = self.weights.grad.numpy()
         gradient[_ROUNDED] += gradient_of((shard, position), self.weight, self.own, heard) + self.miscomputes
+        if self.is_poisoned:
+            gradient[_UNTRAINED], self.is_poisoned = np.nan, False
         gradient[_LEDGER + shard * self._scenario.epoch_batches + position] += counts
 
     def update(self) -> Update:
@@ -199,11 +206,11 @@ class Toy:
         weights[_ROUNDED] /= 2
         weights += gradient
         self.weights.grad = None
-        self.counters = replace(before, step=before.step + 1)
+        self.counters, self.is_updating = replace(before, step=before.step + 1), True
         return update
 
     def advance(self, update: Update) -> None:
-        before = self.counters
+        before, self.is_updating, self.has_updated = self.counters, False, True
         self.counters = replace(
             before,
             position=self.next_window().stop,
@@ -280,10 +287,20 @@ class Toy:
         if mark is None:
             raise RuntimeError("The engine rewinds to a mark that it has not set.")
         self.counters, self.weights.grad = mark.counters, mark.gradient
+        self.is_updating = self.has_updated = False
         self.weights.copy_(mark.weights)
         self.own = mark.own if mark.is_full else self.own._replace(cursor=mark.own.cursor)
         if self.own != mark.own:
             self._policy.note(Trait.INEXACT, "a step was done again, and had changed an attribute the first time")
+
+    def remember(self, phase: Phase) -> Callable[[], bool]:
+        counters, own = self.counters, self.own
+
+        def go_back() -> bool:
+            self.counters, self.own, self.phase = counters, own, phase
+            return True
+
+        return go_back
 
     def look(self, *, thorough: bool) -> dict[str, Record]:
         return {name: (b"data", b"%d" % value) for name, value in self.own.attributes.items()}
@@ -325,5 +342,13 @@ class Toy:
     def alone(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def at_last_commit(self) -> AbstractContextManager[bool]:
-        return nullcontext(self.phase is Phase.STEP and not self._habits.has_batch_hooks)
+    def non_finite(self) -> str | None:
+        return "weights" if np.isnan(self.weights.numpy()[_UNTRAINED]) else None
+
+    def leave_step(self) -> Place | None:
+        if self.is_updating:
+            return None
+        if self.has_updated:
+            self.go_on()
+            self.phase = Phase.EPOCH_END if self.phase is Phase.STEP and not self.next_window() else self.phase
+        return Place(self.phase, not self._habits.has_batch_hooks)

@@ -14,7 +14,8 @@ from simulation.accounting import flaw_in
 from simulation.cluster import Cluster, ReplicaProcess, SupervisorProcess
 from simulation.disks import Files
 from simulation.exactness import Exactness, Waiting
-from simulation.model import Commit, Version, version_of
+from simulation.habits import Habit
+from simulation.model import Commit, Version, is_finite, version_of
 from simulation.scenario import HEARTBEAT_TIMEOUT_S, OUTAGES, QUORUM_TIMEOUT_S, Fault, Kind
 
 
@@ -52,9 +53,12 @@ class Oracle:
         """The last that was founded."""
         self._holders: dict[ReplicaProcess, Version] = {}
         """The live replicas that hold a state, and have neither stopped nor given up."""
+        self._raised: set[ReplicaProcess] = set()
+        self._unable: set[ReplicaProcess] = set()
+        """Those that have tried to save, and had a reason to fail."""
         self._committed = set[Version]()
         self._newest_steps: dict[Files, int] = {}
-        self._last_accident = -1.0
+        self._last_accident = self._last_failed_write = -QUORUM_TIMEOUT_S
         self.suffered: list[Fault] = []
         self.exactness = Exactness(cluster, self.seen, self.suffered)
         self._last_state: State | None = None
@@ -166,6 +170,25 @@ class Oracle:
         if self._holders.pop(replica, None) and by_accident:
             self._last_accident = self._cluster.kernel.now
 
+    def raises(self, replica: ReplicaProcess, *, holds_a_step: bool) -> None:
+        self._raised.add(replica)
+        if not (holds_a_step and self._cluster.scenario.snapshot_every):
+            self.dies(replica, by_accident=True)
+
+    def fails_to_save(self, replica: ReplicaProcess, cause: str) -> None:
+        kinds = {fault.kind for fault in self.suffered}
+        reasons = {"No space": Kind.FULL_DISK in kinds, "not finite": Kind.POISON in kinds, "draft was removed": True}
+        reasons["middle of an update"] = Habit.MANUAL in self._cluster.scenario.habits
+        if not any(is_true and words in cause for words, is_true in reasons.items()):
+            self._fail(f"snapshots: {replica.name} fails to write one: {cause}")
+        self._unable.add(replica)
+        self._last_failed_write = self._cluster.kernel.now
+
+    def validates(self, replica: ReplicaProcess, *, is_stopping: bool) -> None:
+        self.seen["batches of validation"] += 1
+        if is_stopping:
+            self._fail(f"a prompt stop: {replica.name} begins another batch of a validation")
+
     def abandons(self, replica: ReplicaProcess) -> None:
         self._holders.pop(replica, None)
 
@@ -177,12 +200,14 @@ class Oracle:
         saved_step = max(min(history.models), *(disk.files.newest_step for disk in self._cluster.disks))
         if self._holders[replica].step <= saved_step or now - self._last_accident < 2 * HEARTBEAT_TIMEOUT_S:
             return
-        excused = False
         if replica.site.is_over:
             ending = history.decided.ending if history.decided else None
-            excused = not self._cluster.scenario.snapshot_every or bool(
-                replica.pauses or (ending and not ending.resumable)
-            )
+            has_diverged = ending is not None and ending.error == "ReplicasDiverged"
+            has_tried = now - self._last_failed_write < QUORUM_TIMEOUT_S
+            excused = not self._cluster.scenario.snapshot_every or bool(replica.pauses) or has_diverged or has_tried
+        else:  # Its steps are done again, unless it can save them without changing a bit.
+            is_unable = replica in self._unable or self._cluster.scenario.habits.has_batch_hooks or replica.pauses
+            excused = replica in self._raised and bool(is_unable)
         if not (excused or replica.is_stalled or self._may_be_given_up(replica)):
             self._fail(f"no step lost: {replica.name} is dismissed, though it is the last to hold the state")
 
@@ -250,6 +275,8 @@ class Oracle:
             model, writer = version_of(files.contents[name]), self._cluster.kernel.current.process
             if model not in self._committed or model.step != files.labels[name].step:
                 self._fail(f"snapshots: {name} holds {model}, which nobody has committed at that step")
+            if not is_finite(files.contents[name]):
+                self._fail(f"snapshots: {name} holds weights that are not finite")
             if isinstance(writer, ReplicaProcess) and (history := self._history_of[writer]):
                 history.saved_steps[files] = max(history.saved_steps.get(files, 0), model.step)
         if files.newest_step < self._newest_steps.get(files, 0):

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from lightning_ft.codec import Codec
 from lightning_ft.engine.evaluation import evaluate_shards
-from lightning_ft.engine.exits import Abandoned, Stopped
+from lightning_ft.engine.exits import Stopped
 from lightning_ft.engine.initial_sync import sync_initial_state
-from lightning_ft.engine.lifecycle import take_part
+from lightning_ft.engine.lifecycle import stand_by, take_part
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Member
 from lightning_ft.engine.phases import Phases
@@ -27,11 +28,12 @@ from lightning_ft.transport.backend import GradientBackend
 from simulation.loop import Loop
 from simulation.model import Toy
 from simulation.oracle import Oracle
-from simulation.replicas import Replica
+from simulation.replicas import ProgramError, Replica
 from simulation.scenario import Point
 
 _CPU = torch.device("cpu")
 _SETUP = b"the set-up record"
+_FAILURES = QuorumTimeout, ReplicasDiverged, UnrelatedFailure, SnapshotError, FileNotFoundError, ProgramError
 
 
 class _CheapCodec(Codec):
@@ -86,6 +88,7 @@ class Program:
             min_replicas=settings.min_replicas,
             now=site.now,
             in_background=self._in_background,
+            sleep=lambda seconds: self._kernel.sleep(seconds / 10),
         )
 
     def main(self) -> None:
@@ -93,15 +96,11 @@ class Program:
         try:
             self._member.result = lambda: [self._model.version.to_bytes()]
             take_part(self._member, work, lambda: None, training)
-        except (
-            QuorumTimeout,
-            ReplicasDiverged,
-            UnrelatedFailure,
-            SnapshotError,
-            FileNotFoundError,
-            Abandoned,
-        ) as error:
+        except _FAILURES as error:
+            self._oracle.raises(self._replica, holds_a_step=not self._model.is_updating)
             self._replica.link.send(describe_exception(error))
+            with suppress(QuorumTimeout):
+                stand_by(self._member, training)
             self._replica.end(1)
         else:
             self._replica.end(1, by_accident=False)
@@ -115,6 +114,8 @@ class Program:
             self._cluster.passes(Point.HEALED)
         elif event == "miscomputed":
             self._oracle.names(self._replica, details["culprit"])
+        elif event == "snapshot_failed":
+            self._oracle.fails_to_save(self._replica, details["cause"])
         elif details.get("out_of_quorum"):
             self._oracle.abandons(self._replica)
 
@@ -163,6 +164,8 @@ class Program:
         if replica.miscomputes:
             self._oracle.exactness.miscomputes(replica, self._model.global_step)
         self._cluster.passes(Point.COMPUTING)
+        if not evaluating:
+            replica.may_stumble(Point.COMPUTING)
         replica.is_stalled, stall_s, replica.stall_s = replica.stall_s > 0, replica.stall_s, 0.0
         batch_s = scenario.step_s / scenario.accumulates * (1 if shard == self._member.slot else 0.2)
         kernel.sleep(stall_s + batch_s * (0.7 + 0.3 * kernel.rng.random()))

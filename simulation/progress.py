@@ -10,7 +10,7 @@ _RECOVERY_S = 3.5 * HEARTBEAT_TIMEOUT_S
 
 _GLITCHES = {Kind.PARTIAL_COLLECTIVE, Kind.DELAYS, Kind.EMPTY_COORDINATOR}
 _KILLS = {Kind.KILL_REPLICA, Kind.KILL_HOLDERS, Kind.KILL_ALL_REPLICAS}
-_COSTS_A_REPLICA = {Kind.KILL_REPLICA, Kind.CRASH_REPLICA, Kind.PAUSE_REPLICA, Kind.SIGTERM_REPLICA}
+_COSTS_A_REPLICA = {Kind.KILL_REPLICA, Kind.CRASH_REPLICA, Kind.PAUSE_REPLICA, Kind.SIGTERM_REPLICA, Kind.RAISE}
 _COSTS_A_MACHINE = {Kind.KILL_SUPERVISOR, Kind.POWER_OFF, Kind.PAUSE_MACHINE, Kind.SIGTERM_SUPERVISOR}
 _COSTS_A_MACHINE |= {Kind.ONE_WAY_CUT, Kind.ISOLATION}
 _COSTS_NOTHING = {Kind.FREEZE_COORDINATOR, Kind.EMPTY_COORDINATOR, Kind.CUT_FROM_COORDINATOR, Kind.PARTIAL_COLLECTIVE}
@@ -72,10 +72,21 @@ class Progress:
             return None if scenario.embedded else scenario.block_size
         return 1 if fault.kind in _COSTS_A_REPLICA else 0 if fault.kind in _COSTS_NOTHING else None
 
+    @property
+    def _is_only_a_leaver(self) -> bool:
+        """One replica has had SIGTERM, and others have been killed, for whom replacements come."""
+        scenario, kinds = self._cluster.scenario, [fault.kind for fault in self._oracle.suffered]
+        is_replaced = scenario.settings.max_respawns > len(kinds) and scenario.settings.initial_replicas is None
+        has_snapshots_or_survivors = scenario.snapshot_every or len(kinds) < scenario.size
+        others = [kind for kind in kinds if kind is not Kind.KILL_REPLICA]
+        return bool(is_replaced and has_snapshots_or_survivors) and others == [Kind.SIGTERM_REPLICA]
+
     def _should_have_survived(self) -> bool:
         scenario, suffered = self._cluster.scenario, self._oracle.suffered
         if scenario.embedded and self._has_lost_the_first_machine:
             return False
+        if self._is_only_a_leaver:
+            return True
         harmless = _GLITCHES | OUTAGES
         if scenario.snapshot_every and scenario.settings.max_respawns > len(scenario.faults):
             harmless |= _KILLS

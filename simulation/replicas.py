@@ -16,7 +16,11 @@ from simulation.cluster import ReplicaProcess, SupervisorProcess
 from simulation.groups import Group
 from simulation.kernel import Thread
 from simulation.oracle import Oracle
-from simulation.scenario import Point
+from simulation.scenario import Kind, Point
+
+
+class ProgramError(Exception):
+    pass
 
 
 class Replica(ReplicaProcess):
@@ -29,7 +33,7 @@ class Replica(ReplicaProcess):
         self.link = Link(self)
         self.stall_s = 0.0
         """For how long its next batch hangs."""
-        self.will_drift = self.will_miscompute = False
+        self.will_drift = self.will_miscompute = self.will_raise = self.will_poison = False
         self.group: Group | None = None
         self.outbox: list[object] = []
         self._oracle = oracle
@@ -59,6 +63,18 @@ class Replica(ReplicaProcess):
             if self.group:
                 self.group.shut()
             self.site.rouse()
+
+    def may_stumble(self, point: Point) -> None:
+        cluster, leads = self.site.cluster, self.view is not None and self.view.leader == self.id.slot
+        if leads and cluster.troubles[Kind.LEADERS_DIE, point]:
+            self.end(-signal.SIGKILL)
+            cluster.kernel.sleep(1.0)
+        if (
+            self.will_raise
+            or cluster.troubles[Kind.BUG, point]
+            or (leads and cluster.troubles[Kind.LEADERS_BUG, point])
+        ):
+            raise ProgramError(point.value)
 
     def wake_up(self) -> None:
         self._has_woken |= self.runs
@@ -90,7 +106,7 @@ class Replica(ReplicaProcess):
         return ""
 
     def ask_to_leave(self) -> None:
-        self.link.asked_to_leave = True
+        self.vitals.asked_to_leave = True
 
     def kill(self) -> None:
         if self.alive:
@@ -102,7 +118,6 @@ class Link:
     def __init__(self, replica: Replica) -> None:
         self.vitals = replica.vitals
         self.interrupted_view = -1
-        self.asked_to_leave = False
         self.signals = self.ends = frozenset[int]()
         self.waited_s = 0.0
         self.on_interrupt: Callable[[], None] = lambda: None

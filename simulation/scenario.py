@@ -61,7 +61,16 @@ class Kind(Enum):
     FREEZE_COORDINATOR = "coordinator frozen"
     EMPTY_COORDINATOR = "coordinator restarts empty"
     MISCOMPUTE = "replica computes wrongly"
+    RAISE = "replica raises once"
+    BUG = "every replica raises"
+    LEADERS_BUG = "every leader raises"
+    LEADERS_DIE = "every leader is killed"
+    FULL_DISK = "no snapshot can be written"
+    POISON = "a gradient is not finite"
 
+
+STUMBLING_BLOCKS = (Point.COMPUTING, Point.COMMITTED, Point.HOOKS)
+"""Where the program's own code runs, and may raise."""
 
 OUTAGES = {
     *(Kind.PAUSE_REPLICA, Kind.PAUSE_SUPERVISOR, Kind.PAUSE_MACHINE, Kind.FREEZE_COORDINATOR),
@@ -106,6 +115,7 @@ class Scenario:
     accumulates: int
     habits: Habits
     snapshot_interval_s: float | None
+    validation_batches: int
 
     @property
     def size(self) -> int:
@@ -134,6 +144,8 @@ _THEMES = (
     (Kind.EMPTY_COORDINATOR, Kind.PARTITION, Kind.KILL_ALL_REPLICAS, Kind.PAUSE_SUPERVISOR),
     (Kind.PAUSE_SUPERVISOR, Kind.LATE_SWAP, Kind.KILL_REPLICA),
     (Kind.PARTIAL_COLLECTIVE, Kind.KILL_REPLICA, Kind.KILL_HOLDERS),
+    (Kind.BUG, Kind.LEADERS_BUG, Kind.FULL_DISK, Kind.STOP_SIGNAL, Kind.KILL_REPLICA),
+    (Kind.SIGTERM_REPLICA, Kind.SIGTERM_SUPERVISOR, Kind.KILL_REPLICA, Kind.RAISE),
 )
 """Kinds that are dangerous together."""
 _SMALL = ((1, 2), (1, 4), (2, 1), (2, 1), (2, 2), (3, 1), (3, 1))
@@ -187,6 +199,7 @@ def draw(rng: Random) -> Scenario:
         accumulates=rng.choice((1, 1, 2)),
         habits=Habits(),
         snapshot_interval_s=rng.choice((None, None, None, 0.2)),
+        validation_batches=rng.choice((0, 0, 0, 4)),
     )
     if size > 2 and rng.random() < 0.16:
         return _with_a_bad_replica(rng, scenario)

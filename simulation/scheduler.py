@@ -8,6 +8,7 @@ from lightning_ft.membership.client import CallIsOver
 from simulation.cluster import Cluster
 from simulation.oracle import Oracle
 from simulation.progress import Progress
+from simulation.replicas import ProgramError
 from simulation.sites import Site
 
 
@@ -57,7 +58,7 @@ class Scheduler:
             finish = site.supervisor.run()
         except CallIsOver:
             self._exits(site, "too late")
-        except (FaultToleranceError, UnrelatedFailure, FileNotFoundError, SystemExit) as error:
+        except (FaultToleranceError, UnrelatedFailure, FileNotFoundError, ProgramError, SystemExit) as error:
             self._kernel.note(f"raises {error!r}")
             self._exits(site, "stopped" if type(error) is SystemExit else "failed")
         else:

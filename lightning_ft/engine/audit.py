@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from lightning_ft.engine.census import Statement
+from lightning_ft.engine.commit import Gradients
 from lightning_ft.engine.exits import Left
 from lightning_ft.engine.health import Health
 from lightning_ft.engine.log import ReplicaLog
@@ -14,6 +15,7 @@ from lightning_ft.engine.policy import Trait
 from lightning_ft.engine.state import ReplicaState
 from lightning_ft.errors import ReplicasDiverged
 from lightning_ft.membership.views import ReplicaId
+from lightning_ft.transport.roll_call import format_ranks
 
 AUDIT_EVERY_N_STEPS = 20
 
@@ -25,17 +27,23 @@ class _Entry(NamedTuple):
     fingerprint: str
     statement: Statement
     pace: tuple[float | None, str]
+    non_finite: str | None
 
 
 class Auditor:
     """Compares the members' weights in one round, which also carries their paces and a census."""
 
-    def __init__(self, member: Member, state: ReplicaState, health: Health, log: ReplicaLog) -> None:
+    def __init__(
+        self, member: Member, state: ReplicaState, gradients: Gradients, health: Health, log: ReplicaLog
+    ) -> None:
         self.last_step = 0
+        self.flaw: str | None = None
+        """Why the weights were not worth a snapshot at the last audit."""
         self.is_current = False
         """Whether one has been held at this boundary."""
         self._member = member
         self._state = state
+        self._gradients = gradients
         self._health = health
         self._log = log
 
@@ -47,7 +55,8 @@ class Auditor:
         """A replica that the majority contradicts leaves."""
         member, state, step = self._member, self._state, self._state.global_step
         pace, census = (self._health.own_pace(), socket.gethostname()), state.census
-        own = _Entry(member.id, state.model.fingerprint(), census.statement(looks=True, thorough=True), pace)
+        statement = census.statement(looks=True, thorough=True)
+        own = _Entry(member.id, state.model.fingerprint(), statement, pace, state.model.non_finite())
         outcome = member.gather(f"the audit of step {step}", lambda: own)
         self.last_step, self.is_current, census.is_current = step, True, True
         self._health.compare_paces({each.id: each.pace for each in outcome.values()}, step)
@@ -58,6 +67,29 @@ class Auditor:
         if member.slot in odd:
             self._log.event("diverged")
             raise Left("its weights or learning rates differed from the majority's")
+        self.judge(next(each.non_finite for slot, each in outcome.items() if slot not in odd))
+
+    def judge(self, non_finite: str | None) -> None:
+        """The run goes on, as it would under ddp: the program may notice too, and stop or roll back."""
+        first = self._gradients.first_non_finite
+        if non_finite is None:
+            self.flaw = self._gradients.first_non_finite = None
+        elif self.flaw is None:
+            self.flaw = f"the weights are not finite ({non_finite}); {_describe_origin(first, self._member.size)}"
+            if self._member.leads:
+                since, culprits = first or (None, [])
+                self._log.say(self.flaw)
+                self._log.event("non_finite", weight=non_finite, since=since, culprits=culprits)
+
+
+def _describe_origin(first: tuple[int, list[int]] | None, size: int) -> str:
+    if first is None:
+        return "all gradients were, so look at the optimizer and at hooks that change weights"
+    step, slots = first
+    if len(slots) == size > 1:
+        return f"all replicas' gradients ceased to be at once, at step {step}, so look at the learning rate"
+    who = f"replica{'s' * (len(slots) > 1)} {format_ranks(slots)}"
+    return f"the first such gradient came from {who} at step {step}, so check that batch and that device"
 
 
 def odd_ones_out(digests: Mapping[int, object], step: int) -> list[int]:

@@ -3,6 +3,7 @@
 import functools
 import operator
 from dataclasses import dataclass
+from typing import NoReturn
 
 from lightning_ft.engine.audit import Auditor
 from lightning_ft.engine.exits import Left, Stopped
@@ -12,7 +13,7 @@ from lightning_ft.engine.interfaces import SECTION
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Flag, Member
 from lightning_ft.engine.policy import Policy
-from lightning_ft.engine.snapshot_writer import SnapshotWriter
+from lightning_ft.engine.snapshot_writer import Fate, SnapshotWriter
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,17 @@ class Boundary:
         while True:
             flags = functools.reduce(operator.or_, set(member.flags.values()))
             leaving = [slot for slot, own in member.flags.items() if Flag.LEAVE in own]
-            staying = len(member.flags) - len(leaving)
-            if Flag.STOP in flags or not staying:
-                self._stop()
-            too_few = staying < self.min_replicas
+            if is_last := len(leaving) == len(member.flags):
+                leaving = []  # They would take the state with them, so they train on until a replacement has it.
+            if Flag.STOP in flags or (is_last and Flag.HEIRS not in flags):
+                self.stop()
+            too_few = len(member.flags) - len(leaving) < self.min_replicas
             admits = bool(leaving) or too_few or Flag.ADMIT in flags or self._awaits_anyone
-            if snapshots and (snapshots.is_due(flags) or (leaving and too_few and not snapshots.is_current)):
-                self.audit_and_snapshot(wait=False)
+            at_risk = (is_last and Flag.SAVING not in flags) or (bool(leaving) and too_few)
+            if snapshots and snapshots.nears_a_wreck:
+                self._take(snapshots, wait=True)  # The copy for the background may be what memory was short for.
+            elif snapshots and (snapshots.is_due(flags) or (at_risk and not snapshots.is_current)):
+                self._take(snapshots, wait=False)
             elif self.auditor.is_due or (admits and not self.auditor.is_current):
                 self.auditor.audit()  # A donor that has drifted would outvote the healthy with its joiners.
             elif member.slot in leaving:
@@ -55,8 +60,8 @@ class Boundary:
     def fill_up(self) -> None:
         """Before a phase that is not a step. All but the wait for replacements is left for the next step."""
         while self._awaits_anyone:
-            if any(Flag.STOP in flags for flags in self.member.flags.values()):
-                self._stop()
+            if self.member.is_stopping:
+                self.stop()
             if self.auditor.is_current:
                 self._admit()
             else:
@@ -66,9 +71,20 @@ class Boundary:
         """For a joiner, which is healed, and then knows all that `cross` goes by."""
         section = self.healer.join()[SECTION]
         self.auditor.last_step, self.auditor.is_current = self.member.vitals.step, True
+        self.auditor.flaw = section["weights_flaw"]
         if self.snapshots:
-            self.snapshots.unconfirmed = section["snapshot_unconfirmed"]
+            self.snapshots.fate = Fate[section["snapshot_fate"]]
         self._count_members()
+
+    def stop(self) -> NoReturn:
+        if self.snapshots and not self.snapshots.is_saved:
+            self.take_last(final=False)
+        raise Stopped
+
+    def take_last(self, *, final: bool) -> None:
+        self.auditor.audit()
+        if self.snapshots:
+            self.snapshots.take_last(flaw=self.auditor.flaw, final=final)
 
     @property
     def _awaits_anyone(self) -> bool:
@@ -76,26 +92,19 @@ class Boundary:
 
     def _admit(self) -> None:
         with self.health.admitting():
-            self.healer.admit(snapshot_unconfirmed=bool(self.snapshots and self.snapshots.unconfirmed))
+            self.healer.admit(snapshot_fate=self.snapshots and self.snapshots.fate.name, weights_flaw=self.auditor.flaw)
         self._count_members()
 
     def _count_members(self) -> None:
         """A view that the members were patient for is short only if the controller has given the rest up."""
         member, policy = self.member, self.policy
         missing = [slot for slot in range(member.size) if slot not in member.live]
-        if missing and policy.patience == "replacements" and not any(Flag.STOP in f for f in member.flags.values()):
+        if missing and policy.patience == "replacements" and not member.is_stopping:
             self.log.announce(f"no replacement has come for replicas {missing}, so the run goes on without them")
             policy.goes_without = True
         elif not missing:
             policy.goes_without = False
 
-    def _stop(self) -> None:
-        snapshots = self.snapshots
-        if snapshots and (snapshots.unconfirmed or not snapshots.is_current):
-            self.audit_and_snapshot(wait=True)
-        raise Stopped
-
-    def audit_and_snapshot(self, *, wait: bool, final: bool = False) -> None:
+    def _take(self, snapshots: SnapshotWriter, *, wait: bool) -> None:
         self.auditor.audit()  # A leader that has drifted must not save its weights.
-        if self.snapshots:
-            self.snapshots.take(wait=wait, final=final)
+        snapshots.take(wait=wait, flaw=self.auditor.flaw)

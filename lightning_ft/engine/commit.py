@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from lightning_ft.engine.finite import all_finite, checksum
 from lightning_ft.engine.interfaces import Trainable
 from lightning_ft.engine.member import Member
 from lightning_ft.errors import CollectiveMismatch
@@ -35,6 +36,7 @@ class _Offer(NamedTuple):
     used: int
     weight: int
     attachment: Any
+    is_finite: bool
 
 
 class Gradients:
@@ -49,11 +51,15 @@ class Gradients:
         self._layout: _Layout | None = None
         self._used = 0
         self._weight = 0
+        self._checksums: list[Tensor] = []
+        self.first_non_finite: tuple[int, list[int]] | None = None
+        """A step, and the slots whose gradients were not finite in it. An audit of finite weights clears it."""
 
     def bank(self, shard: int, weight: int = 1) -> None:
         """Sets the parameters' gradients aside as those of `shard`. `weight` says how many shards' worth they are."""
         layout = self._layout = self._layout or self._current_layout()
         flats, used = layout.buckets.take()
+        self._checksums += map(checksum, flats)
         layout.sums.add(shard, flats)
         self._used |= used
         self._weight += weight
@@ -70,8 +76,9 @@ class Gradients:
         def attempt() -> tuple[dict[int, _Offer], list[Tensor]]:
             attachment = prepare()
             subtrees = dict(layout.sums.subtrees)
-            own = _Offer(layout.buckets.signature, sorted(subtrees), self._used, self._weight, attachment)
             backend.await_own_kernels()
+            is_finite = all_finite(self._checksums)
+            own = _Offer(layout.buckets.signature, sorted(subtrees), self._used, self._weight, attachment, is_finite)
             offers = {slot: _Offer._make(offer) for slot, offer in member.exchange(purpose, tuple(own)).items()}
             if others := [slot for slot, offer in offers.items() if offer.signature != own.signature]:
                 raise CollectiveMismatch(
@@ -90,13 +97,15 @@ class Gradients:
         layout.buckets.install(totals, functools.reduce(operator.or_, (offer.used for offer in offers.values())))
         layout.buckets.recycle(layout.sums.subtrees.popitem()[1])
         self.discard()
+        if culprits := [slot for slot, offer in offers.items() if not offer.is_finite]:
+            self.first_non_finite = self.first_non_finite or (self._model.global_step, culprits)
         return {slot: offer.attachment for slot, offer in offers.items()}
 
     def discard(self) -> None:
         """Forgets all that is banked."""
         if self._layout is not None:
             self._layout.sums.subtrees.clear()
-        self._layout, self._used, self._weight = None, 0, 0
+        self._layout, self._used, self._weight, self._checksums = None, 0, 0, []
 
     def _current_layout(self) -> _Layout:
         parameters = self._model.parameters()

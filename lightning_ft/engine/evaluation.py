@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
+from lightning_ft.engine.exits import CutShort
 from lightning_ft.engine.member import Member
 
 T = TypeVar("T")
@@ -25,6 +26,18 @@ def evaluate_shards(member: Member, purpose: str, compute: Callable[[int], T], h
         own = {shard: compute(shard) for shard, slot in dealt.items() if slot == member.slot}
         for slot, results in member.gather(purpose, own.copy).items():
             held |= {shard: (slot, result) for shard, result in results.items()}
+
+
+def heed_a_stop(member: Member) -> None:
+    """Between two batches of a validation, which has no rounds that could carry the news."""
+    if member.vitals.stop:
+        member.lose_phase("the run is stopping")
+
+
+def end_if_stopping(member: Member) -> None:
+    """After the first round of each attempt at a validation."""
+    if member.is_stopping:
+        raise CutShort
 
 
 def _deal(holders: dict[int, int], live: list[int], size: int) -> dict[int, int]:

@@ -5,6 +5,10 @@ class Stopped(BaseException):
     """The whole run stops here, with a snapshot of this step if it keeps any."""
 
 
+class CutShort(BaseException):
+    """All members have learnt, within a validation, that the run is stopping. They take it back, and stop there."""
+
+
 class Left(BaseException):
     """This replica goes, and the others carry on."""
 

@@ -1,9 +1,9 @@
 """What the engine needs of a model and its loop. `plugin/` has them for Lightning, and the simulator for a toy."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from enum import Enum
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -22,6 +22,14 @@ class Phase(Enum):
     VALIDATION = "a validation"
     EPOCH_END = "an epoch's last hooks"
     EPOCH_START = "an epoch's first hooks"
+
+
+class Place(NamedTuple):
+    """Where a resume goes on."""
+
+    phase: Phase
+    is_exact: bool
+    """Whether it then does all that the run would have done, and nothing twice."""
 
 
 class Trainable(Protocol):
@@ -77,6 +85,9 @@ class Rewindable(Protocol):
     def rewind(self) -> None:
         """Goes back to the mark."""
 
+    def remember(self, phase: Phase) -> Callable[[], bool]:
+        """A phase that is not a step begins. Returns a way back for when the run ends, which says if it got there."""
+
     def look(self, *, thorough: bool) -> Mapping[str, Record]:
         """The attributes that have ever changed. Unless `thorough`, large ones may be out of date."""
 
@@ -111,8 +122,11 @@ class Checkpointable(Protocol):
     def fingerprint(self) -> str:
         """Equal on replicas that have not drifted apart."""
 
+    def non_finite(self) -> str | None:
+        """The name of a weight that has ceased to be finite."""
+
     def alone(self) -> AbstractContextManager[None]:
         """Within it, nothing starts a round."""
 
-    def at_last_commit(self) -> AbstractContextManager[bool]:
-        """Takes an unfinished step back, to be saved. Says whether doing it again would give the same result."""
+    def leave_step(self) -> Place | None:
+        """For good, to be saved: back to before the step, or on to after its update. None within the update."""

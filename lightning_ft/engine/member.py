@@ -27,6 +27,7 @@ from lightning_ft.errors import CollectiveMismatch, QuorumTimeout
 from lightning_ft.ipc.config import ReplicaConfig
 from lightning_ft.ipc.link import Link
 from lightning_ft.ipc.messages import Abandon, Claim, Done, Granted, Leaving, Result, SendResult, Started
+from lightning_ft.membership.records import Saved
 from lightning_ft.membership.views import Patience, Report, View
 from lightning_ft.transport.channel import Channel, GroupBroken
 from lightning_ft.transport.group import Group
@@ -50,10 +51,14 @@ class Flag(IntFlag):
     SAVING = 16
     """Not a request: this member is writing the last snapshot."""
     SAVED = 32
-    """Not a request: this member has finished with the last snapshot."""
+    """Not a request: this member has written the last snapshot."""
     SIGHUP = 64
     SIGUSR1 = 128
     SIGUSR2 = 256
+    UNSAVED = 512
+    """Not a request: this member has failed to write the last snapshot."""
+    HEIRS = 1024
+    """Not a request: a replacement is on its way."""
 
 
 _SIGNAL_FLAGS: dict[int, Flag] = {
@@ -90,6 +95,8 @@ class Member:
         self.in_phase = self.needs_everyone = False
         self.phase_is_lost = False
         """Go by this, and not by the exception, which a library may have swallowed or wrapped."""
+        self.abandonment: Abandon | None = None
+        """The supervisor's request, until it is answered."""
         self._link = link
         self._connect = connect
         self._view: View | None = None
@@ -121,6 +128,11 @@ class Member:
     def live(self) -> list[int]:
         """The last round's members, on which all agree, unlike on the view."""
         return list(self.flags)
+
+    @property
+    def is_stopping(self) -> bool:
+        """As of the last round, and so alike on all members."""
+        return any(Flag.STOP in flags for flags in self.flags.values())
 
     @property
     def signals(self) -> list[int]:
@@ -238,7 +250,7 @@ class Member:
         with self._link.waiting():
             return self._group.run(work)
 
-    def tell_supervisor(self, message: Started | Leaving) -> None:
+    def tell_supervisor(self, message: Started | Leaving | Saved) -> None:
         self._link.send(message)
 
     def claim(self, key: str, step: int) -> bool:
@@ -264,7 +276,8 @@ class Member:
                     self._give_up_group(error)
 
     def await_the_end(self) -> None:
-        """After a failure. The supervisor ends the process, and may first ask for its state."""
+        """Outside any view. The supervisor ends the process, and may first ask for its state."""
+        self._give_up_group(GroupBroken("this replica takes no more part"))
         while True:
             self._receive()
 
@@ -334,8 +347,9 @@ class Member:
     def _current_flags(self) -> Flag:
         vitals = self.vitals
         admit = Flag.ADMIT if vitals.joiners_waiting else Flag.NONE
-        leave = Flag.LEAVE if self._link.asked_to_leave else Flag.NONE
-        flags = self.own_flags() | admit | leave | (Flag.STOP if vitals.stop else Flag.NONE)
+        flags = self.own_flags() | admit | (Flag.STOP if vitals.stop else Flag.NONE)
+        if vitals.asked_to_leave:
+            flags |= Flag.LEAVE | (Flag.HEIRS if vitals.heirs_coming else Flag.NONE)
         for signum in self._link.signals - self._link.ends:
             flags |= _SIGNAL_FLAGS[signum]
         return flags
@@ -362,6 +376,7 @@ class Member:
     def _receive(self) -> object:
         message = self._link.receive()
         if isinstance(message, Abandon):
+            self.abandonment = message
             raise Abandoned
         if isinstance(message, SendResult):  # At once: the view that it waits for may never come.
             for part in itertools.chain(self.result(), [None]):

@@ -1,10 +1,10 @@
 """The stretches of training that are done whole or not at all: a step, and under the waiting policy a few more."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from lightning_ft.engine.census import Census
-from lightning_ft.engine.interfaces import Phase, Rewindable
+from lightning_ft.engine.interfaces import Phase, Place, Rewindable
 from lightning_ft.engine.member import Member
 from lightning_ft.engine.policy import Policy, Trait
 from lightning_ft.errors import QuorumTimeout
@@ -33,6 +33,7 @@ class Phases:
         self._member = member
         self._policy = policy
         self._attempts: list[object] = []
+        self._way_back: tuple[Phase, Callable[[], bool]] | None = None
 
     @property
     def is_young(self) -> bool:
@@ -49,6 +50,17 @@ class Phases:
         self._model.mark(phase, fully=self.is_whole or self.is_watched)
         self._member.begin_phase(needs_everyone=self.is_whole)
         self._member.vitals.needs_everyone = self.is_whole
+
+    def remember(self, phase: Phase | None) -> None:
+        """Under any policy, and past the phase's last round: monitoring callbacks come after that, and may fail."""
+        self._way_back = None
+        if phase is not None:
+            self._way_back = phase, self._model.remember(phase)
+
+    def go_back(self) -> Place | None:
+        """To the start of the phase that was remembered, if any."""
+        way_back, self._way_back = self._way_back, None
+        return way_back and Place(way_back[0], way_back[1]())
 
     def note(self, trait: Trait, reason: str) -> None:
         """What this replica has just seen. If that calls for waiting, it counts for the step under way too."""

@@ -3,36 +3,54 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from enum import Enum, auto
 
-from lightning_ft.engine.interfaces import SECTION, Checkpoint
+from lightning_ft.engine.interfaces import Checkpoint
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Flag, Member
 from lightning_ft.engine.state import ReplicaState
+from lightning_ft.errors import SnapshotError
 from lightning_ft.events import say
+from lightning_ft.snapshots.last_write import describe_loss, insist
 from lightning_ft.snapshots.schedule import SnapshotSchedule
 from lightning_ft.transport.memory import HostCopier
 
-CUT_SHORT = "cut_short"
-"""In a snapshot: whether it was saved from a place that a resume does not return to exactly."""
-
 InBackground = Callable[[Callable[[], None]], Future[None]]
+
+
+class Fate(Enum):
+    """Of the last snapshot that was due."""
+
+    WRITTEN = auto()
+    UNCONFIRMED = auto()
+    """It may still fail, or be lost with its writer."""
+    FAILED = auto()
 
 
 class SnapshotWriter:
     """Every member keeps the schedule and saves the state, so that the next leader can write what a lost one owed."""
 
     def __init__(
-        self, schedule: SnapshotSchedule, member: Member, state: ReplicaState, log: ReplicaLog, start: InBackground
+        self,
+        schedule: SnapshotSchedule,
+        member: Member,
+        state: ReplicaState,
+        log: ReplicaLog,
+        start: InBackground,
+        sleep: Callable[[float], object],
     ) -> None:
         self.schedule = schedule
-        self.unconfirmed = False
-        """Whether the last snapshot may still be lost with its writer. The same on every member."""
+        self.fate = Fate.WRITTEN
+        """The same on every member."""
         self._member = member
         self._state = state
         self._log = log
         self._in_background = start
+        self._sleep = sleep
         self._copier = HostCopier()
         self._writing: Future[None] | None = None
+        self._problem: str | None = None
+        """Of this member's last write."""
         member.own_flags = self._own_flags
 
     def begin(self) -> None:
@@ -46,67 +64,96 @@ class SnapshotWriter:
 
     def is_due(self, flags: Flag) -> bool:
         """Depends only on what all members know."""
-        if Flag.SAVED in flags:
-            self.unconfirmed = False
-        writer_was_lost = self.unconfirmed and Flag.SAVING not in flags
+        if self.fate is Fate.UNCONFIRMED and flags & (Flag.SAVED | Flag.UNSAVED):
+            self.fate = Fate.WRITTEN if Flag.SAVED in flags else Fate.FAILED
+        writer_was_lost = self.fate is Fate.UNCONFIRMED and Flag.SAVING not in flags
         timed = Flag.SNAPSHOT in flags and Flag.SAVING not in flags and not self.is_current
         return writer_was_lost or timed or self.schedule.due_by_step(self._state.global_step)
 
     @property
     def is_current(self) -> bool:
+        """Whether this step has had its turn, however that went."""
         return self.schedule.last_step == self._state.global_step
 
-    def take(self, *, wait: bool, final: bool = False) -> None:
-        step = self._state.global_step
-        self.schedule.mark_saved(step)
-        checkpoint = self._state.save(final=final)
+    @property
+    def is_saved(self) -> bool:
+        return self.is_current and self.fate is Fate.WRITTEN
 
-        def start_writing() -> None:
-            self.finish_writing()
-            started = time.monotonic()
-            frozen = checkpoint if wait else self._copier.copy(checkpoint)
-            copy_s = time.monotonic() - started
-            self._writing = self._in_background(lambda: self._write(frozen, step, copy_s))
-            if wait:
-                self.finish_writing()
+    @property
+    def nears_a_wreck(self) -> bool:
+        """Whether all replicas were lost in this step or just after it. What ended them may do so again."""
+        return not self.is_current and self._member.view.lost_at_step - self._state.global_step in (0, 1)
 
-        self._member.leader_does(f"the snapshot of step {step}", start_writing)
-        self.unconfirmed = not wait
+    def take(self, *, wait: bool, flaw: str | None) -> None:
+        """The run goes on whatever becomes of it. `flaw`: why the state is not worth a snapshot."""
+        self._take(wait=wait, flaw=flaw, final=False, insists=False)
 
-    def take_alone(self, *, at_boundary: bool) -> bool:
-        """Saves the last committed step when no view is coming, and returns whether it could."""
-        model, step = self._state.model, self._member.vitals.step
-        if self._state.global_step != step:
-            say(f"step {step}: no snapshot is written, because the replicas stand in the middle of an update")
-            return False
-        self.finish_writing()
-        self.schedule.mark_saved(step)
-        with model.alone(), model.at_last_commit() as is_exact:
-            checkpoint = self._state.save()
-            checkpoint[SECTION][CUT_SHORT] = not (at_boundary or is_exact)
-            path = self.schedule.write(checkpoint, step, prune=False)  # The others may be training on.
+    def take_last(self, *, flaw: str | None, final: bool) -> None:
+        if problem := self._take(wait=True, flaw=flaw, final=final, insists=True):
+            raise SnapshotError(problem)
+
+    def write_alone(self, checkpoint: Checkpoint, step: int) -> None:
+        """It prunes nothing, since the others may be training on."""
+        path = insist(lambda: self.schedule.write(checkpoint, step, prune=False), self._sleep)
         self._log.event("snapshot", step=step, path=str(path), out_of_quorum=True)
-        return True
+
+    def settle_alone(self) -> None:
+        """Finds out what no round will tell any more."""
+        self.finish_writing()
+        if self.fate is Fate.UNCONFIRMED and Flag.SAVED in self._own_flags():
+            self.fate = Fate.WRITTEN
 
     def finish_writing(self) -> None:
         # The deadline is the supervisor's: a leader that hangs here is dropped after stall_timeout.
         if self._writing is not None:
             self._writing.result()
 
+    def describe_loss(self, step: int, cause: object) -> str:
+        return describe_loss(self.schedule.folder, step, cause)
+
+    def _take(self, *, wait: bool, flaw: str | None, final: bool, insists: bool) -> str | None:
+        step, member = self._state.global_step, self._member
+        self.finish_writing()
+        self.fate, self._writing = Fate.UNCONFIRMED, None
+        self.schedule.mark_saved(step)
+        checkpoint = {} if flaw else self._state.save(final=final)
+
+        def write() -> str | None:
+            if self._writing is None:
+                started = time.monotonic()
+                frozen = checkpoint if wait else self._copier.copy(checkpoint)
+                copy_s = time.monotonic() - started
+                self._writing = self._in_background(lambda: self._write(frozen, step, copy_s, flaw, insists))
+            if not wait:
+                return None
+            self.finish_writing()
+            return self._problem and self.describe_loss(step, self._problem)
+
+        problem = member.ask_leader(f"the snapshot of step {step}", write)
+        if wait:
+            self.fate = Fate.FAILED if problem else Fate.WRITTEN
+        return problem
+
     def _own_flags(self) -> Flag:
         if self._writing is not None and not self._writing.done():
             return Flag.SAVING
-        saved = Flag.NONE if self._writing is None else Flag.SAVED
-        return saved | (Flag.SNAPSHOT if self.schedule.due_by_time() else Flag.NONE)
+        outcome = Flag.NONE if self._writing is None else Flag.UNSAVED if self._problem else Flag.SAVED
+        return outcome | (Flag.SNAPSHOT if self.schedule.due_by_time() else Flag.NONE)
 
-    def _write(self, checkpoint: Checkpoint, step: int, copy_s: float) -> None:
-        started = time.monotonic()
+    def _write(self, checkpoint: Checkpoint, step: int, copy_s: float, flaw: str | None, insists: bool) -> None:
+        def write() -> object:
+            return self.schedule.write(checkpoint, step)
+
+        started, self._problem = time.monotonic(), flaw
         try:
-            path = self.schedule.write(checkpoint, step)
+            path = None if flaw else insist(write, self._sleep) if insists else write()
         except Exception as error:
-            # The live replicas still hold everything, so ending the run would lose more than going on.
-            say(f"step {step}: SNAPSHOT FAILED; older snapshots are kept, and the run goes on: {error}")
-            self._log.event("snapshot_failed", step=step, cause=str(error))
-        else:
+            self._problem = str(error) or repr(error)
+        if self._problem is None:
             seconds = time.monotonic() - started
             self._log.event("snapshot", step=step, path=str(path), seconds=seconds, copy_seconds=copy_s)
+            return
+        self._log.event("snapshot_failed", step=step, cause=self._problem)
+        if not insists:
+            # The live replicas still hold everything, so ending the run would lose more than going on.
+            say(f"step {step}: SNAPSHOT FAILED; older snapshots are kept, and the run goes on: {self._problem}")

@@ -55,7 +55,7 @@ class Step:
         """How many batches the run has gone without for good."""
         self._member = member
         self._log = log
-        self._gradients = Gradients(model, member, backend, ordered=policy.ordered)
+        self.gradients = Gradients(model, member, backend, ordered=policy.ordered)
         self._missed_a_reduction: set[int] = set()
         self._unreduced: dict[int, list[int]] = {}
         """By slot, the earlier batches whose gradients a manual model has left on that replica alone."""
@@ -67,8 +67,8 @@ class Step:
     def reduce(self) -> None:
         """Ends a manual model's backward pass, after which it clips and updates."""
         self._keeps_gradients = False
-        self._gradients.bank(self._member.slot)
-        present = self._gradients.commit(f"a backward pass of {self._name}", lambda: None)
+        self.gradients.bank(self._member.slot)
+        present = self.gradients.commit(f"a backward pass of {self._name}", lambda: None)
         self._missed_a_reduction |= set(range(self._member.size)) - present.keys()
         self._unreduced = {slot: batches for slot, batches in self._unreduced.items() if slot not in present}
 
@@ -96,10 +96,10 @@ class Step:
             sent = member.commit(f"the agreement on {self._name}", lambda: member.exchange(self._name, share()))
         else:
             digest = self.verifier.gradients() if self.verifier.is_due else None
-            self._gradients.bank(member.slot, weight=1 + len(made_up))
+            self.gradients.bank(member.slot, weight=1 + len(made_up))
             if digest is not None:
                 self.verifier.verify(digest, tuple(self.window))
-            sent = self._gradients.commit(self._name, share)
+            sent = self.gradients.commit(self._name, share)
         shares = {slot: _Share.of(each) for slot, each in sent.items()}
         # Gradients that are still on their replicas would be lost with one, so their batches stay undoable.
         goes_on = phases.is_whole and any(each.keeps_gradients for each in shares.values())
@@ -126,7 +126,7 @@ class Step:
             self._has_committed(self.model.global_step)
 
     def take_back(self) -> None:
-        self._gradients.discard()
+        self.gradients.discard()
         self.phases.take_back()
         self.window, self._missed_a_reduction, self._unreduced = [], set(), {}
         self._keeps_gradients = self._is_late = False
@@ -153,7 +153,7 @@ class Step:
                 if reason := self.policy.other_bits:
                     self.policy.note(Trait.INEXACT, f"another has stood in for replica {shard}, although {reason}")
                 self.model.take_over(shard, tuple(self.window))
-                self._gradients.bank(shard)
+                self.gradients.bank(shard)
                 effects[shard] = self.model.take_effects(shard)
 
     def _due_from_backlog(self) -> list[Window]:

@@ -1,25 +1,31 @@
 """The engine as a training loop sees it: how a replica starts or joins, passes from step to step, and ends."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from lightning_ft.deadlines import BackgroundCall
 from lightning_ft.engine.audit import Auditor
 from lightning_ft.engine.boundary import Boundary
 from lightning_ft.engine.claim import Claim
-from lightning_ft.engine.exits import Stopped
+from lightning_ft.engine.exits import CutShort, Stopped
 from lightning_ft.engine.healing import Healer
 from lightning_ft.engine.health import Health
-from lightning_ft.engine.interfaces import SECTION, Checkpoint, Checkpointable, Phase
+from lightning_ft.engine.interfaces import SECTION, Checkpoint, Checkpointable, Phase, Place
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Member
 from lightning_ft.engine.policy import Trait
-from lightning_ft.engine.snapshot_writer import CUT_SHORT, InBackground, SnapshotWriter
+from lightning_ft.engine.snapshot_writer import InBackground, SnapshotWriter
 from lightning_ft.engine.state import ReplicaState
 from lightning_ft.engine.step import Step
-from lightning_ft.errors import InitMismatch
+from lightning_ft.errors import InitMismatch, SnapshotError
 from lightning_ft.events import say
+from lightning_ft.ipc.messages import Abandon
+from lightning_ft.membership.records import Saved
 from lightning_ft.snapshots.schedule import SnapshotSchedule
+
+_CUT_SHORT = "cut_short"
+"""In a snapshot: whether it was saved from a place that a resume does not return to exactly."""
 
 
 class Training:
@@ -39,6 +45,7 @@ class Training:
         min_replicas: int,
         now: Callable[[], float] = time.monotonic,
         in_background: InBackground = BackgroundCall,
+        sleep: Callable[[float], object] = time.sleep,
     ) -> None:
         self.has_started = False
         self.health = health = Health(member, log, now)
@@ -48,8 +55,8 @@ class Training:
         self._claim = Claim(step.policy, member, log)
         self._state = state = ReplicaState(model, step, health, self._claim)
         self.healer = Healer(member, state, log, now)
-        self._snapshots = SnapshotWriter(schedule, member, state, log, in_background) if schedule else None
-        self._auditor = auditor = Auditor(member, state, health, log)
+        self._snapshots = SnapshotWriter(schedule, member, state, log, in_background, sleep) if schedule else None
+        self._auditor = auditor = Auditor(member, state, step.gradients, health, log)
         self._boundary = Boundary(member, step.policy, auditor, self.healer, self._snapshots, health, log, min_replicas)
         member.patience = lambda: step.policy.patience
         self._resumes = self._at_boundary = self._hooks_have_run = False
@@ -61,12 +68,11 @@ class Training:
         self._member.vitals.step = self._state.global_step
         if after_losing_all and "health" in section:
             self.health.load_state_dict(section["health"], lost=self._member.size)
-        if section.get(CUT_SHORT):
+        if section.get(_CUT_SHORT):
             self._step.policy.note(Trait.INEXACT, "the snapshot was written in the middle of a step or a hook")
             self._log.announce(
-                "the snapshot was written while replicas waited for a lost one. A waiting step's batch hooks run "
-                "again, and a waiting validation or epoch's hook does not, so what depends on those may differ from "
-                "an uninterrupted run's"
+                "the snapshot was written in the middle of a step or a hook, as the run ended. Some hooks of that step "
+                "run twice or not at all, so what depends on those may differ from an uninterrupted run's"
             )
 
     def found(self) -> None:
@@ -101,7 +107,10 @@ class Training:
     def begin(self, phase: Phase, *, watched: bool = False) -> None:
         """Other phases than steps count only while the run waits for replacements. `watched`: alike on all members."""
         phases, state, is_step = self._step.phases, self._state, phase is Phase.STEP
+        phases.remember(None)
         if not (is_step or state.policy.waits):
+            self._at_boundary = False
+            self._remember(phase)
             self._hooks_have_run = True  # What they change has to be seen on all members, to be known as common.
             return
         self._at_boundary, state.phase = True, phase
@@ -114,42 +123,108 @@ class Training:
             self._log.event("abandoned", place=phase.value)
         if phases.steps:
             self._claim.state()
-        try:
+        with self._giving_the_verdict_on_a_stop():
             self._boundary.cross() if is_step else self._boundary.fill_up()
-        except Stopped:
-            self._claim.conclude()
-            raise
+        self._remember(phase)
         if is_step:
             self._step.close_unused_shards()
             self.health.step_begins()
         self._at_boundary = self._auditor.is_current = False
         phases.open(phase, watched=watched or self._step.verifier.is_due)
 
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        """After its `begin`, or between a step's accumulated batches. A stop does not wait for its end."""
+        phases = self._step.phases
+        if is_within_step := phases.current is Phase.STEP:
+            phases.remember(Phase.VALIDATION)
+        try:
+            yield
+        except CutShort:
+            place = phases.go_back()
+            if place and not place.is_exact:
+                self._step.policy.note(Trait.INEXACT, "a validation was stopped, and its steps had changed weights")
+            if phases.current is not None:
+                self.take_back()
+            self._at_boundary, self._state.phase = True, Phase.STEP if is_within_step else Phase.VALIDATION
+            with self._giving_the_verdict_on_a_stop():
+                self._boundary.stop()
+        if is_within_step:
+            phases.remember(None)
+
     @property
     def is_lost(self) -> bool:
         return self._member.in_phase and self._member.phase_is_lost
 
     def take_back(self) -> None:
+        self._step.phases.remember(None)
         self._step.take_back()
 
     def finish(self) -> None:
         self._at_boundary, self._state.phase = True, Phase.STEP
+        self._step.phases.remember(None)
         self.health.step_has_ended()
-        self._boundary.audit_and_snapshot(wait=True, final=True)
+        self._boundary.take_last(final=True)
         if self._step.dropped and self._member.leads:
             say(f"{self._step.dropped} batches of lost replicas were dropped; see the event log")
         self._claim.conclude()
 
-    def abandon(self) -> bool:
-        """No view is coming. Returns whether the last committed step is saved."""
-        if not (self._snapshots and self.has_started):
-            return False
-        if self._step.phases.current is not None and self._step.phases.is_whole:
+    def abandon(self, request: Abandon) -> Saved:
+        """No view is coming. Saves the last committed step, wherever this replica stands."""
+        snapshots, state = self._snapshots, self._state
+        if not (snapshots and self.has_started):
+            return Saved(-1)
+        try:
+            snapshots.settle_alone()
+            with state.model.alone():
+                place = self._go_to_a_boundary()
+                if place and (snapshots.is_saved or state.global_step <= request.saved_step):
+                    return Saved(state.global_step)
+                if request.only_if_exact and not (place and place.is_exact):
+                    return Saved(-1)
+                self._auditor.judge(state.model.non_finite())
+                if place and not self._auditor.flaw:
+                    return self._save_alone(snapshots, place)
+            cause: object = self._auditor.flaw or "the replicas stand in the middle of an update"
+        except Exception as error:
+            cause = error if isinstance(error, SnapshotError) else f"saving it raised {error!r}"
+        step = self._member.vitals.step
+        self._log.event("snapshot_failed", step=step, cause=str(cause))
+        return Saved(-1, snapshots.describe_loss(step, cause))
+
+    def _go_to_a_boundary(self) -> Place | None:
+        phases = self._step.phases
+        place = phases.go_back()
+        if phases.current is not None and phases.is_whole:
+            place = Place(phases.current, True)
             self.take_back()
-            self._at_boundary = True
-        elif not self._at_boundary:
-            self._state.phase = Phase.STEP
-        # Hooks may have run since the last census. Within a step that changes attributes, though, that one is right.
-        if self._at_boundary or not self._step.policy.is_about_to_wait:
-            self._state.census.hold_alone()
-        return self._snapshots.take_alone(at_boundary=self._at_boundary)
+        elif self._at_boundary:
+            place = Place(self._state.phase, True)
+        elif place is None or phases.current is Phase.STEP:
+            is_exact = place is None or place.is_exact
+            place = self._state.model.leave_step()
+            if place is None or self._step.policy.is_about_to_wait:
+                return place  # Within a step that changes attributes, the last census is right.
+            place = Place(place.phase, place.is_exact and is_exact)
+        self._state.census.hold_alone()  # Hooks may have run since the last.
+        return place
+
+    def _save_alone(self, snapshots: SnapshotWriter, place: Place) -> Saved:
+        step, self._state.phase = self._state.global_step, place.phase
+        snapshots.schedule.mark_saved(step)
+        checkpoint = self._state.save()
+        checkpoint[SECTION][_CUT_SHORT] = not place.is_exact
+        snapshots.write_alone(checkpoint, step)
+        return Saved(step)
+
+    def _remember(self, phase: Phase) -> None:
+        if phase is Phase.VALIDATION or (self._snapshots and phase is not Phase.STEP):
+            self._step.phases.remember(phase)
+
+    @contextmanager
+    def _giving_the_verdict_on_a_stop(self) -> Iterator[None]:
+        try:
+            yield
+        except Stopped:
+            self._claim.conclude()
+            raise

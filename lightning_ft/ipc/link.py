@@ -27,8 +27,6 @@ class Link:
     def __init__(self, connection: socket.socket, vitals: Vitals, patience_s: float) -> None:
         self.vitals = vitals
         self.interrupted_view = -1
-        self.asked_to_leave = False
-        """Whether SIGTERM has come."""
         self.handlers: dict[int, Handler] = {}
         """The program's own, by signal."""
         self.signals: set[int] = set()

@@ -1,4 +1,4 @@
-"""What a replica and its supervisor tell each other, besides `Report` and `View`, and how it is framed.
+"""What a replica and its supervisor tell each other, besides `Report`, `View` and `Saved`, and how it is framed.
 
 They talk over a socket pair that no other process can reach, which is why pickle is safe here.
 """
@@ -70,7 +70,12 @@ class Interrupt(Struct, frozen=True):
 
 
 class Abandon(Struct, frozen=True):
-    """Supervisor: no view is coming. Save the last committed step if you can, and say that you are done."""
+    """Supervisor: no view is coming. Save the last committed step if you can, and answer with `Saved`."""
+
+    saved_step: int
+    """What another replica has saved already, or -1."""
+    only_if_exact: bool
+    """The run will go on from a snapshot, and had rather redo some steps than change its bits."""
 
 
 class Signalled(Struct, frozen=True):

@@ -29,9 +29,12 @@ class Vitals(ctypes.Structure):
     evaluating: int
     batch: int
     shard: int
+    asked_to_leave: int
+    """Whether SIGTERM has come."""
     # Written by the supervisor.
     supervisor_beat: int
     joiners_waiting: int
+    heirs_coming: int
     stop: int
 
     _fields_ = tuple((name, ctypes.c_int64) for name in __annotations__)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from msgspec.structs import replace
 
-from lightning_ft.membership import endings, recovery, rules
+from lightning_ft.membership import endings, last_snapshot, recovery, rules
 from lightning_ft.membership.failure_detector import FailureDetector
 from lightning_ft.membership.records import Ending, Failure, Machine, Machines, RunSpec, State
 from lightning_ft.membership.rules import Obstacle, Wait, follows, next_view, waiting_joiners
@@ -44,7 +44,11 @@ class Controller:
             return self.begin(state)
         if state.ending:
             return state
-        successor = self._advance(state)
+        present = {block: machine for block, machine in self._live.items() if follows(machine, state)}
+        if state.pending:
+            successor = last_snapshot.advance(state, state.pending, present)
+        else:
+            successor = last_snapshot.hold_back(self._advance(state, present))
         if successor.lineage != state.lineage:
             return successor
         return state if successor == state else replace(successor, version=state.version + 1)
@@ -57,10 +61,7 @@ class Controller:
         self._running[condition] = self._clocks[condition] + self._elapsed_s if condition in self._clocks else 0.0
         return self._running[condition]
 
-    def _advance(self, state: State) -> State:
-        present = {block: machine for block, machine in self._live.items() if follows(machine, state)}
-        if ending := endings.recurring_failure(self._failures(state)):
-            return replace(state, ending=ending)
+    def _advance(self, state: State, present: Machines) -> State:
         if state.stop is None and (request := next((m.stop for m in present.values() if m.stop), None)):
             state = replace(state, stop=Ending("stopped", request, resumable=True))
         if start := state.start or next((machine.start for machine in present.values() if machine.start), None):
@@ -68,6 +69,8 @@ class Controller:
             first = state.first_start
             same_run = first is not None and first.snapshot_run == start.snapshot_run
             state = replace(state, start=start, first_start=first if same_run else start)
+        if ending := endings.recurring_failure(self._failures(state)):
+            return replace(state, ending=ending)
         if state.stop and not (state.start and self._spec.fitting):
             return replace(state, ending=state.stop)  # No step boundary is coming, and no step can be lost.
         view = state.current_view
@@ -123,12 +126,19 @@ class Controller:
             decision = self._next_view(state, statuses, least)
         # Until the others have reported, an absentee may yet be the last holder, and a spare must not displace it.
         unreported = isinstance(decision, Wait) and decision.obstacle is Obstacle.UNREPORTED
+        heirs_coming = any(machine.has_heirs for machine in present.values())
+        if not (state.stop or heirs_coming) and self._spec.fitting and self._all_holders_leave(state, present):
+            state = replace(state, stop=Ending("stopped", "SIGTERM", resumable=True))
         stores = [machine.host.store for machine in members.values() if machine.start]
         state = replace(
             state,
             absent=tuple(sorted(absent)),
             vacant=self._vacancies(state.hosts.keys() - (() if unreported else absent)),
-            keepers=tuple(sorted(block for block, machine in members.items() if machine.keeps)[:2]),
+            keepers=tuple(
+                sorted(block for block, machine in members.items() if machine.keeps and not machine.leaves)[:2]
+            ),
+            departing=tuple(sorted(block for block, machine in members.items() if machine.leaves)),
+            heirs_coming=heirs_coming,
             unheard=not any(block in self._live for block in state.hosts) and not absent,
             too_few=False,
             setup_at=state.setup_at if state.setup_at in stores else next(iter(stores), None),
@@ -153,6 +163,13 @@ class Controller:
         idle = bool(members) and all(machine.done or not machine.holds for machine in members.values())
         interrupted = state.interrupted or decision.obstacle is Obstacle.UNREPORTED or (admits and idle)
         return replace(state, joiners_waiting=admits or bool(state.latecomers), interrupted=interrupted)
+
+    @staticmethod
+    def _all_holders_leave(state: State, present: Machines) -> bool:
+        """They would find that out at the next step boundary, which may be a whole validation away."""
+        holding = [machine for machine in present.values() if machine.holds]
+        is_known = state.hosts.keys() <= present.keys() | set(state.absent)
+        return is_known and bool(holding) and all(machine.holders_leave and not machine.done for machine in holding)
 
     def _next_view(self, state: State, statuses: Statuses, least: int, *, patient: bool = False) -> View | Wait:
         number, generation = state.next_view, state.generation
@@ -194,9 +211,10 @@ class Controller:
     def _issue(self, state: State, view: View, losses: dict[int, str]) -> State:
         block = self._spec.block_size
         hosts = {slot // block: self._machines[slot // block].host for slot in view.slots}
+        store = hosts[view.leader // block].store
         return replace(
             state,
-            view=dataclasses.replace(view, store=hosts[view.leader // block].store, lineage=state.lineage),
+            view=dataclasses.replace(view, store=store, lineage=state.lineage, lost_at_step=state.lost_at_step),
             next_view=view.number + 1,
             hosts=hosts,
             incarnations=state.incarnations

@@ -16,9 +16,8 @@ def recurring_failure(failures: Sequence[Failure]) -> Ending | None:
     crashes: Counter[object] = Counter()
     for failure in failures:
         if failure.fatal:
-            name, _, _ = failure.cause.partition(":")
             message = f"Replica {failure.slot} raised:\n\n{failure.traceback}"
-            return Ending("failed", message, name, failure=failure.id)
+            return Ending("failed", message, failure.error, failure=failure.id)
         key = failure.location, failure.origin
         if failure.traceback is None:
             crashes[failure.location] += 1

@@ -32,6 +32,10 @@ class RunSpec(Struct, frozen=True):
     def blocks(self) -> range:
         return range(self.size // self.block_size)
 
+    @property
+    def takes_snapshots(self) -> bool:
+        return self.fitting and self.can_restart
+
     def slots_of(self, block: int) -> range:
         return range(block * self.block_size, (block + 1) * self.block_size)
 
@@ -87,6 +91,29 @@ class Failure(Struct, frozen=True):
     """Whether any replacement would fail alike."""
     led: bool = False
 
+    @property
+    def error(self) -> str:
+        """The name of an exception's class."""
+        return self.cause.partition(":")[0]
+
+
+class Saved(Struct, frozen=True):
+    """What has come of asking a replica to save on its own."""
+
+    step: int
+    """-1 if it has saved nothing."""
+    problem: str = ""
+
+
+class Offer(Struct, frozen=True):
+    """What a machine can do about the last snapshot of a run that is ending."""
+
+    step: int
+    """The latest that its replicas hold, or -1."""
+    is_over: bool = False
+    """Whether it has tried."""
+    saved: Saved | None = None
+
 
 class Ending(Struct, frozen=True):
     """How a run ends, on every machine."""
@@ -101,6 +128,9 @@ class Ending(Struct, frozen=True):
     """The id of a `Failure`, whose own machine raises the original exception."""
     finishers: tuple[str, ...] = ()
     """The machines that have the result. The first is global rank zero from now on."""
+    saved: Saved | None = None
+    held_step: int = -1
+    """The latest that a machine has offered to save."""
 
 
 class State(Struct, frozen=True):
@@ -148,6 +178,14 @@ class State(Struct, frozen=True):
     stop: Ending | None = None
     """How the run will end, at the next step boundary."""
     ending: Ending | None = None
+    pending: Ending | None = None
+    """How it will end, once the last committed step is saved. No view comes after this."""
+    savers: tuple[str, ...] = ()
+    """The machines that have been asked to save it, in turn."""
+    heirs_coming: bool = False
+    """Whether a replacement is on its way to a machine that stays."""
+    departing: tuple[int, ...] = ()
+    """The blocks that are known to be leaving, and are therefore not among `keepers`."""
 
     @property
     def current_view(self) -> View | None:
@@ -195,6 +233,14 @@ class Machine(Struct, frozen=True):
     """The machines among `cut_from` that are up, but whose supervisor is not."""
     failures: tuple[Failure, ...] = ()
     stop: str | None = None
+    leaves: bool = False
+    """Whether its supervisor has been told to."""
+    holders_leave: bool = False
+    """Whether that has, or each of its holders has had SIGTERM."""
+    has_heirs: bool = False
+    """Whether it has a slot without the state, for which a replacement is up or will be started."""
+    offer: Offer | None = None
+    """Set once it has seen that the run is ending."""
     done: Outcome | None = None
     """Set once all its holders have passed the last round."""
     has_result: bool = False

@@ -62,6 +62,8 @@ class View:
     """Where its process group meets: at the leader's supervisor, so that no coordinator carries that traffic."""
     lineage: str = ""
     """Each numbers its views from 0, and a store may outlive one."""
+    lost_at_step: int = -1
+    """Where the generation before this one ended."""
 
     @property
     def slots(self) -> list[int]:

@@ -6,6 +6,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_only
+from torch import nn
 
 from lightning_ft.attributes.walk import FRAMEWORK
 from lightning_ft.plugin.callbacks.snapshot import Snapshot
@@ -25,6 +26,11 @@ def user_callbacks(trainer: Trainer) -> list[Callback]:
 
 def parameter_groups(trainer: Trainer) -> list[dict[str, Any]]:
     return [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+
+
+def weights_of(owners: list[object]) -> list[nn.Parameter]:
+    parts = (part for owner in owners for part in (owner, *getattr(owner, "__dict__", {}).values()))
+    return list({id(p): p for part in parts if isinstance(part, nn.Module) for p in part.parameters()}.values())
 
 
 def optimizer_settings(trainer: Trainer) -> list[dict[str, Any]]:

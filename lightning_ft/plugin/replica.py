@@ -18,7 +18,7 @@ from lightning_ft.data.seeds import SHUFFLE_SEED, Seeds
 from lightning_ft.engine.exits import JoinedAtTheEnd, Left, Stopped
 from lightning_ft.engine.initial_sync import sync_initial_state
 from lightning_ft.engine.interfaces import Checkpoint
-from lightning_ft.engine.lifecycle import take_part
+from lightning_ft.engine.lifecycle import stand_by, take_part
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Member
 from lightning_ft.engine.policy import uses_ordered_reduction
@@ -102,6 +102,7 @@ class Replica:
         # As in an evaluation, the others wait for as long as this replica gets on.
         on_progress = functools.partial(self.member.vitals.working_on, evaluating=True, batch=0, shard=0)
         self.member.result = lambda: self._handback.pack(self._result, self._origins.logger_pins, on_progress)
+        self._link.after_failure = functools.partial(stand_by, self.member, engine)
         take_part(self.member, lambda: self._work(function), self._files.flush_all, engine)
 
     def _work(self, function: Callable[[], Any]) -> None:

@@ -16,6 +16,7 @@ from lightning_ft.settings import Settings
 from lightning_ft.supervisor.calls import Assignment
 from lightning_ft.supervisor.network_monitor import NetworkMonitor
 from lightning_ft.supervisor.reporter import Reporter
+from lightning_ft.supervisor.rescue import Rescue
 from lightning_ft.supervisor.system import System
 from lightning_ft.supervisor.worker_pool import WorkerPool
 
@@ -27,7 +28,10 @@ class Reconciler:
         self, system: System, assignment: Assignment, settings: Settings, events: EventLog, sealer: Sealer
     ) -> None:
         self.reporter = Reporter(events, system.now)
-        self.pool = WorkerPool(system, settings, self.reporter, salvages=assignment.salvages)
+        keeps_failed = assignment.salvages or assignment.spec.takes_snapshots
+        self.pool = WorkerPool(system, settings, self.reporter, keeps_failed=keeps_failed)
+        self.rescue = Rescue(system, self.pool, settings)
+        """For the end of the run."""
         self.network = NetworkMonitor(system, self.pool, settings, self.reporter)
         self.state: State | None = None
         """The last that this machine has followed."""
@@ -36,6 +40,7 @@ class Reconciler:
         """The number of a view."""
         self.stop: str | None = None
         """What has asked this machine to stop the run."""
+        self.leaves = False
         self._system = system
         self._assignment = assignment
         self._settings = settings
@@ -43,6 +48,7 @@ class Reconciler:
         self._sealer = sealer
         self._private_key = secrets.token_bytes(32) if assignment.is_private else None
         self._interrupted_view = -1
+        self._before_search: Rescue | None = None
         self._search: Future[Restart] | None = None
         self._search_began = 0.0
 
@@ -52,7 +58,7 @@ class Reconciler:
 
     @property
     def is_stopping(self) -> bool:
-        return self.stop is not None or (self.state is not None and self.state.stop is not None)
+        return self.stop is not None or (self.state is not None and bool(self.state.stop or self.state.pending))
 
     @property
     def leader(self) -> ReplicaId:
@@ -65,6 +71,7 @@ class Reconciler:
 
     def record(self) -> Machine:
         state, pool, watchdog, restart = self.state, self.pool, self.pool.watchdog, self._restart
+        holders = pool.holders
         waits = {} if self.has_started else {slot.id.slot: watchdog.waiting_s(slot.id) for slot, _ in pool.live}
         cuts = {id_: answer for id_, answer in self.network.answers.items() if answer is not Answer.ANSWERED}
         return Machine(
@@ -77,8 +84,8 @@ class Reconciler:
             veteran=self.last_view >= 0,
             checkpoint=restart.recency if restart and restart.checkpoint else self._assignment.checkpoint,
             start=pool.start,
-            holds=bool(pool.holders),
-            keeps=any(watchdog.is_responsive(slot.id) for slot in pool.holders),
+            holds=bool(holders),
+            keeps=any(watchdog.is_responsive(slot.id) for slot in holders),
             stuck=self.network.stuck_since is not None,
             present=tuple(slot for slot, waited_s in waits.items() if waited_s),
             overdue=any(waited_s >= self._settings.start_timeout for waited_s in waits.values()),
@@ -86,6 +93,10 @@ class Reconciler:
             refused_by=tuple(sorted(id_ for id_, answer in cuts.items() if answer is Answer.REFUSED)),
             failures=tuple(pool.failures),
             stop=self.stop,
+            leaves=self.leaves,
+            holders_leave=bool(holders) and (self.leaves or all(slot.is_leaving for slot in holders)),
+            has_heirs=not self.leaves and self.network.is_cleared and any(slot.has_heir for slot in pool.slots),
+            offer=self.rescue.offer if state and state.pending else None,
             done=pool.done,
             has_result=pool.result is not None,
             step=pool.step,
@@ -113,7 +124,7 @@ class Reconciler:
         pool.has_ever_started |= state.first_start is not None
         if before is None or before.generation != state.generation:
             self._begin_generation(state)
-        if state.ending:
+        if state.ending or state.pending:
             return
         old, view = before.view if before else None, state.current_view
         if view is not None and view != old:
@@ -122,11 +133,21 @@ class Reconciler:
             self._interrupted_view = view.number
             pool.tell_members(messages.Interrupt(view.number))
         if state.too_few:
+            pool.release_failed()  # The others wait for a replacement, and have shown that they hold the state.
             least = self._settings.min_replicas
             self.reporter.announce(f"waiting for min_replicas={least}" if least > 1 else "waiting for its replacement")
 
+    def signal(self, state: State | None, *, is_in_touch: bool = True) -> None:
+        """An admission needs a view, and so the coordinator."""
+        waiting, coming = (state.joiners_waiting, state.heirs_coming) if state and is_in_touch else (False, False)
+        self.pool.signal(joiners_waiting=waiting, heirs_coming=coming, stop=self.is_stopping)
+
     def fill_slots(self, state: State) -> None:
         pool, founds, settings = self.pool, state.current_view is None, self._settings
+        if self._before_search is not None:
+            if not self._before_search.advance():
+                return
+            self._search_for_restart(state)
         if founds and self._search is not None and not self._search.done():
             if self._system.now() - self._search_began > settings.stall_timeout + settings.start_timeout:
                 raise SnapshotError("Looking for the newest snapshot does not end. Check the folder's file system.")
@@ -162,14 +183,26 @@ class Reconciler:
     def _begin_generation(self, state: State) -> None:
         self.reporter.announce("no replica is left")
         self.pool.begin_generation()
-        restarts = state.generation > 0 and state.current_view is None
-        self._search = self._system.find_restart(state.first_start or Start(0)) if restarts else None
+        self.rescue = Rescue(self._system, self.pool, self._settings)
+        self._search = self._before_search = None
+        if state.generation == 0 or state.current_view is not None:
+            self.pool.release_failed()
+        elif self.pool.failed:
+            # The roll call will prefer this machine's snapshot to the older ones that the others find meanwhile.
+            self._before_search = Rescue(self._system, self.pool, self._settings, only_if_exact=True)
+        else:
+            self._search_for_restart(state)
+
+    def _search_for_restart(self, state: State) -> None:
+        self.pool.release_failed()
+        self._before_search = None
+        self._search = self._system.find_restart(state.first_start or Start(0))
         self._search_began = self._system.now()
 
     def _enter(self, state: State, view: View, old: View | None) -> None:
         pool, included = self.pool, state.includes_machine(self.block, self._system.host)
         # Before the view, so that its first round already carries them.
-        pool.signal(joiners_waiting=state.joiners_waiting, stop=self.is_stopping)
+        self.signal(state)
         pool.enter(view, included=included, losses=state.losses)
         own_slots = [slot.id.slot for slot in pool.slots] if included or self.last_view >= 0 else []
         if old is not None:

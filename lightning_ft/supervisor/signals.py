@@ -18,6 +18,8 @@ class _Listener(Protocol):
 
     def request_leave(self) -> None: ...
 
+    def interrupt(self) -> None: ...
+
     def pass_on(self, signum: int) -> None: ...
 
 
@@ -38,6 +40,8 @@ def forwarded_to(supervisor: _Listener, stop_signal: int | None) -> Iterator[Non
     ends = _ends(stop_signal)
 
     def handle(signum: int, frame: FrameType | None) -> None:
+        if signum == signal.SIGINT:
+            return supervisor.interrupt()
         own = forwarders[signum].previous
         if signum not in ends:
             own(signum, frame)
@@ -48,8 +52,9 @@ def forwarded_to(supervisor: _Listener, stop_signal: int | None) -> Iterator[Non
         elif signum in ends:
             supervisor.request_leave()
 
-    signums = ends | {signum for signum in PASSED_ON if callable(signal.getsignal(signum))} if _may_handle() else ()
-    forwarders: dict[int, _Forwarder] = {signum: _Forwarder(handle, signal.getsignal(signum)) for signum in signums}
+    signums = ends | {signum for signum in PASSED_ON if callable(signal.getsignal(signum))}
+    signums |= {signal.SIGINT} if signal.getsignal(signal.SIGINT) is signal.default_int_handler else set()
+    forwarders = {signum: _Forwarder(handle, signal.getsignal(signum)) for signum in signums if _may_handle()}
     for signum, forwarder in forwarders.items():
         signal.signal(signum, forwarder)
     try:
@@ -64,7 +69,7 @@ def handle_in_replica(link: Link, stop_signal: int | None) -> None:
     """The terminal and schedulers signal the whole process group, and it is the supervisor that ends the run."""
 
     def handle(signum: int, frame: FrameType | None) -> None:
-        link.asked_to_leave |= signum == signal.SIGTERM
+        link.vitals.asked_to_leave |= signum == signal.SIGTERM
         if signum in link.ends:
             link.signals.add(signum)
         else:

@@ -34,6 +34,14 @@ class Slot:
     def holds_state(self) -> bool:
         return self.process is not None and bool(self.process.vitals.holds_state)
 
+    @property
+    def is_leaving(self) -> bool:
+        return self.process is not None and bool(self.process.vitals.asked_to_leave)
+
+    @property
+    def has_heir(self) -> bool:
+        return not self.holds_state and self.start_at is not None
+
     def empty(self) -> None:
         self.process = self.report = self.done = None
         self.has_view = self.leads = False

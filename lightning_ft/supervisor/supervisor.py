@@ -6,15 +6,17 @@ from collections.abc import Callable
 from lightning_ft.errors import EXIT_RESUMABLE, SnapshotError
 from lightning_ft.events import EventLog, say
 from lightning_ft.ipc.messages import Signalled
+from lightning_ft.membership import last_snapshot
 from lightning_ft.membership.client import CallIsOver
 from lightning_ft.membership.endings import start_overdue
-from lightning_ft.membership.records import Ending, Machine, State
+from lightning_ft.membership.records import Ending, Machine, Saved, State
 from lightning_ft.membership.sealing import Sealer
 from lightning_ft.settings import Settings
 from lightning_ft.supervisor.calls import Assignment, Finish
 from lightning_ft.supervisor.causes import exception_for, original_error
 from lightning_ft.supervisor.polling import PollingClient
 from lightning_ft.supervisor.reconciler import Reconciler
+from lightning_ft.supervisor.salvage import salvage
 from lightning_ft.supervisor.system import System
 from lightning_ft.transport.roll_call import format_ranks
 
@@ -42,21 +44,29 @@ class Supervisor:
         self._client = PollingClient(system, sealer, assignment, settings)
         self._done_since: float | None = None
         self._idle_since: float | None = None
-        self._leaves = False
+        self._leaving_since: float | None = None
+        self._interrupts = 0
         self._signals: deque[int] = deque()
         self.salvaged: deque[bytes] | None = None
         """The state of a run that has ended early."""
         self._last_tick = self._last_progress = system.now()
 
     def request_stop(self, cause: str) -> None:
-        """Safe in a signal handler, as are the next two."""
+        """Safe in a signal handler, as are the next three."""
         self._reconciler.stop = self._reconciler.stop or cause
 
     def request_leave(self) -> None:
         if len(self._spec.blocks) == 1 and self._reconciler.block is not None:
             self.request_stop("SIGTERM")
         else:
-            self._leaves = True
+            self._reconciler.leaves = True
+
+    def interrupt(self) -> None:
+        """The first Ctrl-C is a SIGTERM, where there are steps to save."""
+        self._interrupts += 1
+        if self._interrupts > 1 or not (self._spec.takes_snapshots and self._pool.start):
+            raise KeyboardInterrupt
+        self.request_leave()
 
     def pass_on(self, signum: int) -> None:
         self._signals.append(signum)
@@ -67,26 +77,32 @@ class Supervisor:
         try:
             while (ending := self._turn()) is None:
                 pause_s = min(TICK_S, self._client.wait_s(reconciler.record()))
-                self._system.sleep(pause_s, [process for _, process in pool.live])
+                self._system.sleep(pause_s, pool.processes)
             outcome = ending.outcome
             return self._finish(ending)
         except _Leaving:
             outcome = "left"
             self._reporter.announce("this machine is leaving")
-            say(f"step {pool.step}: this machine has left on SIGTERM; run the same command to join again")
-            raise SystemExit(EXIT_RESUMABLE) from None
+            cause = "Ctrl-C" if self._interrupts else "SIGTERM"
+            say(f"step {pool.step}: this machine has left on {cause}; run the same command to join again")
+            raise (KeyboardInterrupt() if self._interrupts else SystemExit(EXIT_RESUMABLE)) from None
         except KeyboardInterrupt:
             outcome = "stopped"
             raise
         except CallIsOver:
             outcome = "completed" if ending else "left"
             raise
+        except Exception:
+            is_last = ending is None and not reconciler.others_keep_the_state
+            if is_last and (saved := self._save_alone(Ending("failed")).saved):
+                _report(saved)
+            raise
         finally:
             self._reporter.event("finished", reconciler.leader, pool.step, outcome=outcome)
             try:
-                if pool.salvage and pool.start and outcome != "completed":
-                    holders = [slot.process for slot in pool.holders]
-                    self.salvaged = pool.result or pool.salvage.finish(holders, pool.step, TICK_S)
+                is_wanted = self._assignment.salvages or (ending and ending.error == SnapshotError.__name__)
+                if is_wanted and pool.start and outcome != "completed":
+                    self.salvaged = pool.result or salvage(self._system, self._settings, pool.sources, TICK_S)
             finally:
                 if pids := pool.shut_down():
                     say(f"processes {pids} were killed but have not ended; check for hung I/O")
@@ -106,33 +122,43 @@ class Supervisor:
                 raise
             return over.ending or Ending("completed")
         state = reconciler.state
-        # An admission needs a view, and so the coordinator.
-        admits = state is not None and state.joiners_waiting and self._client.away_since is None
-        stops = reconciler.is_stopping
         while self._signals:
             pool.tell_members(Signalled(self._signals.popleft()))
-        pool.signal(joiners_waiting=admits, stop=stops)
-        if state is not None and state.ending and self._wind_up(state.ending, state):
-            return state.ending
-        if self._leaves and not pool.done:
+        reconciler.signal(state, is_in_touch=self._client.away_since is None)
+        if state is not None and state.ending and (ending := self._wind_up(state.ending)):
+            return ending
+        if state is not None and state.pending:
+            if state.savers[-1:] == (self._system.host.id,):
+                reconciler.rescue.advance()
+            return self._give_up()
+        if self._interrupts:
+            self._reporter.condition("interrupt", "stopping after this step; press Ctrl-C again to quit without saving")
+        if reconciler.leaves and not pool.done:
             self._leave()
         if pool.done == "completed" and pool.holders:
             pool.ask_for_result(reconciler.leader.slot)
         self._check_joiners()
         try:
-            if state is not None and not (reconciler.is_stopping or self._leaves):
+            if state is not None and not (reconciler.is_stopping or reconciler.leaves):
                 reconciler.fill_slots(state)
         except SnapshotError as error:
             return Ending("failed", f"Every replica was lost, and: {error}", "ReplicaFailed", resumable=True)
         return self._give_up()
 
-    def _wind_up(self, ending: Ending, state: State) -> bool:
-        """Returns whether all is in. The end may have been decided on an old record of this machine, or without one."""
-        pool, takes_snapshots = self._pool, self._spec.fitting and self._spec.can_restart
+    def _wind_up(self, ending: Ending) -> Ending | None:
+        """None until all is in. The end may have been decided on an old record of this machine, or without one."""
+        pool = self._pool
         pool.listen()
-        if ending.outcome == "stopped" and takes_snapshots and pool.start and not state.start:
-            pool.save_last_commit(TICK_S)
-        return not (ending.outcome == pool.done == "completed" and pool.result is None)
+        if ending.outcome == "completed":
+            return None if pool.done == "completed" and pool.result is None else ending
+        is_ahead = pool.start and self._reconciler.rescue.offer.step > ending.held_step
+        return self._save_alone(ending) if is_ahead and last_snapshot.may_follow(ending.error) else ending
+
+    def _save_alone(self, ending: Ending) -> Ending:
+        """Where no controller will choose a machine for that."""
+        if not self._spec.takes_snapshots:
+            return ending
+        return last_snapshot.concluded(ending, self._reconciler.rescue.finish(TICK_S))
 
     def _tick(self) -> None:
         now, reconciler, pool = self._system.now(), self._reconciler, self._pool
@@ -176,13 +202,23 @@ class Supervisor:
     def _leave(self) -> None:
         reconciler, pool = self._reconciler, self._pool
         pool.listen()  # Training may have begun while the coordinator kept this process waiting.
-        no_step_is_coming = reconciler.state is not None and reconciler.state.too_few
-        if no_step_is_coming and pool.holders and not reconciler.others_keep_the_state:
-            self.request_stop("SIGTERM")
-        if reconciler.stop and pool.holders:
+        state, now = reconciler.state, self._system.now()
+        self._leaving_since = self._leaving_since or now
+        if reconciler.stop and pool.sources:
             return
-        if no_step_is_coming or not (pool.holders and self._spec.fitting and reconciler.has_started):
+        if pool.failed and not (pool.holders or reconciler.others_keep_the_state):
+            self.request_stop("SIGTERM")
+            return
+        if not (state and pool.holders and self._spec.fitting and reconciler.has_started):
             raise _Leaving
+        # Until the controller knows of it, two machines could each count on the other to keep the state.
+        if reconciler.block in state.departing:
+            is_far_from_a_boundary = state.too_few or any(process.vitals.evaluating for _, process in pool.live)
+            if state.too_few and reconciler.others_keep_the_state:
+                raise _Leaving
+            is_overdue = not state.heirs_coming or now - self._leaving_since >= self._settings.heartbeat_timeout
+            if is_far_from_a_boundary and is_overdue and not reconciler.others_keep_the_state:
+                self.request_stop("SIGTERM")
         for slot, process in pool.live:
             if slot.has_view:
                 process.ask_to_leave()
@@ -195,7 +231,7 @@ class Supervisor:
         reconciler, pool, state = self._reconciler, self._pool, self._reconciler.state
         if away_since is None:
             return self._nobody_to_stand_in_for(now)
-        stopping = reconciler.stop or ("SIGTERM" if self._leaves else None)
+        stopping = reconciler.stop or ("SIGTERM" if reconciler.leaves else None)
         if self._done_since is not None:
             if now - max(away_since, self._done_since) < settings.heartbeat_timeout:
                 return None
@@ -203,8 +239,10 @@ class Supervisor:
                 return state.stop if state and state.stop else Ending("stopped", stopping or "SIGTERM", resumable=True)
             leads = any(slot.id.slot == reconciler.leader.slot for slot in pool.slots)
             return Ending("completed", finishers=(self._system.host.id,) * leads)
+        if state is not None and state.pending and now - away_since >= settings.heartbeat_timeout:
+            return self._save_alone(state.pending)
         if stopping and not pool.holders:
-            return Ending("stopped", stopping, resumable=True)
+            return self._save_alone(Ending("stopped", stopping, resumable=True))
         if state is None or state.view is None:
             return self._nobody_to_start_with() if now - away_since >= settings.start_timeout else None
         since = reconciler.network.stuck_since if pool.holders else away_since
@@ -212,14 +250,12 @@ class Supervisor:
         if since is None or now - max(since, away_since) < limit_s:
             return None
         self._reporter.announce("no new view can be agreed on")
-        if self._spec.fitting and self._spec.can_restart:
-            pool.save_last_commit(TICK_S)
         who = f"replicas {format_ranks(slot.id.slot for slot in pool.slots)}" if pool.slots else "this spare"
         message = (
             f"At step {pool.step}, {who} needed a new view and got none for {limit_s:g} s. {self._client.problem} "
             "Check the network and the coordinator, or raise quorum_timeout."
         )
-        return Ending("failed", message, "QuorumTimeout", resumable=True)
+        return self._save_alone(Ending("failed", message, "QuorumTimeout", resumable=True))
 
     def _nobody_to_stand_in_for(self, now: float) -> Ending | None:
         """The roll call's deadline is kept by the replicas that wait, and a spare has none. Theirs fires first."""
@@ -251,11 +287,16 @@ class Supervisor:
                 raise CallIsOver(self._spec, completed=True)
             is_first = ending.finishers[:1] == (self._system.host.id,)
             return Finish(pool.result, block, is_first, len(ending.finishers) or 1)
+        if ending.saved and (ending.failure in pool.exceptions or not ending.saved.problem):
+            _report(ending.saved)  # Our own exceptions tell of a problem themselves.
         if ending.failure in pool.exceptions:
             slot = next(failure.slot for failure in pool.failures if failure.id == ending.failure)
             raise original_error(slot, pool.exceptions[ending.failure])
         if ending.resumable:
             self._reporter.announce("the run is stopping")
+        if self._interrupts and ending.outcome == "stopped":
+            say(f"step {pool.step}: stopped on Ctrl-C; run the same command to resume")
+            raise KeyboardInterrupt
         raise exception_for(ending, pool.step, can_resume=self._spec.can_restart or not pool.has_ever_started)
 
     def _has_no_need_of_us(self, state: State) -> Callable[[Machine], bool]:
@@ -267,3 +308,8 @@ class Supervisor:
             return state.ending is None and other.view_seen > self._reconciler.last_view
 
         return judge
+
+
+def _report(saved: Saved) -> None:
+    if saved.problem or saved.step > 0:
+        say(saved.problem or f"step {saved.step}: the run ends early, and a snapshot holds this step")

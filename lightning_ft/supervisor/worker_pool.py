@@ -1,17 +1,16 @@
 """One machine's replicas: starts them, listens to them, drops those that hang, and tells them of views."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from lightning_ft.ipc import messages
 from lightning_ft.ipc.config import ReplicaConfig
-from lightning_ft.membership.records import Failure, Location, Outcome, Start
+from lightning_ft.membership.records import Failure, Location, Outcome, Saved, Start
 from lightning_ft.membership.views import ReplicaId, Report, View
 from lightning_ft.settings import Settings
 from lightning_ft.supervisor.causes import describe_exit, summarise
 from lightning_ft.supervisor.processes import ReplicaProcess
 from lightning_ft.supervisor.reporter import Reporter
-from lightning_ft.supervisor.salvage import Salvage
 from lightning_ft.supervisor.slots import Slot
 from lightning_ft.supervisor.system import System
 from lightning_ft.supervisor.watchdog import Sample, Watchdog
@@ -25,7 +24,7 @@ _REAP_TIMEOUT_S = 10.0
 class WorkerPool:
     """The replica processes in this machine's slots, and what they have reported."""
 
-    def __init__(self, system: System, settings: Settings, reporter: Reporter, *, salvages: bool = False) -> None:
+    def __init__(self, system: System, settings: Settings, reporter: Reporter, *, keeps_failed: bool) -> None:
         self.slots: list[Slot] = []
         self.watchdog = Watchdog(settings)
         self.step = 0
@@ -38,7 +37,10 @@ class WorkerPool:
         """By the id of each `Failure` that is one."""
         self.joiner_exception: tuple[int, messages.Failed] | None = None
         self.result: deque[bytes] | None = None
-        self.salvage = Salvage(system, settings) if salvages else None
+        self.failed: dict[ReplicaId, ReplicaProcess] = {}
+        """Replicas that have raised. Each keeps its state, and its device, until others are known to have the state."""
+        self.answers: dict[ReplicaProcess, Saved] = {}
+        self._keeps_failed = keeps_failed
         self._parts: deque[bytes] = deque()
         self._system = system
         self._settings = settings
@@ -58,6 +60,21 @@ class WorkerPool:
         return [slot for slot in self.slots if slot.holds_state and slot.has_view]
 
     @property
+    def processes(self) -> list[ReplicaProcess]:
+        return [*(process for _, process in self.live), *self.failed.values()]
+
+    @property
+    def sources(self) -> list[ReplicaProcess]:
+        """All that have the state, the most promising first."""
+        found = {slot.id: slot.process for slot in self.holders if slot.process} | self.failed
+
+        def promise(replica: ReplicaId) -> tuple[bool, int, bool]:
+            vitals = found[replica].vitals
+            return self.watchdog.is_responsive(replica), vitals.step, vitals.waiting > 0
+
+        return [found[replica] for replica in sorted(found, key=promise, reverse=True)]
+
+    @property
     def done(self) -> Outcome | None:
         if self.result is not None:
             return "completed"
@@ -68,6 +85,7 @@ class WorkerPool:
 
     def take_slots(self, slots: range) -> None:
         self.dismiss_all("another machine has taken its slot")
+        self.release_failed()
         self.slots = [Slot(ReplicaId(slot, -1)) for slot in slots]
 
     def begin_generation(self) -> None:
@@ -76,13 +94,12 @@ class WorkerPool:
 
     def fill(self, configure: Callable[[ReplicaId], ReplicaConfig], incarnations: Mapping[int, int]) -> None:
         """`incarnations`: by slot, a number that has been used already."""
-        if self.salvage and self.salvage.source:
-            return  # It still has its device.
         for slot in self.slots:
-            if slot.process is None and slot.start_at is not None and slot.start_at <= self._system.now():
+            is_free = slot.process is None and slot.id not in self.failed
+            if is_free and slot.start_at is not None and slot.start_at <= self._system.now():
                 number = slot.id.slot
                 slot.id = ReplicaId(number, max(slot.id.incarnation, incarnations.get(number, -1)) + 1)
-                slot.process = self._system.start(configure(slot.id), [process for _, process in self.live])
+                slot.process = self._system.start(configure(slot.id), self.processes)
                 self._reporter.event("started", slot.id, self.step, pid=slot.process.pid, host=self._system.host.name)
 
     def listen(self) -> None:
@@ -96,8 +113,13 @@ class WorkerPool:
             if status is not None and slot.process is process:
                 cause, crashed = describe_exit(status)
                 self._lose(slot, process, cause, crashed=crashed)
-        if self.salvage:
-            self.salvage.listen(self.step)
+        for replica, process in list(self.failed.items()):
+            has_ended = process.exit_status() is not None
+            for message in process.receive():
+                if isinstance(message, Saved):
+                    self.answers[process] = message
+            if has_ended:
+                self._end(self.failed.pop(replica))
         self._dying = [process for process in self._dying if process.exit_status() is None]
         # What the survivors have got past may come up again after a restart, but then it is counted again too.
         self.failures = [
@@ -109,27 +131,32 @@ class WorkerPool:
 
     def watch(self, elapsed_s: float, *, training: bool, kept_elsewhere: bool) -> None:
         samples = {}
-        for slot, process in self.live:
+        for replica, process in ({slot.id: process for slot, process in self.live} | self.failed).items():
             vitals = process.vitals
             vitals.supervisor_beat += 1
-            samples[slot.id] = Sample(
-                process.is_responsive(), vitals.progress, vitals.waiting > 0, slot.holds_state, bool(vitals.evaluating)
+            holds_state = bool(vitals.holds_state) and replica not in self.failed
+            samples[replica] = Sample(
+                process.is_responsive(), vitals.progress, vitals.waiting > 0, holds_state, bool(vitals.evaluating)
             )
         evictions = self.watchdog.observe(elapsed_s, samples, training=training, kept_elsewhere=kept_elsewhere)
         for eviction in evictions:
+            if eviction.id in self.failed:
+                self._end(self.failed.pop(eviction.id))
             for slot, process in self.live:
                 if slot.id == eviction.id:
                     stacks = {"stacks": process.stacks()} if eviction.stalled else {}
                     cause = eviction.cause + (f"; {process.caveat}" if eviction.stalled and process.caveat else "")
                     self._lose(slot, process, cause, crashed=eviction.stalled, **stacks)
 
-    def signal(self, *, joiners_waiting: bool, stop: bool) -> None:
+    def signal(self, *, joiners_waiting: bool, heirs_coming: bool, stop: bool) -> None:
         for _, process in self.live:
-            process.vitals.joiners_waiting, process.vitals.stop = joiners_waiting, stop
+            vitals = process.vitals
+            vitals.joiners_waiting, vitals.heirs_coming, vitals.stop = joiners_waiting, heirs_coming, stop
 
     def enter(self, view: View, *, included: bool, losses: Mapping[int, str]) -> None:
         """`included`: whether the view's members in these slots are this machine's."""
         members = set(view.members) if included else set()
+        self.release_failed(but=members)
         for slot, process in self.live:
             if slot.id in members:
                 slot.report, slot.has_view, slot.leads = None, True, slot.id.slot == view.leader
@@ -152,19 +179,9 @@ class WorkerPool:
             if source.process is not None:
                 source.process.send(messages.SendResult())
 
-    def save_last_commit(self, tick_s: float) -> None:
-        """Has one holder after another try, and returns when one has. They may be a step apart."""
-        for slot in sorted(self.holders, key=lambda slot: -slot.process.vitals.step if slot.process else 0):
-            if (process := slot.process) is None or slot.done:
-                continue
-            process.send(messages.Abandon())
-            deadline = self._system.now() + self._settings.stall_timeout
-            while slot.process is process and not slot.done and self._system.now() < deadline:
-                self._system.sleep(tick_s, [process])
-                self.listen()
-                self.watch(tick_s, training=True, kept_elsewhere=False)
-            if slot.done:
-                return
+    def release_failed(self, *, but: Collection[ReplicaId] = ()) -> None:
+        for replica in [replica for replica in self.failed if replica not in but]:
+            self._end(self.failed.pop(replica))
 
     def dismiss(self, slot: Slot, cause: str | None = None) -> None:
         """For a replica that has done nothing wrong, so it costs the slot no respawn."""
@@ -182,8 +199,7 @@ class WorkerPool:
     def shut_down(self) -> list[int]:
         """Returns the pids of any that have not ended."""
         self.dismiss_all()
-        if self.salvage:
-            self.salvage.close()
+        self.release_failed()
         deadline = self._system.now() + _REAP_TIMEOUT_S
         while (pids := [p.pid for p in self._dying if p.exit_status() is None]) and self._system.now() < deadline:
             self._system.sleep(0.002)
@@ -208,6 +224,8 @@ class WorkerPool:
                 self._handle_exception(slot, process, message)
             case messages.Done():
                 slot.done = message
+            case Saved():
+                self.answers[process] = message
             case messages.Result(None):
                 self.result = self._parts
             case messages.Result(bytes(part)):
@@ -215,8 +233,8 @@ class WorkerPool:
 
     def _handle_exception(self, slot: Slot, process: ReplicaProcess, failed: messages.Failed) -> None:
         holds_state, led = slot.holds_state, slot.leads
-        if self.salvage and self.start and self.holders == [slot]:
-            self.salvage.take_from(process, self.step)
+        if self._keeps_failed and self.start and slot in self.holders:
+            self.failed[slot.id] = process
         self._lose(slot, process, f"raised {failed.summary}", traceback=failed.traceback)
         if not holds_state:
             # A joiner's troubles are its own: they cost its slot a respawn, and never end a healthy run.
@@ -246,11 +264,14 @@ class WorkerPool:
 
     def _remove(self, slot: Slot, process: ReplicaProcess) -> None:
         """Killing is the fence: a replica that was dropped while frozen never wakes up to act on an old view."""
-        if not (self.salvage and self.salvage.source is process):
-            process.kill()
-        self._dying.append(process)
+        if slot.id not in self.failed:
+            self._end(process)
         self.step = max(self.step, process.vitals.step)
         slot.empty()
+
+    def _end(self, process: ReplicaProcess) -> None:
+        process.kill()
+        self._dying.append(process)
 
 
 def _location(process: ReplicaProcess) -> Location:

@@ -9,16 +9,15 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import nn
 
 from lightning_ft.attributes.copy_on_write import CopyOnWrite, WatchForWrites
 from lightning_ft.attributes.undo import Undo
 from lightning_ft.data.plans import distributed_sampler_of, keeping_generators
 from lightning_ft.data.seeds import Seeds
 from lightning_ft.data.shards import Pass, ShardedLoader
-from lightning_ft.engine.evaluation import Held, evaluate_shards
+from lightning_ft.engine.evaluation import Held, end_if_stopping, evaluate_shards, heed_a_stop
 from lightning_ft.engine.exits import Abandoned
-from lightning_ft.plugin.accessors import callbacks_of, is_stock, parameter_groups, user_callbacks
+from lightning_ft.plugin.accessors import callbacks_of, is_stock, parameter_groups, user_callbacks, weights_of
 from lightning_ft.plugin.collectives.live_members import Call, Collectives, ShardsLost
 from lightning_ft.plugin.evaluation.streams import EvaluationStreams
 from lightning_ft.plugin.loaders import Source
@@ -69,6 +68,8 @@ class EvaluationPass(Generic[T]):
             return source.plan(shard, self._pass(index))
 
     def enter_batch(self, index: int, position: int, shard: int) -> None:
+        if self._collectives.is_training:
+            heed_a_stop(self._member)
         self._idle_for.discard(index)
         self._member.vitals.working_on(evaluating=True, batch=position, shard=shard)
         self._seeds.reseed("evaluation", self._trainer.global_step, index, position, shard)
@@ -91,7 +92,7 @@ class EvaluationPass(Generic[T]):
         member, trainer = self._member, self._trainer
         hook_before = trainer.lightning_module._current_fx_name
         owners = [trainer.lightning_module, *user_callbacks(trainer)]
-        weights = _weights_of(owners)
+        weights = weights_of(owners)
         while True:
             self.streams.sort()
             self._agree_on_lockstep()
@@ -115,6 +116,8 @@ class EvaluationPass(Generic[T]):
     def _agree_on_lockstep(self) -> None:
         collectives, member = self._collectives, self._member
         votes = member.gather("the start of an evaluation's steps", lambda: collectives.in_lockstep)
+        if collectives.is_training:
+            end_if_stopping(member)
         self.in_lockstep = collectives.in_lockstep = any(votes.values())
         for source in self._sources if self.in_lockstep else ():
             if isinstance(source, ShardedLoader):
@@ -188,7 +191,7 @@ class EvaluationPass(Generic[T]):
 
     def _undo_for(self, owners: list[object]) -> Callable[[], None]:
         """With the weights, since a weight-averaging callback swaps them back in the end hook."""
-        weights = _weights_of(owners)
+        weights = weights_of(owners)
         attributes, copies = Undo(owners, besides=weights), CopyOnWrite(weights)
 
         def undo() -> None:
@@ -222,8 +225,3 @@ class EvaluationPass(Generic[T]):
     def _pass(self, index: int) -> Pass:
         trainer = self._trainer
         return Pass(trainer.current_epoch, self._seeds.derive("evaluation data", trainer.global_step, index))
-
-
-def _weights_of(owners: list[object]) -> list[nn.Parameter]:
-    parts = (part for owner in owners for part in (owner, *getattr(owner, "__dict__", {}).values()))
-    return list({id(p): p for part in parts if isinstance(part, nn.Module) for p in part.parameters()}.values())

@@ -104,8 +104,6 @@ class Job:
         strategy._replica = replica = Replica(
             trainer, config, link, files, handback, briefing.origins, continues_logs=briefing.continues_logs
         )
-        if briefing.salvages:
-            link.after_failure = replica.member.await_the_end
         replica.run(lambda: self.function(**self.arguments))
 
 

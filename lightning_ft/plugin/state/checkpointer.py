@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor
@@ -12,8 +12,9 @@ from lightning_ft.attributes.tensors import copies_of
 from lightning_ft.attributes.undo import Undo
 from lightning_ft.data.loading_watch import MARKERS, learn_markers
 from lightning_ft.data.seeds import SHUFFLE_SEED, Seeds
+from lightning_ft.engine.finite import FiniteWeights
 from lightning_ft.engine.healing import RUN_IS_OVER
-from lightning_ft.engine.interfaces import SECTION, Checkpoint, Phase
+from lightning_ft.engine.interfaces import SECTION, Checkpoint, Phase, Place
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.policy import Trait
 from lightning_ft.errors import SnapshotError
@@ -22,7 +23,13 @@ from lightning_ft.plugin.collectives.live_members import Collectives
 from lightning_ft.plugin.state import replays
 from lightning_ft.plugin.state.checkpoint import dump, load, section_of
 from lightning_ft.plugin.state.destinations import donors_tensors, joiners_destinations
-from lightning_ft.plugin.state.progress import clear_restart_flags, move_within_epoch, set_epoch, settle_progress
+from lightning_ft.plugin.state.progress import (
+    clear_restart_flags,
+    move_within_epoch,
+    pass_the_update,
+    set_epoch,
+    settle_progress,
+)
 from lightning_ft.plugin.state.reloads import Reloads
 from lightning_ft.plugin.state.start_edits import StartEdits
 from lightning_ft.plugin.training.hooks import hooks_of
@@ -51,6 +58,7 @@ class Checkpointer:
         """Their classes, before any hook of an epoch could replace them."""
         self.start_edits = StartEdits(collectives.trainer, log)
         self.reloads = Reloads(collectives, trainable)
+        self.finite = FiniteWeights()
         self._trainer = collectives.trainer
         self._collectives = collectives
         self._seeds = seeds
@@ -147,20 +155,30 @@ class Checkpointer:
         rates = [repr(group.get("lr")) for group in parameter_groups(self._trainer)]
         return f"{digest(self._trainer.lightning_module.parameters())}{rates}"
 
+    def non_finite(self) -> str | None:
+        return self.finite.look(self._trainer.lightning_module)
+
     def alone(self) -> AbstractContextManager[None]:
         return self._collectives.replaying()
 
-    @contextmanager
-    def at_last_commit(self) -> Iterator[bool]:
-        trainer, window = self._trainer, self._trainable.step.window
-        if trainer.validating:
-            trainer.fit_loop.epoch_loop.val_loop._on_evaluation_model_train()
-            trainer.training = True
-        if window:
-            settle_progress(trainer)
-            move_within_epoch(trainer, window[0])
-        with self._trainable.with_agreed_buffers():
-            yield bool(window) and not any(hooks_of(trainer, f"on_train_batch_{end}") for end in ("start", "end"))
+    def leave_step(self) -> Place | None:
+        trainer, trainable = self._trainer, self._trainable
+        trainer.lightning_module._current_fx_name = None
+        if trainable.has_updated:
+            return pass_the_update(trainer)
+        if trainable.is_updating:
+            return None
+        # Its commit has changed what is kept of logged values, streams and attributes.
+        is_committed = trainable.is_past_update
+        batches: Any = trainer.fit_loop.epoch_loop.batch_progress.current
+        first = trainable.first_position
+        hooks = ["start"] * (batches.ready > first) + ["end"] * (batches.processed > first)
+        trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = False
+        settle_progress(trainer)
+        move_within_epoch(trainer, first)
+        trainable.forget_batches()
+        has_run_hooks = any(hooks_of(trainer, f"on_train_batch_{end}") for end in hooks)
+        return Place(Phase.STEP, not (is_committed or has_run_hooks))
 
     def begin_epoch(self, start_hooks: Callable[[], None]) -> None:
         epoch = self._trainer.current_epoch

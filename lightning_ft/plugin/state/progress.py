@@ -11,6 +11,9 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.loops.loop import _Loop
 
+from lightning_ft.engine.interfaces import Phase, Place
+from lightning_ft.plugin.training.hooks import hooks_of
+
 
 def settle_progress(trainer: Trainer) -> bool:
     """Call it after the loops' state is loaded. Returns whether the current epoch has begun."""
@@ -60,6 +63,32 @@ def back_at_batch(trainer: Trainer, position: int) -> Iterator[None]:
     finally:
         move_within_epoch(trainer, ready)
         batches.is_last_batch = is_last
+
+
+def validates_within_step(trainer: Trainer) -> bool:
+    """Whether a validation will fall between the next step's batches, so that a stop would have to take them back."""
+    every, batches = trainer.val_check_batch, trainer.fit_loop.epoch_loop.batch_progress
+    if trainer.accumulate_grad_batches == 1 or not trainer.enable_validation:
+        return False
+    done = batches.total.ready if trainer.check_val_every_n_epoch is None else batches.current.ready
+    return isinstance(every, int) and every > 0 and every - done % every < trainer.accumulate_grad_batches
+
+
+def pass_the_update(trainer: Trainer) -> Place:
+    """Leaves out whatever has not yet run between a step's update and the next phase."""
+    loop = trainer.fit_loop.epoch_loop
+    batches: Any = loop.batch_progress
+    schedulers = loop.scheduler_progress.total
+    has_scheduled = batches.current.processed == batches.current.ready and schedulers.completed == schedulers.ready
+    has_ended = batches.current.completed == batches.current.ready
+    is_exact = has_ended or (has_scheduled and not hooks_of(trainer, "on_train_batch_end"))
+    for tracker in (batches.current, batches.total):
+        tracker.processed = tracker.completed = tracker.ready
+    if loop._should_check_val_fx(trainer.fit_loop._data_fetcher):  # type: ignore[arg-type]
+        return Place(Phase.VALIDATION, is_exact)
+    loop._batches_that_stepped += 1
+    is_exact &= not any(each.reduce_on_plateau and each.interval == "step" for each in trainer.lr_scheduler_configs)
+    return Place(Phase.EPOCH_END if loop.done else Phase.STEP, is_exact)
 
 
 def clear_restart_flags(loop: _Loop) -> None:

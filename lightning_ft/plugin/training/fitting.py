@@ -23,7 +23,7 @@ from lightning_ft.plugin.patches import Patch
 from lightning_ft.plugin.setup_record import SetupRecord, check_data
 from lightning_ft.plugin.state.checkpoint import section_of
 from lightning_ft.plugin.state.checkpointer import Checkpointer, entry_of
-from lightning_ft.plugin.state.progress import clear_restart_flags, settle_progress
+from lightning_ft.plugin.state.progress import clear_restart_flags, settle_progress, validates_within_step
 from lightning_ft.plugin.training.feed import TrainingFeed
 from lightning_ft.plugin.training.steering import watching_validation
 from lightning_ft.plugin.training.trainable import LightningTrainable
@@ -90,6 +90,7 @@ class Fitting:
             self.collectives.share_records()
         self.collectives.enter_stage(None)
         self.trainable.own_state.begin()
+        self.checkpointer.finite.begin(self._trainer.lightning_module)
         self.checkpointer.first_optimizers = [type(each).__name__ for each in self._trainer.optimizers]
         if self.setup is None:
             self._compare_attributes()
@@ -105,7 +106,8 @@ class Fitting:
     def begin(self, phase: Phase) -> None:
         self.checkpointer.entry, self.checkpointer.in_epoch = None, False
         # Programs often take up a habit with some epoch.
-        self.engine.begin(phase, watched=self._trainer.fit_loop.epoch_loop.batch_progress.current.ready == 0)
+        is_first = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready == 0
+        self.engine.begin(phase, watched=is_first or (phase is Phase.STEP and validates_within_step(self._trainer)))
 
     def repeat(self, work: Callable[[], None]) -> None:
         """Runs `work`, which begins and closes phases, again each time that one of them is lost."""
@@ -130,18 +132,19 @@ class Fitting:
             with trainable.own_state.sanity_checking(), watching:
                 yield
         elif trainable.phases.current is Phase.STEP:
-            with trainable.phases.paused(), trainable.with_agreed_buffers(), watching:
+            with self.engine.validating(), trainable.phases.paused(), trainable.with_agreed_buffers(), watching:
                 yield
         else:
             trainer.training = True  # for whatever is saved at the boundary
             self.begin(Phase.VALIDATION)
             trainer.validating = True
-            with watching:
+            with self.engine.validating(), watching:
                 yield
             self._close_validation()
 
     def between_steps(self) -> None:
         self.begin(Phase.STEP)
+        self.trainable.before_step()
         metrics = self.engine.health.metrics()
         shown = metrics if metrics["ft/faults"] else {"ft/live_replicas": metrics["ft/live_replicas"]}
         self._trainer._logger_connector._progress_bar_metrics.update(shown)

@@ -1,7 +1,7 @@
 """Takes a trainer back to the start of a step, or of another phase, that has been lost."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
 from typing import Any, Protocol
 
@@ -18,12 +18,13 @@ from lightning_ft.attributes.undo import Undo, refill
 from lightning_ft.engine.interfaces import Phase
 from lightning_ft.engine.phases import Phases
 from lightning_ft.engine.policy import Policy, Trait
-from lightning_ft.plugin.accessors import callbacks_of
+from lightning_ft.plugin.accessors import callbacks_of, weights_of
 from lightning_ft.plugin.metrics.logged_values import SharedResults
 from lightning_ft.plugin.state.own_state import OwnState
 from lightning_ft.plugin.training.buffers import StepBuffers
 from lightning_ft.plugin.training.feed import TrainingFeed
 from lightning_ft.plugin.training.watch import Copies, StepWatch
+from lightning_ft.transport.digests import digest
 
 _Steps = list[Callable[[], object]]
 
@@ -58,7 +59,9 @@ class Rewinder:
         self._steps, self._copies = [], None
         if fully:
             self._mark_attributes(phase)
-            self._mark_trainer(phase)
+            self._steps += self._remember_trainer(phase, self._trainer.lightning_module.parameters())
+            if phase is Phase.STEP and self._updates_in_step:
+                self._mark_optimizers()
         if phase is Phase.STEP:
             self._stepper.feed.mark(keeps=fully)
             self._stepper.watch.step_begins(self._copies or {})
@@ -87,6 +90,22 @@ class Rewinder:
         if name := self._unsaved_change():
             self._policy.note(Trait.INEXACT, f"a step was done again, and may have changed {name} the first time")
         self.unmark()
+
+    def remember(self, phase: Phase) -> Callable[[], bool]:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        weights = weights_of([module, *callbacks_of(trainer)])
+        progress, copies, before = list(map(dict.copy, self._progress)), CopyOnWrite(weights), digest(weights)
+        steps = self._remember_trainer(phase, weights)
+
+        def go_back() -> bool:
+            for attributes, saved in zip(self._progress, progress, strict=True):
+                attributes.update(saved)
+            for step in (*steps, copies.undo):
+                step()
+            module._current_fx_name, trainer.training = None, True
+            return digest(weights) == before
+
+        return go_back
 
     def look(self, *, thorough: bool) -> Mapping[str, Record]:
         state, policy = self._state, self._policy
@@ -146,17 +165,17 @@ class Rewinder:
         if not weights.undo():
             self._policy.note(Trait.INEXACT, "a validation was done again, and its steps had changed weights before")
 
-    def _mark_trainer(self, phase: Phase) -> None:
+    def _remember_trainer(self, phase: Phase, weights: Iterable[Tensor]) -> _Steps:
         trainer, module, stepper = self._trainer, self._trainer.lightning_module, self._stepper
         connector, loop = trainer._logger_connector, trainer.fit_loop.epoch_loop
         metrics = connector._callback_metrics, connector._logged_metrics, connector._progress_bar_metrics
-        self._steps += [functools.partial(refill, each, dict(each)) for each in metrics]
-        self._steps += [r.remember() for r in (loop._results, loop.val_loop._results) if isinstance(r, SharedResults)]
-        self._steps.append(functools.partial(setattr, trainer, "should_stop", trainer.should_stop))
-        self._steps.append(functools.partial(setattr, stepper, "feed", stepper.feed))
+        steps: _Steps = [functools.partial(refill, each, dict(each)) for each in metrics]
+        steps += [r.remember() for r in (loop._results, loop.val_loop._results) if isinstance(r, SharedResults)]
+        steps.append(functools.partial(setattr, trainer, "should_stop", trainer.should_stop))
+        steps.append(functools.partial(setattr, stepper, "feed", stepper.feed))
         modes = [(part, part.training) for part in module.modules()]
         flags = [(p, p.requires_grad) for p in module.parameters()]
-        self._steps.append(functools.partial(_set_modes, modes, flags))
+        steps.append(functools.partial(_set_modes, modes, flags))
 
         callbacks = [c for c in callbacks_of(trainer) if not isinstance(c, ProgressBar) and not _is_ours(c)]
         owners: list[object] = [c for c in callbacks if isinstance(c, EarlyStopping | ModelCheckpoint)]
@@ -164,9 +183,7 @@ class Rewinder:
             owners = [module, *callbacks, loop.val_loop._seen_batches_per_dataloader]
         owners += [{"groups": optimizer.param_groups} for optimizer in trainer.optimizers]
         owners += [part for config in trainer.lr_scheduler_configs for part in _schedulers_in(config.scheduler)]
-        self._steps.append(Undo(owners, besides=module.parameters(), on_host=phase is not Phase.STEP))
-        if phase is Phase.STEP and self._updates_in_step:
-            self._mark_optimizers()
+        return [*steps, Undo(owners, besides=weights, on_host=phase is not Phase.STEP)]
 
     def _mark_optimizers(self) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module

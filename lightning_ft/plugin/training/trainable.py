@@ -53,6 +53,10 @@ class LightningTrainable:
         self.results = SharedResults(True, collectives)
         self.is_past_update = False
         """Whether a step's gradients are committed, and its last hooks have not ended."""
+        self.first_position = 0
+        """Of the first batch of the step under way."""
+        self._first_step = 0
+        self._has_begun_update = self._has_committed = False
         self._expects_own_batch = False
         self._unreduced: set[Tensor] = set()
         self._member = collectives.member
@@ -66,6 +70,19 @@ class LightningTrainable:
         self._after_backward = AfterBackwardHooks(trainer, lambda: bool(self.step.window) and self._reduces_in_backward)
         self._after_closure = trainer.precision_plugin._after_closure
         Patch.BEFORE_UPDATE.replace(self._before_update, on=trainer.precision_plugin)
+
+    @property
+    def has_updated(self) -> bool:
+        """Whether the step under way is committed and its update is whole."""
+        return not self.step.window and self._has_committed and (self.is_manual or self.global_step > self._first_step)
+
+    @property
+    def is_updating(self) -> bool:
+        return self._has_begun_update and not self.has_updated
+
+    def before_step(self) -> None:
+        self.first_position = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        self._first_step, self._has_begun_update, self._has_committed = self.global_step, False, False
 
     def before_batch(self) -> None:
         self._expects_own_batch = True
@@ -151,7 +168,7 @@ class LightningTrainable:
         self.before_backward()  # In case there was none.
         self.step.commit()
         self._collectives.has_just_resumed = False
-        self.is_past_update = True
+        self.is_past_update = self._has_committed = True
         # Anything random from here on, such as gradient noise, has to be the same everywhere.
         self._seeds.reseed("after the step", self.epoch, position)
         self._after_backward.release()
@@ -160,6 +177,13 @@ class LightningTrainable:
         """Its end hooks have run."""
         self.step.finish()
         self.is_past_update = False
+
+    def forget_batches(self) -> None:
+        """Of a step whose update has not begun, when the run ends."""
+        if self.step.window:
+            self._buffers.resume(self.step.window[-1] + 1)
+        if self.step.window or self._has_committed:
+            self._buffers.undo_batches()
 
     def forget_step(self) -> None:
         """It is lost, wherever it was."""
@@ -254,6 +278,7 @@ class LightningTrainable:
         """A manual update happens inside the batch, and noise that is added to it has to be the same everywhere."""
         self._reseed_within_batch("all")
         self._after_closure(*args, **kwargs)
+        self._has_begun_update = True
 
     def _reseed_within_batch(self, whose: int | str) -> None:
         if self.step.window and self.is_manual:

@@ -43,6 +43,7 @@ def serve(
         except BaseException as error:
             files.flush_all()
             link.send(describe_exception(error))
+            traceback.clear_frames(error.__traceback__)  # They keep the activations that memory may be short for.
             link.after_failure()
     except BaseException:
         traceback.print_exc()

@@ -1,0 +1,48 @@
+"""Whether weights and gradients are finite, for the price of one sum over each."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lightning_ft.codec import is_plain_tensor
+
+
+class FiniteWeights:
+    """Finds NaN, and infinity except where the model began with some, as a mask or a table of transitions may."""
+
+    def __init__(self) -> None:
+        self._may_be_infinite: set[str] = set()
+
+    def begin(self, module: nn.Module) -> None:
+        self._may_be_infinite = set(_suspects(module))
+
+    def look(self, module: nn.Module) -> str | None:
+        for name, weight in _suspects(module).items():
+            if weight.isnan().any() or (name not in self._may_be_infinite and weight.isinf().any()):
+                return name
+        return None
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """Not finite if any element is not. It stays on the device."""
+    if tensor.is_complex():
+        return tensor.sum().abs().float()
+    return tensor.sum(dtype=torch.float32 if tensor.element_size() < 4 else None).float()
+
+
+def all_finite(checksums: Sequence[Tensor]) -> bool:
+    return not checksums or math.isfinite(sum(checksums[1:], checksums[0]).item())
+
+
+def _suspects(module: nn.Module) -> dict[str, Tensor]:
+    weights = {name: p.detach() for name, p in module.named_parameters() if _is_dense_number(p)}
+    sums = {name: checksum(weight).to(next(iter(weights.values())).device) for name, weight in weights.items()}
+    if all_finite(list(sums.values())):
+        return {}
+    return {name: weight for name, weight in weights.items() if not all_finite([sums[name]])}
+
+
+def _is_dense_number(weight: Tensor) -> bool:
+    return is_plain_tensor(weight) and (weight.is_floating_point() or weight.is_complex()) and weight.element_size() > 1
