@@ -20,6 +20,7 @@ from tests.harness import (
     Net,
     Once,
     Points,
+    Run,
     WithoutNoise,
     assert_bit_equal,
     fit,
@@ -211,7 +212,7 @@ def test_snapshots_by_the_clock(tmp_path, folder, reference):
     assert_bit_equal(fit(tmp_path / "again", ckpt_path=first["path"]), reference)
 
 
-def test_a_full_disk_is_reported_and_costs_neither_older_snapshots_nor_the_run(tmp_path, folder, reference, capfd):
+def test_a_full_disk_costs_no_older_snapshot_and_ends_the_run_only_at_its_end(tmp_path, folder, reference, capfd):
     class FillsTheDisk(Callback):
         def on_train_batch_start(self, trainer, *args):
             if trainer.global_step == 5:
@@ -219,7 +220,10 @@ def test_a_full_disk_is_reported_and_costs_neither_older_snapshots_nor_the_run(t
                 resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
 
     callbacks = [Snapshot(folder, every_n_steps=4, keep=1), AwaitSnapshot(tmp_path, 4, at=4), FillsTheDisk()]
-    run = fit(tmp_path, callbacks=callbacks)
+    held = []
+    with pytest.raises(SnapshotError, match=r"Step 12 is NOT saved.*good snapshot is .*step-0+4-"):
+        fit(tmp_path, callbacks=callbacks, before=lambda *trainer_and_model: held.extend(trainer_and_model))
+    run = Run(*held, tmp_path)
     assert [event["step"] for event in run.events("snapshot_failed")] == [8, 12]
     console = capfd.readouterr().err
     assert "step 8: SNAPSHOT FAILED" in console
