@@ -127,7 +127,7 @@ class Controller:
         # Until the others have reported, an absentee may yet be the last holder, and a spare must not displace it.
         unreported = isinstance(decision, Wait) and decision.obstacle is Obstacle.UNREPORTED
         heirs_coming = any(machine.has_heirs for machine in present.values())
-        if not (state.stop or heirs_coming) and self._spec.fitting and self._all_holders_leave(state, present):
+        if not (state.stop or heirs_coming) and state.start and self._all_holders_leave(state, present):
             state = replace(state, stop=Ending("stopped", "SIGTERM", resumable=True))
         stores = [machine.host.store for machine in members.values() if machine.start]
         state = replace(
@@ -167,9 +167,10 @@ class Controller:
     @staticmethod
     def _all_holders_leave(state: State, present: Machines) -> bool:
         """They would find that out at the next step boundary, which may be a whole validation away."""
-        holding = [machine for machine in present.values() if machine.holds]
+        manned = [machine for machine in present.values() if any(status.alive for status in machine.statuses)]
         is_known = state.hosts.keys() <= present.keys() | set(state.absent)
-        return is_known and bool(holding) and all(machine.holders_leave and not machine.done for machine in holding)
+        is_training = state.spec.fitting and any(m.holds for m in manned) and not any(m.done for m in manned)
+        return is_known and is_training and all(m.leaves or m.holders_leave for m in manned)
 
     def _next_view(self, state: State, statuses: Statuses, least: int, *, patient: bool = False) -> View | Wait:
         number, generation = state.next_view, state.generation

@@ -236,7 +236,7 @@ class Machine(Struct, frozen=True):
     leaves: bool = False
     """Whether its supervisor has been told to."""
     holders_leave: bool = False
-    """Whether that has, or each of its holders has had SIGTERM."""
+    """Whether each of its holders has had SIGTERM."""
     has_heirs: bool = False
     """Whether it has a slot without the state, for which a replacement is up or will be started."""
     offer: Offer | None = None
