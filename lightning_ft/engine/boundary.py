@@ -16,7 +16,7 @@ from lightning_ft.engine.policy import Policy
 from lightning_ft.engine.snapshot_writer import Fate, SnapshotWriter
 
 
-@dataclass(frozen=True)
+@dataclass
 class Boundary:
     """Does what the members' flags ask for, in an order on which all agree."""
 
@@ -28,6 +28,8 @@ class Boundary:
     health: Health
     log: ReplicaLog
     min_replicas: int
+    _has_saved_for_leavers: bool = False
+    """A joiner need not be told: once it is there, they are no longer the last."""
 
     def cross(self) -> None:
         """Each pass depends only on the last round's outcome, so a joiner can enter the loop after its admission."""
@@ -39,13 +41,15 @@ class Boundary:
                 leaving = []  # They would take the state with them, so they train on until a replacement has it.
             if Flag.STOP in flags or (is_last and Flag.HEIRS not in flags):
                 self.stop()
+            self._has_saved_for_leavers &= is_last
             too_few = len(member.flags) - len(leaving) < self.min_replicas
             admits = bool(leaving) or too_few or Flag.ADMIT in flags or self._awaits_anyone
-            at_risk = (is_last and Flag.SAVING not in flags) or (bool(leaving) and too_few)
+            at_risk = (is_last and not self._has_saved_for_leavers) or (bool(leaving) and too_few)
             if snapshots and snapshots.nears_a_wreck:
                 self._take(snapshots, wait=True)  # The copy for the background may be what memory was short for.
             elif snapshots and (snapshots.is_due(flags) or (at_risk and not snapshots.is_current)):
                 self._take(snapshots, wait=False)
+                self._has_saved_for_leavers = is_last
             elif self.auditor.is_due or (admits and not self.auditor.is_current):
                 self.auditor.audit()  # A donor that has drifted would outvote the healthy with its joiners.
             elif member.slot in leaving:

@@ -45,6 +45,8 @@ class Controller:
         if state.ending:
             return state
         present = {block: machine for block, machine in self._live.items() if follows(machine, state)}
+        if state.pending and present and not any(machine.veteran for machine in present.values()):
+            return self.begin(state)  # The job was killed as it saved, and has been started again.
         if state.pending:
             successor = last_snapshot.advance(state, state.pending, present)
         else:
@@ -126,8 +128,8 @@ class Controller:
             decision = self._next_view(state, statuses, least)
         # Until the others have reported, an absentee may yet be the last holder, and a spare must not displace it.
         unreported = isinstance(decision, Wait) and decision.obstacle is Obstacle.UNREPORTED
-        heirs_coming = any(machine.has_heirs for machine in present.values())
-        if not (state.stop or heirs_coming) and state.start and self._all_holders_leave(state, present):
+        heirs_coming = rules.heirs_are_coming(state, present)
+        if not (state.stop or heirs_coming) and rules.all_holders_leave(state, present):
             state = replace(state, stop=Ending("stopped", "SIGTERM", resumable=True))
         stores = [machine.host.store for machine in members.values() if machine.start]
         state = replace(
@@ -163,14 +165,6 @@ class Controller:
         idle = bool(members) and all(machine.done or not machine.holds for machine in members.values())
         interrupted = state.interrupted or decision.obstacle is Obstacle.UNREPORTED or (admits and idle)
         return replace(state, joiners_waiting=admits or bool(state.latecomers), interrupted=interrupted)
-
-    @staticmethod
-    def _all_holders_leave(state: State, present: Machines) -> bool:
-        """They would find that out at the next step boundary, which may be a whole validation away."""
-        manned = [machine for machine in present.values() if any(status.alive for status in machine.statuses)]
-        is_known = state.hosts.keys() <= present.keys() | set(state.absent)
-        is_training = state.spec.fitting and any(m.holds for m in manned) and not any(m.done for m in manned)
-        return is_known and is_training and all(m.leaves or m.holders_leave for m in manned)
 
     def _next_view(self, state: State, statuses: Statuses, least: int, *, patient: bool = False) -> View | Wait:
         number, generation = state.next_view, state.generation

@@ -183,7 +183,7 @@ class State(Struct, frozen=True):
     savers: tuple[str, ...] = ()
     """The machines that have been asked to save it, in turn."""
     heirs_coming: bool = False
-    """Whether a replacement is on its way to a machine that stays."""
+    """Whether a replacement is worth waiting for, if all who hold the state have had SIGTERM."""
     departing: tuple[int, ...] = ()
     """The blocks that are known to be leaving, and are therefore not among `keepers`."""
 

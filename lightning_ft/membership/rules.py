@@ -109,6 +109,20 @@ def follows(machine: Machine, state: State) -> bool:
     return (machine.lineage, machine.generation) == (state.lineage, state.generation)
 
 
+def heirs_are_coming(state: State, present: Machines) -> bool:
+    """A lost machine may be replaced at any time, but one that is leaving too cannot wait for that."""
+    lacks_a_machine = len(present) < len(state.spec.blocks)
+    return any(m.has_heirs or (lacks_a_machine and m.holds and not m.leaves) for m in present.values())
+
+
+def all_holders_leave(state: State, present: Machines) -> bool:
+    """They would find that out at the next step boundary, which may be a whole validation away."""
+    manned = [machine for machine in present.values() if any(status.alive for status in machine.statuses)]
+    is_known = state.hosts.keys() <= present.keys() | set(state.absent)
+    is_training = state.spec.fitting and any(m.holds for m in manned) and not any(m.done for m in manned)
+    return bool(state.start) and is_known and is_training and all(m.leaves or m.holders_leave for m in manned)
+
+
 def statuses_at_roll_call(state: State, present: Machines, *, awaits_the_rest: bool) -> list[SlotStatus]:
     return [
         status

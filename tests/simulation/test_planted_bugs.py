@@ -16,18 +16,21 @@ from lightning_ft.engine.interfaces import SECTION, Phase
 from lightning_ft.engine.member import Member
 from lightning_ft.engine.phases import Phases
 from lightning_ft.engine.policy import Policy, Trait
+from lightning_ft.engine.snapshot_writer import SnapshotWriter
 from lightning_ft.engine.state import ReplicaState
 from lightning_ft.engine.step import Step
 from lightning_ft.engine.training import Training
 from lightning_ft.engine.verification import Verifier
-from lightning_ft.membership import recovery
+from lightning_ft.membership import last_snapshot, recovery, rules
 from lightning_ft.membership.controller import Controller
 from lightning_ft.membership.failure_detector import FailureDetector
+from lightning_ft.membership.records import Saved
 from lightning_ft.membership.sealing import STATE
 from lightning_ft.supervisor import worker_pool
 from lightning_ft.transport.buckets import Buckets
 from lightning_ft.transport.channel import GroupBroken
 from lightning_ft.transport.memory import HostCopier
+from simulation import loop
 from simulation.coordinator import Client
 from simulation.habits import Habit, Habits, Handling
 from simulation.model import Toy
@@ -124,7 +127,7 @@ def test_an_unverified_joiner_as_donor(monkeypatch):
     def offer_what_it_has(self):
         self._state.model.fingerprint()  # Or the lack of an audit would be noticed first.
         checkpoint = self._state.save(for_peer=True)
-        checkpoint[SECTION]["snapshot_unconfirmed"] = False
+        checkpoint[SECTION].update(snapshot_fate="WRITTEN", weights_flaw=None)
         return self._admission(checkpoint)
 
     monkeypatch.setattr(Member, "_compare_rounds", count_as_healed_once_in_a_view)
@@ -330,6 +333,35 @@ def test_a_verification_that_always_blames_the_checker(monkeypatch):
     assert_caught(monkeypatch, "verification", Fault(Kind.MISCOMPUTE, 0.5, None, 0.0), verify_every=1)
 
 
+# The end of a run.
+
+
+def test_an_end_that_does_not_save_first(monkeypatch):
+    monkeypatch.setattr(last_snapshot, "may_follow", lambda error: False)
+    assert_caught(monkeypatch, "no step lost", Fault(Kind.BUG, 0.7, None, 1.0))
+
+
+def test_a_failed_snapshot_that_counts_as_saved(monkeypatch):
+    monkeypatch.setattr(SnapshotWriter, "take_last", lambda self, flaw, final: self.take(wait=True, flaw=flaw))
+    assert_caught(monkeypatch, "snapshots", Fault(Kind.FULL_DISK, 0.6, None, 1.5), Fault(Kind.STOP_SIGNAL, 1, None, 0))
+
+
+def test_a_snapshot_of_weights_that_are_not_finite(monkeypatch):
+    monkeypatch.setattr(Toy, "non_finite", lambda self: None)
+    assert_caught(monkeypatch, "snapshots", Fault(Kind.POISON, 0.5, None, 0.0))
+
+
+def test_a_last_holder_that_does_not_wait_for_its_heir(monkeypatch):
+    monkeypatch.setattr(rules, "heirs_are_coming", lambda state, present: False)
+    faults = (Fault(Kind.SIGTERM_REPLICA, 0.5, None, 0.0), Fault(Kind.KILL_REPLICA, 0.5, None, 0.0))
+    assert_caught(monkeypatch, "progress", *faults, machines=2)
+
+
+def test_a_stop_that_waits_for_the_end_of_a_validation(monkeypatch):
+    monkeypatch.setattr(loop, "heed_a_stop", lambda member: None)
+    assert_caught(monkeypatch, "a prompt stop", Fault(Kind.STOP_SIGNAL, 0.45, None, 0.0))
+
+
 # Bugs that the code once had, and that random schedules reach once in tens of thousands.
 
 
@@ -341,7 +373,9 @@ def test_the_holder_that_is_asked_to_save_has_only_just_been_healed(monkeypatch)
         self.has_started = True
 
     monkeypatch.setattr(Training, "join", join)
-    monkeypatch.setattr(Training, "abandon", lambda self: abandon(self) or True)
+    monkeypatch.setattr(
+        Training, "abandon", lambda self, request: abandon(self, request) if self.has_started else Saved(99)
+    )
     faults = (
         Fault(Kind.FREEZE_COORDINATOR, 0.55, Point.TRANSFER, 1.4),
         Fault(Kind.PARTIAL_COLLECTIVE, 0.55, Point.HEALED, 0.0),
@@ -351,7 +385,8 @@ def test_the_holder_that_is_asked_to_save_has_only_just_been_healed(monkeypatch)
 
 
 def test_the_holder_that_is_asked_to_save_is_a_step_behind(monkeypatch):
-    monkeypatch.setattr(worker_pool, "sorted", lambda slots, key: slots, raising=False)
+    sources = worker_pool.WorkerPool.sources.fget
+    monkeypatch.setattr(worker_pool.WorkerPool, "sources", property(lambda self: sources(self)[-1:]))
     faults = (
         Fault(Kind.FREEZE_COORDINATOR, 0.5, None, 1.4),
         Fault(Kind.PARTIAL_COLLECTIVE, 0.6, Point.REDUCTION, 0.0),

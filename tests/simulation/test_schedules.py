@@ -32,7 +32,7 @@ def test_the_promises_hold_under_every_kind_of_fault():
     policies = ["fixed, with no habit", "elastic, with no habit", "auto, with no habit", "elastic, with a collective"]
     policies += [f"{policy}, with {habit.value}" for policy in ("auto", "wait") for habit in Habit]
     assert all(counts[f"steps under {policy}"] for policy in policies)
-    events = ("healed", "snapshot", "dropped", "diverged", "abandoned", "miscomputed")
+    events = ("healed", "snapshot", "dropped", "diverged", "abandoned", "miscomputed", "snapshot_failed", "non_finite")
     assert all(counts[f"{event} events"] for event in events)
     for phase in Phase:
         assert counts[f"joiners before {phase.value}"]
