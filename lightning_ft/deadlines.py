@@ -12,6 +12,10 @@ LONGEST_SLEEP_S = 0.1
 """Long waits are cut into these. Python runs signal handlers only while the main thread is awake, and a signal does
 not wake it if it comes just before the sleep, or goes to another thread."""
 
+NEVER_S = 10 * 365 * 86400.0
+"""Stands for any longer duration, infinity too. Sockets, locks and gloo count nanoseconds in 64 bits, which hold 292
+years, and gloo multiplies its timeout by five."""
+
 
 class Overdue(TimeoutError):
     """A deadline has passed. Deadlines are on the clock of `time.monotonic`."""

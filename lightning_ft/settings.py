@@ -1,6 +1,5 @@
 """The strategy's arguments, and the checks of any argument."""
 
-import math
 import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -8,6 +7,7 @@ from datetime import timedelta
 from numbers import Integral, Real
 from typing import Any, Literal
 
+from lightning_ft.deadlines import NEVER_S
 from lightning_ft.errors import ConfigurationError
 
 InitSync = bool | Literal["auto"]
@@ -15,6 +15,9 @@ BatchPolicy = Literal["auto", "fixed", "elastic", "wait"]
 Reduction = Literal["auto", "ordered", "native"]
 StartMethod = Literal["auto", "fork", "script", "spawn"]
 Duration = float | timedelta
+
+_LONGEST_PACE_S = 600.0
+_PACE_OF_NEVER_S = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,9 +82,17 @@ class Settings:
         return "pre_barrier_timeout" if self.pre_barrier else "quorum_timeout"
 
     @property
+    def pace(self) -> float:
+        """`heartbeat_timeout`, for every wait that does not end by dropping a member for its silence.
+
+        A huge one asks that nobody be dropped, and not that the start, the end or the news of a death take as long.
+        """
+        return self.heartbeat_timeout if self.heartbeat_timeout <= _LONGEST_PACE_S else _PACE_OF_NEVER_S
+
+    @property
     def beat_interval(self) -> float:
         """Between a supervisor's heartbeats."""
-        return self.heartbeat_timeout / 10
+        return self.pace / 10
 
     @property
     def late_after(self) -> float:
@@ -91,7 +102,7 @@ class Settings:
     @property
     def transport_timeout(self) -> float:
         """A backstop for gloo, beyond every deadline that the supervisor enforces with a better message."""
-        return max(self.stall_timeout, self.start_timeout) + self.quorum_timeout
+        return min(max(self.stall_timeout, self.start_timeout) + self.quorum_timeout, NEVER_S)
 
 
 def check_count(name: str, value: object, *, least: int) -> int:
@@ -107,8 +118,8 @@ def check_choice(name: str, value: object, *choices: object) -> None:
 
 
 def to_seconds(name: str, value: Duration) -> float:
-    """Returns the argument called `name` in seconds, or raises if it is not a positive, finite duration."""
+    """Returns the argument called `name` in seconds, `NEVER_S` at most, or raises if it is no positive duration."""
     seconds = value.total_seconds() if isinstance(value, timedelta) else value
-    if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < float(seconds) < math.inf:
-        raise ConfigurationError(f"{name}={value!r}: expected a positive, finite number of seconds or a timedelta.")
-    return float(seconds)
+    if isinstance(seconds, bool) or not isinstance(seconds, Real) or not seconds > 0:
+        raise ConfigurationError(f"{name}={value!r}: expected a positive number of seconds, inf for never, or a timedelta.")
+    return float(seconds) if seconds < NEVER_S else NEVER_S

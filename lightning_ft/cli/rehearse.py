@@ -107,6 +107,6 @@ def _seconds(text: str) -> float:
         seconds = float(text)
     except ValueError:
         seconds = math.nan
-    if not 0 < seconds < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r}: expected a positive, finite number of seconds")
+    if not seconds > 0:
+        raise argparse.ArgumentTypeError(f"{text!r}: expected a positive number of seconds, or inf for never")
     return seconds

@@ -132,7 +132,7 @@ class MembershipClient:
             self._controller = None
             if remembers and isinstance(control, ControllerRecord) and control.spec.call > self._spec.call:
                 self._take_state(self._records.read(STATE), memory)  # It may tell how this call has ended.
-            if not self._outranks(control, remembers) and watch.still_s < self._settings.heartbeat_timeout:
+            if not self._outranks(control, remembers) and watch.still_s < self._settings.pace:
                 if watch.changes and not remembers:
                     self._object_to(control)
                 return False

@@ -64,7 +64,7 @@ class FailureDetector:
         self._suspects[id_] = silent_s
 
     def is_silent(self, block: int) -> bool:
-        return self._silent_s[block] >= self._settings.heartbeat_timeout
+        return self._silent_s[block] >= self._settings.pace
 
     def is_prompt(self, block: int) -> bool:
         return block in self._machines and self._silent_s[block] < self._settings.late_after
@@ -94,9 +94,10 @@ class FailureDetector:
             host, silent_s = state.hosts[block], self._silent_s[block]
             if not keepers:
                 # By now, whoever holds the state there has given up and written a snapshot.
-                if min(silent_s, self._stuck_s) >= self._settings.quorum_timeout + self._settings.heartbeat_timeout:
+                margin_s = self._settings.pace if host.id in refusing else self._settings.heartbeat_timeout
+                if min(silent_s, self._stuck_s) >= self._settings.quorum_timeout + margin_s:
                     absent[block] = f"{host.name} was silent for longer than quorum_timeout"
-            elif self.is_silent(block):
+            elif silent_s >= self._settings.heartbeat_timeout:
                 absent[block] = f"{host.name} was silent for {self._settings.heartbeat_timeout:g} s"
             elif host.id in refusing and silent_s >= self._settings.late_after:
                 absent[block] = f"the supervisor on {host.name} has ended"

@@ -99,7 +99,7 @@ class SlotLease:
         if answer is Answer.REFUSED:
             return still_s >= settings.late_after
         # That this machine was started says that the last of its rank has ended. It says nothing of a spare.
-        limit_s = settings.quorum_timeout if rival.stands_in else settings.heartbeat_timeout
+        limit_s = settings.quorum_timeout if rival.stands_in else settings.pace
         return answer is Answer.UNREACHABLE and still_s >= limit_s
 
     def _prevails(self, other: Machine, state: State | None, memory: State | None) -> bool:

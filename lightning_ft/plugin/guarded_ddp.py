@@ -3,6 +3,7 @@
 import hashlib
 import time
 from collections.abc import Container, Mapping
+from datetime import timedelta
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -56,6 +57,8 @@ class GuardedDDPStrategy(DDPStrategy):
         init_sync: InitSync = "auto",
         **kwargs: Any,
     ) -> None:
+        if timeout := kwargs.get("timeout"):
+            kwargs["timeout"] = timedelta(seconds=to_seconds("timeout", timeout))
         super().__init__(**kwargs)
         Patch.DDP_WRAPPER.check([self])
         check_choice("pre_barrier", pre_barrier, True, False)

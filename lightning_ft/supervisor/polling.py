@@ -81,7 +81,7 @@ class PollingClient(MembershipClient):
 
     def serve_until(self, is_served: Callable[[Machine], bool]) -> None:
         """Keeps the embedded coordinator up for a short while, until that holds for all other machines."""
-        deadline = self._system.now() + 2 * self._settings.heartbeat_timeout
+        deadline = self._system.now() + 2 * self._settings.pace
         with suppress(CoordinatorUnavailable):
             while self._system.now() < deadline and not all(map(is_served, self.others())):
                 self._system.sleep(self._idle_pause_s / 10)

@@ -42,9 +42,7 @@ class System:
         with ExitStack() as opened:
             self._store = StoreServer(placement.address)
             opened.callback(self._store.close)
-            self._prober = Prober(
-                self.address, interval_s=settings.beat_interval, timeout_s=settings.heartbeat_timeout / 2
-            )
+            self._prober = Prober(self.address, interval_s=settings.beat_interval, timeout_s=settings.pace / 2)
             opened.callback(self._prober.close)
             self.coordinator = self._open_coordinator(placement, settings, opened)
             opened.callback(self.coordinator.close)
@@ -57,7 +55,7 @@ class System:
         if placement.listen_address is not None:
             opened.callback(StoreServer(placement.listen_address, placement.url.endpoints[0][1]).close)
         # The supervisor does nothing else during a call, and its replicas give up on it after quorum_timeout.
-        timeout = min(max(2.0, settings.heartbeat_timeout / 2), settings.quorum_timeout / 3)
+        timeout = min(max(2.0, settings.pace / 2), settings.quorum_timeout / 3)
         return connect(placement.url, timeout=timeout)
 
     def close(self) -> None:

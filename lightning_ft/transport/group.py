@@ -18,7 +18,7 @@ from typing import Any, TypeVar, cast
 import torch.distributed
 from torch.distributed import Store
 
-from lightning_ft.deadlines import LONGEST_SLEEP_S
+from lightning_ft.deadlines import LONGEST_SLEEP_S, NEVER_S
 from lightning_ft.transport import gloo_flags
 from lightning_ft.transport.channel import Channel, GroupBroken, describe_failure
 from lightning_ft.transport.records import RecordStore
@@ -26,7 +26,6 @@ from lightning_ft.transport.sockets import Address, shut_connections, stand_in_f
 
 T = TypeVar("T")
 
-_LONGEST_TIMEOUT_S = 365 * 86400.0  # far longer ones overflow the clocks below us
 _EXIT_PATIENCE_S = 3.0
 _MOST_HANG_UPS = 12
 
@@ -61,7 +60,7 @@ class Group:
             raise ValueError(f"There is no rank {rank} in a group of {size}.")
         self.rank = rank
         self.size = size
-        self._timeout = min(timeout, _LONGEST_TIMEOUT_S)
+        self._timeout = min(timeout, NEVER_S)
         self._lazy = gloo_flags.connects_lazily(default=fast and not full_mesh)
         self._pid = os.getpid()
         self._created = time.monotonic()

@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed
 from torch.distributed import Store
 
-_LONGEST_TIMEOUT_S = 2**31 - 1  # torch parses it as an int
+from lightning_ft.deadlines import NEVER_S
 
 _SETTINGS = {
     # Torch then starts neither its watchdog nor the watchdog's monitor. Either would end the process.
@@ -31,12 +31,12 @@ def configure(timeout: float) -> None:
     """Call it in a replica, before its first backend. It overrides the user's values, which would defeat recovery."""
     os.environ.update(_SETTINGS)
     # While torch waits for a communicator to connect, it holds a lock that an abort needs. This ends that wait.
-    os.environ["TORCH_NCCL_NONBLOCKING_TIMEOUT"] = str(min(math.ceil(timeout), _LONGEST_TIMEOUT_S))
+    os.environ["TORCH_NCCL_NONBLOCKING_TIMEOUT"] = str(math.ceil(min(timeout, NEVER_S)))
 
 
 def make_backend(store: Store, rank: int, size: int, *, timeout: float) -> Any:
     nccl: Any = vars(torch.distributed)["ProcessGroupNCCL"]  # absent from builds without CUDA
     options = nccl.Options()
     options.config.blocking = 0  # only such a communicator can be aborted while one of its calls is in progress
-    options._timeout = timedelta(seconds=min(timeout, _LONGEST_TIMEOUT_S))
+    options._timeout = timedelta(seconds=min(timeout, NEVER_S))
     return nccl(store, rank, size, options)

@@ -26,7 +26,6 @@ _PROBE_TIMEOUT_S = 5.0
 _RELEASE_PATIENCE_S = 3.0
 # Later than our own deadline: a store call that gave up just as the script exits would abort the interpreter.
 _STORE_TIMEOUT_MARGIN_S = 60.0
-_LONGEST_TIMEOUT_S = 365 * 86400.0
 
 
 class LaunchVariables(NamedTuple):
@@ -96,7 +95,7 @@ def pre_barrier(timeout: Duration = 300) -> None:
 def meet(launch: LaunchVariables, timeout: float, *, fast: bool, setting: str) -> None:
     """`pre_barrier` for a caller that knows the launch by other means. Errors call the timeout `setting`."""
     if launch.size > 1:
-        _PreBarrier(launch, min(timeout, _LONGEST_TIMEOUT_S), fast, setting).meet()
+        _PreBarrier(launch, timeout, fast, setting).meet()
 
 
 def _barrier(channel: Channel) -> None:

@@ -236,7 +236,7 @@ def test_every_event_has_the_documented_fields(tmp_path):
         {"reduction": None},
         {"start_method": "thread"},
         {"heartbeat_timeout": 0},
-        {"stall_timeout": float("inf")},
+        {"stall_timeout": float("nan")},
         {"quorum_timeout": "600"},
         {"pre_barrier_timeout": timedelta(seconds=-1)},
         {"stop_signal": signal.SIGKILL},
