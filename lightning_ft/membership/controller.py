@@ -90,7 +90,7 @@ class Controller:
 
     def _call_the_roll(self, state: State, present: Machines) -> State:
         # Even with enough replicas, the rest get a moment: they may have newer snapshots, or remember a run.
-        waited = self._timed("roll call", state.lineage, state.generation) >= self._settings.heartbeat_timeout
+        waited = self._timed("roll call", state.lineage, state.generation) >= self._settings.pace
         # At the first roll call, a missing machine may be the one that holds a run which this coordinator has lost.
         state = replace(state, vacant=self._vacancies(()) if state.view else {})
         reported = sum(status.report is not None for machine in present.values() for status in machine.statuses)

@@ -40,7 +40,7 @@ def read_setup(config: ReplicaConfig, codec: Codec) -> SetupRecord | None:
     if isinstance(config.setup, bytes):
         return codec.loads(config.setup)
     try:
-        return codec.loads(setup_transfer.fetch(config.setup, config.settings.heartbeat_timeout))
+        return codec.loads(setup_transfer.fetch(config.setup, config.settings.pace))
     except CoordinatorUnavailable as error:
         raise UnrelatedFailure(f"the set-up record could not be fetched: {error}") from None
 

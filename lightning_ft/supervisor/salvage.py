@@ -15,7 +15,7 @@ _LEAST_PATIENCE_S = 60.0
 def salvage(
     system: System, settings: Settings, sources: Iterable[ReplicaProcess], tick_s: float
 ) -> deque[bytes] | None:
-    patience_s = min(settings.stall_timeout, max(settings.heartbeat_timeout, _LEAST_PATIENCE_S))
+    patience_s = min(settings.stall_timeout, max(settings.pace, _LEAST_PATIENCE_S))
     for source in sources:
         source.send(SendResult(at_once=True))
         parts, heard_at, has_ended = deque[bytes](), system.now(), False

@@ -216,7 +216,7 @@ class Supervisor:
             is_far_from_a_boundary = state.too_few or any(process.vitals.evaluating for _, process in pool.live)
             if state.too_few and reconciler.others_keep_the_state:
                 raise _Leaving
-            is_overdue = not state.heirs_coming or now - self._leaving_since >= self._settings.heartbeat_timeout
+            is_overdue = not state.heirs_coming or now - self._leaving_since >= self._settings.pace
             if is_far_from_a_boundary and is_overdue and not reconciler.others_keep_the_state:
                 self.request_stop("SIGTERM")
         for slot, process in pool.live:
@@ -233,20 +233,20 @@ class Supervisor:
             return self._nobody_to_stand_in_for(now)
         stopping = reconciler.stop or ("SIGTERM" if reconciler.leaves else None)
         if self._done_since is not None:
-            if now - max(away_since, self._done_since) < settings.heartbeat_timeout:
+            if now - max(away_since, self._done_since) < settings.pace:
                 return None
             if pool.result is None:
                 return state.stop if state and state.stop else Ending("stopped", stopping or "SIGTERM", resumable=True)
             leads = any(slot.id.slot == reconciler.leader.slot for slot in pool.slots)
             return Ending("completed", finishers=(self._system.host.id,) * leads)
-        if state is not None and state.pending and now - away_since >= settings.heartbeat_timeout:
+        if state is not None and state.pending and now - away_since >= settings.pace:
             return self._save_alone(state.pending)
         if stopping and not pool.holders:
             return self._save_alone(Ending("stopped", stopping, resumable=True))
         if state is None or state.view is None:
             return self._nobody_to_start_with() if now - away_since >= settings.start_timeout else None
         since = reconciler.network.stuck_since if pool.holders else away_since
-        limit_s = settings.heartbeat_timeout if stopping else settings.quorum_timeout
+        limit_s = settings.pace if stopping else settings.quorum_timeout
         if since is None or now - max(since, away_since) < limit_s:
             return None
         self._reporter.announce("no new view can be agreed on")
