@@ -1,6 +1,7 @@
 """The computers, the network, the coordinator and the disks, and what can be seen of the processes on them."""
 
 import itertools
+import math
 from collections import Counter
 
 from lightning_ft.membership.records import Host
@@ -61,6 +62,7 @@ class SupervisorProcess(Process):
         self.coordinator = Client(cluster.kernel, cluster.network, cluster.store, self.computer, cluster.passes)
         self.newest_at_launch = self.disk.latest()
         """What the program passes as `ckpt_path`."""
+        self.launched_at, self.ended_at = cluster.kernel.now, math.inf
         self.has_setup = False
         self.is_over = False
         """Whether it has left its loop."""

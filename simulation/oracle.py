@@ -93,10 +93,19 @@ class Oracle:
             history.saved_steps = dict(before.saved_steps)
         if state.current_view and history.view and state.current_view.number < history.view.number:
             self._go_back(history, state.current_view)
+        if state.current_view and history.decided and not history.decided.current_view:
+            self._expect_all_at_once(state)
         history.dropped |= set(state.vacant.values()) if state.too_few else set()
         history.decided, history.stored_in = state, self._cluster.store.values
         if view := state.current_view:
             self._history_of_view[view] = history
+
+    def _expect_all_at_once(self, state: State) -> None:
+        """A roll call is complete only if its machines were alive at the same time."""
+        sites = [site for site in self._cluster.supervisors if site.host in state.hosts.values()]
+        last = max(sites, key=lambda site: site.launched_at)
+        if dead := [site.name for site in sites if site.ended_at < last.launched_at]:
+            self._fail(f"roll call: {dead} count, though they died before {last.name} was launched")
 
     def _go_back(self, history: _History, view: View) -> None:
         """An emptied coordinator has adopted an old view. That is right only if all who went on from it are dead."""

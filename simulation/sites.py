@@ -41,7 +41,7 @@ class Site(SupervisorProcess):
         self.supervisor = Supervisor(itself, assignment, scenario.settings, itself, cluster.sealer)
 
     def end(self) -> None:
-        self.alive = False
+        self.alive, self.ended_at = False, min(self.ended_at, self._kernel.now)
         for replica in self.replicas:
             replica.end(-signal.SIGKILL)
 
