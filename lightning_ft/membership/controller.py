@@ -77,7 +77,8 @@ class Controller:
             return replace(state, ending=state.stop)  # No step boundary is coming, and no step can be lost.
         view = state.current_view
         expected = view.slots if view else range(self._spec.size)
-        if state.start is None and (ending := endings.missed_start(expected, present.values(), self._settings)):
+        heard = [machine for block, machine in present.items() if view or self.detector.is_prompt(block)]
+        if state.start is None and (ending := endings.missed_start(expected, heard, self._settings)):
             return replace(state, ending=ending)
         return self._call_the_roll(state, present) if view is None else self._oversee(state, view, present)
 
@@ -92,7 +93,7 @@ class Controller:
         # Even with enough replicas, the rest get a moment: they may have newer snapshots, or remember a run.
         waited = self._timed("roll call", state.lineage, state.generation) >= self._settings.pace
         # At the first roll call, a missing machine may be the one that holds a run which this coordinator has lost.
-        state = replace(state, vacant=self._vacancies(()) if state.view else {})
+        called, state = state.called, replace(state, vacant=self._vacancies(()) if state.view else {}, called=())
         reported = sum(status.report is not None for machine in present.values() for status in machine.statuses)
         catching_up = self._live.keys() - present.keys()
         # The deadline is kept by the replicas that wait, so without any, nothing would end the wait.
@@ -104,6 +105,9 @@ class Controller:
             return self._start_again(state) if decision.obstacle is Obstacle.NO_STATE else state
 
         arrived = {block: m for block, m in present.items() if any(status.alive for status in m.statuses)}
+        ids = tuple(machine.host.id for machine in arrived.values())
+        if ids != called or any(machine.answered != state.version for machine in arrived.values()):
+            return replace(state, called=ids)
         newest = max(machine.checkpoint for machine in arrived.values())
         founders = {block: machine for block, machine in arrived.items() if machine.checkpoint == newest}
         decision = self._next_view(state, rules.statuses_at_roll_call(state, founders, awaits_the_rest=False), 1)

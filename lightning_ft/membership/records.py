@@ -147,6 +147,8 @@ class State(Struct, frozen=True):
     version: int = 0
     generation: int = 0
     next_view: int = 0
+    called: tuple[str, ...] = ()
+    """The machines whose records complete the roll call. Each has yet to answer, since a record outlives its writer."""
     view: View | None = None
     hosts: dict[int, Host] = {}
     """The view's machines, by block."""
@@ -212,6 +214,8 @@ class Machine(Struct, frozen=True):
     generation: int = 0
     view_seen: int = -1
     """The view that the fields below take into account."""
+    answered: int = -1
+    """The version of the state, if that calls on machines to answer."""
     statuses: tuple[SlotStatus, ...] = ()
     veteran: bool = False
     """Whether it has been in a view in this lineage."""

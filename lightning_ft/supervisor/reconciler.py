@@ -80,6 +80,7 @@ class Reconciler:
             lineage=state.lineage if state else None,
             generation=state.generation if state else 0,
             view_seen=state.view.number if state and state.view else -1,
+            answered=state.version if state and state.called else -1,
             statuses=tuple(self._as_offered(slot.status) for slot in pool.slots),
             veteran=self.last_view >= 0,
             checkpoint=restart.recency if restart and restart.checkpoint else self._assignment.checkpoint,
