@@ -1,8 +1,10 @@
 """Lightning's own DDP, with a start that cannot hang and does not send weights that every rank already has."""
 
 import hashlib
+import threading
 import time
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -23,6 +25,7 @@ from lightning_ft.errors import ConfigurationError, PreBarrierTimeout
 from lightning_ft.events import EventLog, say
 from lightning_ft.plugin.namespaces import suit_to_its_trainer
 from lightning_ft.plugin.patches import Patch
+from lightning_ft.plugin.start_watch import StartWatch
 from lightning_ft.settings import Duration, InitSync, check_choice, to_seconds
 from lightning_ft.transport.gloo_flags import rank_as_sequence_number
 from lightning_ft.transport.pre_barrier import LaunchVariables, meet
@@ -39,6 +42,7 @@ class GuardedDDPStrategy(DDPStrategy):
     Args:
         pre_barrier: Take a roll call and pass a gloo barrier before the process group is set up.
         pre_barrier_timeout: For the pre-barrier, and again for setting up the group. Seconds or a `timedelta`.
+            A rank whose hooks then keep the others waiting for as long is named, and gets DDP's `timeout`.
         fast_rendezvous: Set gloo groups up with less traffic to the store.
         init_sync: `True` sends rank 0's initial state to all. `False` sends nothing, and raises if the ranks' digests
             differ. `"auto"` sends only what differs.
@@ -69,6 +73,7 @@ class GuardedDDPStrategy(DDPStrategy):
         self._fast_rendezvous = fast_rendezvous
         self._init_sync = init_sync
         self._ddp_kwargs["init_sync"] = False  # torch's own, which ours replaces
+        self._watch: StartWatch | None = None
 
     @override
     def _configure_launcher(self) -> None:
@@ -89,7 +94,9 @@ class GuardedDDPStrategy(DDPStrategy):
             self.set_world_ranks()
             address = environment.main_address, environment.main_port
             launch = LaunchVariables.of(self.global_rank, self.world_size, *address)
-            meet(launch, self._pre_barrier_timeout, fast=self._fast_rendezvous, setting="pre_barrier_timeout")
+            timeout = self._pre_barrier_timeout
+            if prefix := meet(launch, timeout, fast=self._fast_rendezvous, setting="pre_barrier_timeout"):
+                self._watch = StartWatch(launch, prefix, timeout)
         # No lazy connections here: the user's code may talk to any rank through this group.
         with rank_as_sequence_number(self._fast_rendezvous):
             if self._pre_barrier:
@@ -99,26 +106,71 @@ class GuardedDDPStrategy(DDPStrategy):
 
     def _set_up_group_in_time(self) -> None:
         """In a thread that we can abandon: torch's timeout would also bind every later collective, and may not fire."""
-        set_up = super().setup_distributed
+        set_up, watch, caller = super().setup_distributed, self._watch, threading.get_ident()
 
         def attempt() -> None:
+            if watch:
+                watch.thread_id = threading.get_ident()
             if self.accelerator is not None:
                 self.accelerator.setup_device(self.root_device)  # each thread has its own current device
             set_up()
+            if watch:
+                watch.thread_id = caller
 
         try:
             BackgroundCall(attempt).wait(time.monotonic() + self._pre_barrier_timeout).result()
         except Overdue:
+            stalled = (watch and watch.stalled()) or "No rank is held up outside torch.distributed."
+            self._end_watch()
             raise PreBarrierTimeout(
                 f"All {self.world_size} ranks passed the pre-barrier, but rank {self.global_rank} could not set up the "
-                f"{self._get_process_group_backend()} group within {self._pre_barrier_timeout:g} s.\n"
-                "Check the other ranks' logs and their devices, or raise pre_barrier_timeout."
+                f"{self._get_process_group_backend()} group within {self._pre_barrier_timeout:g} s. {stalled}\n"
+                "Check the ranks' logs and their devices, or raise pre_barrier_timeout."
             ) from None
+
+    # Ranks that stall in the program's hooks
+
+    @override
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        with self._naming_the_stalled():
+            super().barrier(*args, **kwargs)
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        self._end_watch()
+        super().on_exception(exception)
+
+    @contextmanager
+    def _naming_the_stalled(self) -> Iterator[None]:
+        """Only once DDP's own timeout has fired: one rank may well take long to download or to tokenise."""
+        began = time.monotonic()
+        try:
+            yield
+        except RuntimeError as error:
+            limit_s = (self._timeout or dist.default_pg_timeout).total_seconds()
+            watch = self._end_watch()
+            if not (watch and time.monotonic() - began >= limit_s and (stalled := watch.stalled())):
+                raise
+            raise PreBarrierTimeout(
+                f"Rank {self.global_rank} has waited {limit_s:g} s for the set-up of others. {stalled}\n"
+                "Check the ranks' logs, or raise the strategy's timeout."
+            ) from error
+
+    def _end_watch(self) -> StartWatch | None:
+        watch, self._watch = self._watch, None
+        if watch:
+            watch.close()
+        return watch
 
     # The initial sync
 
     @override
     def setup(self, trainer: Trainer) -> None:
+        with self._naming_the_stalled():
+            self._set_up(trainer)
+        self._end_watch()
+
+    def _set_up(self, trainer: Trainer) -> None:
         if trainer.state.fn == TrainerFn.FITTING or self.accelerator is None or self.model is None:
             super().setup(trainer)
             return

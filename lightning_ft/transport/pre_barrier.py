@@ -92,10 +92,12 @@ def pre_barrier(timeout: Duration = 300) -> None:
     meet(LaunchVariables.read(), seconds, fast=True, setting="the timeout of pre_barrier()")
 
 
-def meet(launch: LaunchVariables, timeout: float, *, fast: bool, setting: str) -> None:
-    """`pre_barrier` for a caller that knows the launch by other means. Errors call the timeout `setting`."""
-    if launch.size > 1:
-        _PreBarrier(launch, timeout, fast, setting).meet()
+def meet(launch: LaunchVariables, timeout: float, *, fast: bool, setting: str) -> str | None:
+    """`pre_barrier` for a caller that knows the launch by other means. Errors call the timeout `setting`.
+
+    Returns a key prefix that all ranks share and no earlier call on this store has used. None for a lone rank.
+    """
+    return _PreBarrier(launch, timeout, fast, setting).meet() if launch.size > 1 else None
 
 
 def _barrier(channel: Channel) -> None:
@@ -112,9 +114,9 @@ class _PreBarrier:
         self._store_timeout = timedelta(seconds=timeout + _STORE_TIMEOUT_MARGIN_S)
         self._server: Store | None = None  # the only reference: dropping it frees the port
 
-    def meet(self) -> None:
+    def meet(self) -> str:
         try:
-            self._meet_over_gloo(*self._await_roll_call())
+            return self._meet_over_gloo(*self._await_roll_call())
         finally:
             self._server = None
 
@@ -172,7 +174,7 @@ class _PreBarrier:
                 raise
             return None  # torch can tell whether the port is this process's own store
 
-    def _meet_over_gloo(self, store: Store, prefix: str) -> None:
+    def _meet_over_gloo(self, store: Store, prefix: str) -> str:
         launch = self._launch
         remaining_s = max(self._deadline - time.monotonic(), _GRACE_S)
         host = "127.0.0.1" if launch.is_loopback and not os.environ.get("GLOO_SOCKET_IFNAME") else None
@@ -206,6 +208,7 @@ class _PreBarrier:
             alarm.join()
             group.close()
         group.wait_released(_RELEASE_PATIENCE_S)  # scripts fork next, which is safer without our threads
+        return prefix
 
     def _describe_silent_store(self) -> str:
         launch = self._launch
