@@ -37,6 +37,10 @@ def interfaces() -> dict[str, list[str]]:
     }
 
 
+def interface_of(address: str) -> str | None:
+    return next((name for name, own in interfaces().items() if address in own), None)
+
+
 def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 

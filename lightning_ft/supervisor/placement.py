@@ -59,6 +59,18 @@ class Placement(Launch):
     """The one that carries `address`, if it is known."""
     listen_address: str | None
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """For the replicas. NCCL, and any gloo group of the program's own, would listen where these say."""
+        names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+        return dict.fromkeys(names, self.interface) if self.url is None and self.interface else {}
+
+    def alone(self) -> "Placement":
+        """For a call that this supervisor makes without the others."""
+        loopback = addresses.LOOPBACK
+        private = replace(self, url=None, hosts_coordinator=False, listen_address=None)
+        return replace(private, address=loopback, interface=addresses.interface_of(loopback))
+
 
 def place(launch: Launch, coordinator: CoordinatorUrl | None, interface: str | None, timeout: float) -> Placement:
     """Waits up to `timeout` for a route to the coordinator: a pod's name resolves only once that pod is up."""
@@ -68,7 +80,7 @@ def place(launch: Launch, coordinator: CoordinatorUrl | None, interface: str | N
     hosts = url is not None and not coordinator and launch.node == 0 and not launch.agent_hosts_master
     listen_address = None
     if url is None:
-        address = chosen.addresses[0] if chosen else addresses.LOOPBACK
+        address, chosen = addresses.LOOPBACK, None  # No other machine can take part, so none need reach this one.
     else:
         route = _await_route(url, setting, timeout)
         address = chosen.address_for(route) if chosen else route.source
@@ -79,14 +91,13 @@ def place(launch: Launch, coordinator: CoordinatorUrl | None, interface: str | N
                 url, route = replace(url, endpoints=((address, url.endpoints[0][1]),)), Route(address, address, address)
             # MASTER_ADDR may belong to a service or a NAT in front of this machine.
             listen_address = route.destination if addresses.is_ours(route.destination) else address
-    carrying = next((name for name, own in addresses.interfaces().items() if address in own), None)
     return Placement(
         **vars(launch),
         url=url,
         hosts_coordinator=hosts,
         external=coordinator is not None,
         address=address,
-        interface=chosen.name if chosen else carrying,
+        interface=chosen.name if chosen else addresses.interface_of(address),
         listen_address=listen_address if hosts else None,
     )
 
