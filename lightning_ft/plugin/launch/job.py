@@ -80,7 +80,8 @@ class Briefing:
     def variables(self, trainer: Trainer, slot: int) -> dict[str, str]:
         ranks = {"RANK": slot, "GLOBAL_RANK": slot, "LOCAL_RANK": self.local_rank(slot)}
         sizes = {"WORLD_SIZE": trainer.world_size, "LOCAL_WORLD_SIZE": trainer.num_devices}
-        return {name: str(n) for name, n in (ranks | sizes | {"NODE_RANK": slot // trainer.num_devices}).items()}
+        numbers = ranks | sizes | {"NODE_RANK": slot // trainer.num_devices}
+        return {name: str(n) for name, n in numbers.items()} | self.placement.variables
 
 
 @dataclass

@@ -256,7 +256,7 @@ def _parts_of(trainer: Trainer) -> list[object]:
 def _alone(placement: Placement, assignment: Assignment) -> tuple[Placement, Assignment]:
     """This machine's replicas take all the shards, as they would if the other machines were lost."""
     node, needed = assignment.node % placement.nodes, placement.block_size
-    private = dataclasses.replace(placement, url=None, hosts_coordinator=False, listen_address=None)
+    private = placement.alone()
     return private, dataclasses.replace(assignment, node=node, needed=needed, hosts_coordinator=False, is_private=True)
 
 
