@@ -108,7 +108,7 @@ class Member:
         self._view_of_last_round = -1
         self._held: _Held | None = None
         self._fruitless_views = 0
-        self._last_error = ""
+        self.last_error = ""
         self.result: Callable[[], Iterable[bytes]] = tuple
         self._is_done = False
         self.healed = link.vitals.holds_state = config.setup is None
@@ -356,7 +356,7 @@ class Member:
 
     def _give_up_group(self, error: GroupBroken) -> None:
         self._intact = False
-        self._last_error = str(error)
+        self.last_error = str(error)
         if self._group is not None:
             self._group.interrupt(str(error))
 
@@ -370,7 +370,7 @@ class Member:
         if self._fruitless_views > _MOST_FRUITLESS_VIEWS:
             raise QuorumTimeout(
                 f"Replicas {view.slots} are alive, but failed to talk to each other {_MOST_FRUITLESS_VIEWS} times in "
-                f"a row. Check the limit on open files and any firewall. The last error: {self._last_error}"
+                f"a row. The last error: {self.last_error}\nMend its cause, and run the same command again."
             )
 
     def _receive(self) -> object:

@@ -106,5 +106,6 @@ class Phases:
         if self._attempts.count(member.view.members) > _MOST_FRUITLESS_ATTEMPTS:
             raise QuorumTimeout(
                 f"Replicas {member.view.slots} are alive, but a transfer between them has failed in each of "
-                f"{_MOST_FRUITLESS_ATTEMPTS} attempts. Check the limit on open files and any firewall."
+                f"{_MOST_FRUITLESS_ATTEMPTS} attempts. The last error: {member.last_error}\n"
+                "Mend its cause, and run the same command again."
             )
