@@ -144,6 +144,8 @@ class State(Struct, frozen=True):
     succeeds: str | None = None
     inherited: Ending | None = None
     """How the lineage that it succeeds ended, for a machine that was slow to read that."""
+    earlier: tuple[RunSpec, ...] = ()
+    """The program's first calls, which tell the same command from another under the same name."""
     version: int = 0
     generation: int = 0
     next_view: int = 0

@@ -89,8 +89,9 @@ class Supervisor:
         except KeyboardInterrupt:
             outcome = "stopped"
             raise
-        except CallIsOver:
-            outcome = "completed" if ending else "left"
+        except CallIsOver as over:
+            has_trained = self._spec.fitting and (over.completed or not over.run.fitting)
+            outcome = "completed" if ending or has_trained else "left"
             raise
         except Exception:
             is_last = ending is None and not reconciler.others_keep_the_state
