@@ -19,6 +19,8 @@ from lightning_ft.settings import Settings
 
 Describe = Callable[[int], Machine]
 
+_MOST_CALLS_KEPT = 8
+
 
 class CallIsOver(Exception):
     """The other machines have made this call of `fit`, `validate`, `test` or `predict` without this one."""
@@ -176,6 +178,8 @@ class MembershipClient:
             self.state = state
             if outcome == "completed" and not took_part:
                 raise CallIsOver(state.spec, completed=True)
+        elif any(spec.call == self._spec.call and spec != self._spec for spec in state.earlier):
+            return  # Another command's, such as one with fewer steps, however many calls that went on to make.
         elif state.spec.call > self._spec.call and (outcome in (None, "completed") or not self._spec.fitting):
             missed = state.inherited if memory is not None and state.succeeds == memory.lineage else None
             raise CallIsOver(state.spec, completed=outcome == "completed", ending=missed)
@@ -188,9 +192,12 @@ class MembershipClient:
         elif not self._must_hold_back(machines, memory):
             successor = controller.decide(self.state, machines, elapsed_s)
             if successor is not self.state:
-                old = self._records.open(STATE, stored, State) if self.state is None else None
+                old = self._records.open(STATE, stored, State)
                 if successor and not successor.view and isinstance(old, State):
-                    successor = replace(successor, succeeds=old.lineage, inherited=old.ending)
+                    earlier = tuple(spec for spec in (*old.earlier, old.spec) if spec.call < self._spec.call)
+                    successor = replace(successor, earlier=earlier[:_MOST_CALLS_KEPT])
+                    if self.state is None:
+                        successor = replace(successor, succeeds=old.lineage, inherited=old.ending)
                 sealed = None if successor is None else self._records.seal(STATE, successor)
                 self._take_state(self._records.swap(STATE, stored, sealed), memory)
         control = self._records.open(CONTROLLER, self._control_watch.value, ControllerRecord)
