@@ -1,6 +1,7 @@
 """What a run went through. Times are seconds since 1970, by the clock of the machine that saw the event."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Literal
 
 ReplicaState = Literal["starting", "healing", "training", "lost"]
@@ -105,12 +106,24 @@ class Launch:
     verdict: Verdict | None = None
     """On the run up to this launch's end, and so also on the launches that it continues."""
     starts_afresh: bool = False
+    is_of_first_release: bool = False
     checkpoints: list[str] = field(default_factory=list)
     """What its machines were given to resume from."""
 
     @property
     def is_fit(self) -> bool:
         return self.function in (None, "fit")
+
+    @property
+    def came_after_the_end(self) -> bool:
+        """Whether it found the run finished, and did nothing."""
+        return self.state == "completed" and self.working_since is None and not self.replicas
+
+    def state_of(self, replica: Replica) -> str | None:
+        """As of now. `Replica.state` is the last that was logged."""
+        if self.state == "running" or replica.state == "lost":
+            return replica.state
+        return "silent" if self.state == "silent" else "ended"
 
     @property
     def wasted_seconds(self) -> float:
@@ -138,13 +151,21 @@ class History:
     @property
     def current(self) -> Launch:
         """The launch that is at work, if any is, and otherwise the newest."""
-        working = [launch for launch in self.launches if launch.state == "running" and launch.working_since]
-        return (working or self.launches)[-1]
+        launches = self._without_repeats
+        ended = max((launch.start for launch in launches if launch.came_after_the_end), default=0.0)
+        working = [each for each in launches if each.state == "running" and each.working_since and each.end > ended]
+        return (working or launches)[-1]
+
+    @property
+    def _without_repeats(self) -> list[Launch]:
+        """Starting a finished run again adds nothing to what the folder knows of it."""
+        pairs = pairwise(self.launches)
+        return self.launches[:1] + [b for a, b in pairs if not (b.came_after_the_end and a.state == "completed")]
 
     @property
     def current_fit(self) -> Launch:
         """The current launch, or the training that came before an evaluation. Its verdict is the run's."""
-        fits = [launch for launch in self.launches if launch.is_fit]
+        fits = [launch for launch in self._without_repeats if launch.is_fit]
         return fits[-1] if fits and not self.current.is_fit else self.current
 
     @property

@@ -95,6 +95,7 @@ class Replay:
         match event.event:
             case "launch":
                 launch.function, launch.size = event.function or launch.function, event.size or launch.size
+                launch.is_of_first_release = event.resumes is None
                 launch.checkpoints += filter(None, [event.checkpoint])
             case "policy":
                 self._policy(event)

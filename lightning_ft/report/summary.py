@@ -1,6 +1,7 @@
 """A history in short: as text for a terminal, and as plain data for programs."""
 
 from dataclasses import asdict
+from operator import attrgetter
 from typing import Any
 
 from lightning_ft.report.model import Fault, History, Launch
@@ -13,12 +14,14 @@ _REPLICAS_LISTED = 32
 
 def status_data(history: History, launch: Launch) -> dict[str, Any]:
     snapshot = history.last_snapshot
+    # The JSON for a log of the first release stays as that release printed it.
+    state_of = attrgetter("state") if launch.is_of_first_release else launch.state_of
     return {
         "v": JSON_VERSION,
         **_headline(launch),
         **_exactness(history.current_fit),
         "replicas": [
-            {"slot": replica.slot, "host": replica.host, "state": replica.state, "faults": replica.faults}
+            {"slot": replica.slot, "host": replica.host, "state": state_of(replica), "faults": replica.faults}
             for replica in launch.replicas.values()
         ],
         "last_snapshot": asdict(snapshot) if snapshot else None,
@@ -60,12 +63,13 @@ def status_text(history: History, launch: Launch, now: float) -> str:
     snapshot = history.last_snapshot
     saved = f"step {snapshot.step}, {ago(snapshot.time)}: {one_line(snapshot.path or '', 400)}" if snapshot else "none"
     leader = "" if launch.leader is None else f", led by replica {launch.leader}"
+    members = f"{len(launch.members)} of {launch.size}{leader}"
     lines = _columns(
         [
             ("state", f"{launch.state} ({one_line(launch.function or 'launch')}), last event {ago(launch.end)}"),
             ("started", moment(launch.start)),
             ("step", str(launch.step)),
-            ("members", f"{len(launch.members)} of {launch.size}{leader}"),
+            ("members", members if launch.state == "running" or not launch.members else f"last {members}"),
             ("faults", f"{len(launch.faults)}, goodput {percentage(launch.goodput)}"),
             ("snapshot", saved),
             *_exactness_rows(history.current_fit),
@@ -91,11 +95,11 @@ def _exactness_rows(launch: Launch) -> list[tuple[str, str]]:
 def _replica_lines(launch: Launch) -> list[str]:
     troubled_first = sorted(launch.replicas.values(), key=lambda r: (r.state == "training", -r.faults))
     rows = [
-        (str(replica.slot), one_line(replica.host or "unknown", 64), replica.state or "unknown", str(replica.faults))
-        for replica in sorted(troubled_first[:_REPLICAS_LISTED], key=lambda replica: replica.slot)
+        (str(r.slot), one_line(r.host or "unknown", 64), launch.state_of(r) or "unknown", str(r.faults))
+        for r in sorted(troubled_first[:_REPLICAS_LISTED], key=lambda replica: replica.slot)
     ]
     rest = len(launch.replicas) - len(rows)
-    table = _columns([("replica", "host", "state" if launch.state == "running" else "last state", "faults"), *rows])
+    table = _columns([("replica", "host", "state", "faults"), *rows])
     return table + ([f"and {rest} more; --json lists all"] if rest else [])
 
 
