@@ -121,5 +121,7 @@ def to_seconds(name: str, value: Duration) -> float:
     """Returns the argument called `name` in seconds, `NEVER_S` at most, or raises if it is no positive duration."""
     seconds = value.total_seconds() if isinstance(value, timedelta) else value
     if isinstance(seconds, bool) or not isinstance(seconds, Real) or not seconds > 0:
-        raise ConfigurationError(f"{name}={value!r}: expected a positive number of seconds, inf for never, or a timedelta.")
+        raise ConfigurationError(
+            f"{name}={value!r}: expected a positive number of seconds, inf for never, or a timedelta."
+        )
     return float(seconds) if seconds < NEVER_S else NEVER_S

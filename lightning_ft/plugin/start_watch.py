@@ -31,7 +31,7 @@ class StartWatch:
     def __init__(self, launch: LaunchVariables, prefix: str, patience_s: float) -> None:
         """`prefix` is for its keys. After `patience_s` of waiting, one rank says for whom."""
         self.thread_id = threading.get_ident()
-        """Of the thread that does this rank's work."""
+        """Of the thread that does this rank's work. 0 once it is through."""
         self._launch = launch
         self._prefix = prefix
         self._patience_s = patience_s
@@ -41,6 +41,8 @@ class StartWatch:
         self._thread.start()
 
     def close(self) -> None:
+        if self.thread_id == threading.get_ident():  # Otherwise that thread is still stuck, and the last note says so.
+            self.thread_id = 0
         self._ended.set()
         self._thread.join(_STORE_TIMEOUT_S)
 
@@ -93,7 +95,7 @@ class StartWatch:
 
     def _place(self) -> str:
         frame = sys._current_frames().get(self.thread_id)
-        if frame is None or self._ended.is_set():
+        if frame is None:
             return _THROUGH
         for each, line in traceback.walk_stack(frame):
             module, code = str(each.f_globals.get("__name__")), each.f_code

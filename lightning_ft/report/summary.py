@@ -63,13 +63,13 @@ def status_text(history: History, launch: Launch, now: float) -> str:
     snapshot = history.last_snapshot
     saved = f"step {snapshot.step}, {ago(snapshot.time)}: {one_line(snapshot.path or '', 400)}" if snapshot else "none"
     leader = "" if launch.leader is None else f", led by replica {launch.leader}"
-    members = f"{len(launch.members)} of {launch.size}{leader}"
+    when = " at the end" if launch.members and launch.state != "running" else ""
     lines = _columns(
         [
             ("state", f"{launch.state} ({one_line(launch.function or 'launch')}), last event {ago(launch.end)}"),
             ("started", moment(launch.start)),
             ("step", str(launch.step)),
-            ("members", members if launch.state == "running" or not launch.members else f"last {members}"),
+            ("members", f"{len(launch.members)} of {launch.size}{when}{leader}"),
             ("faults", f"{len(launch.faults)}, goodput {percentage(launch.goodput)}"),
             ("snapshot", saved),
             *_exactness_rows(history.current_fit),
