@@ -220,7 +220,7 @@ class Stalling(GuardedDDPStrategy):
     ("late", "message"),
     [
         (False, r"1 of 2 ranks did not arrive within 3 s: 1\. Present: 0.*\n.*raise pre_barrier_timeout"),
-        (True, "All 2 ranks passed the pre-barrier, but rank 0 could not set up the gloo group within 3 s"),
+        (True, "All 2 ranks passed the pre-barrier, but rank 0 could not set up .* 3 s. Rank 1 is in _stall"),
     ],
 )
 def test_a_stalled_rank_ends_the_start_in_time(tmp_path, late, message):

@@ -102,3 +102,10 @@ def test_a_thousand_faults_add_up(tmp_path):
     write(tmp_path, many_faults(1000))
     launch = read(tmp_path).current
     assert (len(launch.faults), launch.wasted_seconds) == (1000, pytest.approx(1000))
+
+
+def test_a_machine_that_comes_back_after_the_end_shows_nobody_as_training(tmp_path):
+    write(tmp_path, opening([2]), "killed")
+    write(tmp_path, [event(5, "launch", function="fit", size=3), event(6, "finished", outcome="completed")], "back")
+    launch = read(tmp_path, at=7).current
+    assert (launch.state, launch.members) == ("completed", [])
