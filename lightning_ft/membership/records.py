@@ -216,8 +216,6 @@ class Machine(Struct, frozen=True):
     generation: int = 0
     view_seen: int = -1
     """The view that the fields below take into account."""
-    answered: int = -1
-    """The version of the state, if that calls on machines to answer."""
     statuses: tuple[SlotStatus, ...] = ()
     veteran: bool = False
     """Whether it has been in a view in this lineage."""
@@ -234,6 +232,8 @@ class Machine(Struct, frozen=True):
     """Before the first step, the slots that are waiting for others."""
     overdue: bool = False
     """Whether one of those has waited as long as it may."""
+    answered: int = -1
+    """The version of the state, if that calls on machines to answer."""
     cut_from: tuple[str, ...] = ()
     refused_by: tuple[str, ...] = ()
     """The machines among `cut_from` that are up, but whose supervisor is not."""
