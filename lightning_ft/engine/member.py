@@ -59,6 +59,8 @@ class Flag(IntFlag):
     """Not a request: this member has failed to write the last snapshot."""
     HEIRS = 1024
     """Not a request: a replacement is on its way."""
+    WRITTEN = 2048
+    """Not a request: this member has written all the checkpoints that were left to it in the background."""
 
 
 _SIGNAL_FLAGS: dict[int, Flag] = {

@@ -66,7 +66,6 @@ class Replica:
     ) -> None:
         """`origins`: this machine's, which count only if this replica is the first leader."""
         self._handback = handback
-        self._files = files
         self._link = link
         self._trainer = trainer
         self._config = config
@@ -85,9 +84,7 @@ class Replica:
         link.around_handlers = self.collectives.aside
         self.loaders = Loaders(self.collectives, self._seeds, origins.seed)
         continues_logs |= config.restart is not None
-        self._failover = RankZeroFailover(
-            self.collectives, files, config.events.path.parent, continues_logs=continues_logs
-        )
+        self.failover = RankZeroFailover(self.collectives, files, self._log, continues_logs=continues_logs)
         self.fitting = self._patch_loops()
         self._patch_connectors()
         sync_over_live_members(self.collectives)
@@ -103,7 +100,7 @@ class Replica:
         on_progress = functools.partial(self.member.vitals.working_on, evaluating=True, batch=0, shard=0)
         self.member.result = lambda: self._handback.pack(self._result, self._origins.logger_pins, on_progress)
         self._link.after_failure = functools.partial(stand_by, self.member, engine)
-        take_part(self.member, lambda: self._work(function), self._files.flush_all, engine)
+        take_part(self.member, lambda: self._work(function), self.failover.flush_files, engine)
 
     def _work(self, function: Callable[[], Any]) -> None:
         self.collectives.enter_stage("set-up")
@@ -115,8 +112,11 @@ class Replica:
             self._trainer.strategy.teardown()
             self._trainer.state.status, self._trainer.state.stage = TrainerStatus.FINISHED, None
             raise
-        except (Stopped, Left):
-            self._failover.flush("interrupted")
+        except (Stopped, Left) as reason:
+            self.failover.flush("interrupted", together=isinstance(reason, Stopped))
+            raise
+        except Exception:
+            self.failover.flush_files()
             raise
         finally:
             run_last_handlers(self._link)
@@ -143,7 +143,7 @@ class Replica:
         self._origins = self._setup.origins if self._setup else self.member.ask_leader("the pre-barrier", lambda: own)
         self.collectives.began_whole = len(self.member.live) == self.member.size
         self._use_seeds(self._origins.seed, self._origins.shuffle_seed)
-        self._failover.adopt_pins(self._origins.logger_pins)
+        self.failover.adopt_pins(self._origins.logger_pins)
 
     def load_checkpoint(self, load: Callable[..., Checkpoint], path: Any, options: dict[str, Any]) -> Checkpoint:
         restart = self._config.restart
@@ -215,7 +215,7 @@ class Replica:
         return fitting
 
     def _between_steps(self) -> None:
-        self._failover.progress_bar.between_steps()
+        self.failover.between_steps()
         run_agreed_handlers(self._link, self.member.signals)
 
     def _patch_connectors(self) -> None:

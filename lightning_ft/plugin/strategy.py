@@ -323,11 +323,15 @@ class FaultTolerantStrategy(ParallelStrategy):
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if self._replica and (background := self._replica.failover.background):
+            return background.save(checkpoint, filepath, storage_options)
         save = super().save_checkpoint
         self._leader_does("saving a checkpoint", lambda: save(checkpoint, filepath, storage_options))
 
     @override
     def remove_checkpoint(self, filepath: Any) -> None:
+        if self._replica and (background := self._replica.failover.background):
+            return background.remove(filepath)
         remove = super().remove_checkpoint
         self._leader_does("removing a checkpoint", lambda: remove(filepath))
 
