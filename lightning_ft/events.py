@@ -4,12 +4,14 @@ import json
 import os
 import secrets
 import sys
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_ft.errors import ConfigurationError
+from lightning_ft.storage import Spool, storage_problem
 
 FORMAT_VERSION = 1
 
@@ -36,20 +38,67 @@ class EventLog:
     def write(self, event: str, *, replica: int, incarnation: int, step: int, **details: object) -> None:
         record = {"v": FORMAT_VERSION, "time": time.time(), "event": event, "replica": replica}
         line = json.dumps({**record, "incarnation": incarnation, "step": step, **details}) + "\n"
-        try:
-            # A single appending write keeps lines from several processes whole.
-            with open(self.path, "ab", buffering=0) as file:
-                file.write(line.encode())
-        except OSError as error:
-            say(f"cannot write the {event!r} event to {self.path}: {error.strerror}; training goes on")
+        _UNWRITTEN.write(self.path, line.encode())
+
+    def catch_up(self) -> None:
+        """Writes the events of this process for which there was no room."""
+        if self.path in _UNWRITTEN.spools:
+            _UNWRITTEN.write(self.path)
+
+
+class _Unwritten:
+    """This process's events that wait for room. A fork starts with none, and does not say again what has been said."""
+
+    def __init__(self) -> None:
+        self._reporters: dict[Path, int] = {}
+        self._forget()
+        os.register_at_fork(after_in_child=self._forget)
+
+    def write(self, path: Path, line: bytes | None = None) -> None:
+        with self._lock:
+            spool = self.spools.pop(path, None) or Spool(path)
+            if line is not None:
+                spool.add(line)
+            try:
+                spool.write()
+            except OSError as error:
+                self.spools[path] = spool
+                if path not in self._reporters:
+                    self._reporters[path] = os.getpid()
+                    say(f"cannot write the event log {path}: {error.strerror}; training goes on, and events are kept")
+            else:
+                if self._reporters.pop(path, None) == os.getpid():
+                    say("the event log can be written again")
+
+    def _forget(self) -> None:
+        self.spools: dict[Path, Spool] = {}
+        self._lock = threading.RLock()  # Saying something may cause an event.
+
+
+_UNWRITTEN = _Unwritten()
 
 
 def say(line: str) -> None:
-    """Prints one line on the console. A closed terminal must not end the run."""
+    """Prints one line on the console. A closed terminal or a full disk must not end the run."""
     with suppress(OSError, ValueError):
         clear_progress_bar = "\r\x1b[K" if os.isatty(2) and sys.stderr.isatty() else ""
-        sys.stderr.write(f"{clear_progress_bar}{line}\n")
-        sys.stderr.flush()
+        try:
+            sys.stderr.write(f"{clear_progress_bar}{line}\n")
+            sys.stderr.flush()
+        except OSError as error:
+            if storage_problem(error):
+                _empty_stderr()
+
+
+def _empty_stderr() -> None:
+    """Each fork would write what its buffer holds again, and Python would end with status 120 instead of the run's."""
+    descriptor = sys.stderr.fileno()
+    with open(os.dup(descriptor), "wb") as console, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), descriptor)
+        try:
+            sys.stderr.flush()
+        finally:
+            os.dup2(console.fileno(), descriptor)
 
 
 def describe_bytes(count: int) -> str:

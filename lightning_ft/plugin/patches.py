@@ -2,7 +2,8 @@
 
 A patch whose target was renamed would not fail: it would be ignored, and the run would be wrong. So the targets are
 checked at the start. Patches are made in replicas, which end with the call. The caller's process gets `CSV_WRITER` and
-`CSV_DELETION` only during the call. What `namespaces.py` changes is our own classes.
+`CSV_DELETION` only during the call, and `LOGGER` only while an error leaves it.
+What `namespaces.py` changes is our own classes.
 A rehearsed program also gets those of `rehearsal/guards.py`, which are of public names.
 """
 
@@ -26,6 +27,7 @@ _PL = trainer.__name__.removesuffix(".trainer")
 _LOOPS, _C10D = f"{_PL}.loops", "torch.distributed.distributed_c10d"
 _CONNECTORS, _CHECKPOINT = f"{_PL}.trainer.connectors", f"{_PL}.callbacks:ModelCheckpoint"
 _DATA, _LOGGING = f"{_CONNECTORS}.data_connector:_DataConnector", f"{_CONNECTORS}.logger_connector:_LoggerConnector"
+_ASYNC_IO = f"{_PL}.plugins:AsyncCheckpointIO"
 _SINCE_2_6 = {"_loaded_from_state_dict", "_resuming_from_checkpoint", "reset_restart_stage"}
 _SINCE_2_6 |= {"_defer_save_until_validation", "_val_check_time_interval", "_broadcast_sigterm_tensor"}
 """Older releases of Lightning may lack these, and then have no use for them."""
@@ -100,7 +102,15 @@ class Patch(Enum):
     LINK = _CHECKPOINT, "_link_checkpoint", "replace the link atomically, on whoever leads"
     SHOULD_REMOVE = _CHECKPOINT, "_should_remove_checkpoint", "have joiners decide alike"
     FOLDER = _CHECKPOINT, "_ModelCheckpoint__resolve_ckpt_dir", "find the last checkpoint for a rehearsal"
-    LOGGER = f"{_PL}.loggers:Logger", "log_metrics log_hyperparams log_graph save finalize", "redo a lost leader's"
+    ASYNC_TEARDOWN = _ASYNC_IO, "teardown", "wait for the checkpoints that are being written"
+    LOGGER = (
+        f"{_PL}.loggers:Logger",
+        "log_metrics log_hyperparams log_graph save finalize after_save_checkpoint",
+        "redo a lost leader's calls, and outlast a full disk",
+    )
+    EVENT_FILE = "tensorboard.summary.writer.event_file_writer:", "tf", "keep its thread alive on a full disk"
+    EVENT_FILE_X = "tensorboardX.record_writer:", "open_file", "keep its thread alive on a full disk"
+    CONSOLE = "typing:TextIO", "write flush", "outlast a full disk under the console"
     CSV_WRITER = f"{_PL}.loggers.csv_logs:ExperimentWriter", "log_metrics log_hparams save", "share one file"
     CSV_DELETION = f"{csv_logs.__name__}:_ExperimentWriter", "_check_log_dir_exists", "keep earlier rows"
     ADD_SCALAR = "torch.utils.tensorboard:SummaryWriter", "add_scalar", "skip what a lost leader has written"
@@ -115,6 +125,7 @@ class Patch(Enum):
     METRICS = _LOGGING, "._callback_metrics ._logged_metrics ._progress_bar_metrics ._first_loop_iter", "carry them on"
     LAST_SAVE = _CHECKPOINT, "._last_global_step_saved ._last_checkpoint_saved", "have joiners save when others do"
     DEFERRED_SAVE = _CHECKPOINT, "._defer_save_until_validation", "have joiners save when others do"
+    ASYNC_THREAD = _ASYNC_IO, "._executor ._checkpoint_io", "write a lost leader's checkpoint again"
     TICKETS = f"{_PL}.callbacks:ModelPruning", "._original_layers ._parameters_to_prune", "have joiners prune alike"
     BAR = f"{_PL}.callbacks:ProgressBar", "._trainer", "show a new leader's progress"
     STEP_VALUE = f"{_CONNECTORS}.logger_connector.result:_ResultMetric", "._forward_cache", "log a step's value"

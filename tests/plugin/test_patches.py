@@ -1,7 +1,7 @@
 """The list of patches is whole, is checked at the start, and leaves the caller's process as it was."""
 
 import csv
-import importlib
+import importlib.util
 import inspect
 import sys
 from pathlib import Path
@@ -13,7 +13,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.loggers.csv_logs import ExperimentWriter
-from lightning.pytorch.plugins import Precision
+from lightning.pytorch.plugins import AsyncCheckpointIO, Precision
 from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy, Strategy
 
 from lightning_ft import ConfigurationError, FaultTolerantStrategy, GuardedDDPStrategy, ReplicaFailed
@@ -21,7 +21,8 @@ from lightning_ft.plugin.launch.launcher import _parts_of
 from lightning_ft.plugin.patches import Patch, check_patches
 from tests.harness import Net, fit, make_trainer
 
-NAMES = [(patch, name) for patch in Patch for name in patch.names]
+INSTALLED = [patch for patch in Patch if importlib.util.find_spec(patch.module_name.partition(".")[0])]
+NAMES = [(patch, name) for patch in INSTALLED for name in patch.names]
 current_lightning = pytest.mark.skipif(
     lightning.__version__.startswith(("2.4.", "2.5.")), reason="it lacks some of the names"
 )
@@ -30,7 +31,7 @@ current_lightning = pytest.mark.skipif(
 @pytest.fixture
 def parts(tmp_path, wandb, mlflow):
     """An instance of every owner that has names on its instances."""
-    for patch in Patch:
+    for patch in INSTALLED:
         importlib.import_module(patch.module_name)
     trainer, model = make_trainer(tmp_path, enable_checkpointing=True, enable_progress_bar=True), Net()
     model.score = torchmetrics.MeanMetric()
@@ -41,6 +42,7 @@ def parts(tmp_path, wandb, mlflow):
         CSVLogger(tmp_path),
         TensorBoardLogger(tmp_path),
         ModelPruning("l1_unstructured"),
+        AsyncCheckpointIO(),
         *trackers,
     ]
 

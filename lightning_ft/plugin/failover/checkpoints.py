@@ -17,8 +17,10 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from typing_extensions import override
 
 from lightning_ft.plugin.collectives.live_members import Collectives
+from lightning_ft.plugin.failover.background import BackgroundCheckpoints, layers_of
 from lightning_ft.plugin.patches import Patch
 from lightning_ft.snapshots.drafts import open_draft, remove_if_abandoned, stem_of
+from lightning_ft.snapshots.format import save
 
 _DRAFT_STEM = "checkpoint"
 
@@ -35,14 +37,28 @@ class WholeFileIO(TorchCheckpointIO):
             if stem_of(other.name) == _DRAFT_STEM:
                 remove_if_abandoned(other)
         with open_draft(target.parent, _DRAFT_STEM) as draft:
-            torch.save(checkpoint, draft.file)
+            save(checkpoint, draft.file)  # Unlike `torch.save`, it raises a full disk's own error.
             draft.publish(target.name)
+
+
+def write_whole_files(strategy: Any) -> None:
+    """Unless the program has a way of its own to write them."""
+    *wrappers, base = strategy, *layers_of(strategy.checkpoint_io)
+    if type(base) is TorchCheckpointIO:
+        wrappers[-1]._checkpoint_io = WholeFileIO()
 
 
 class CheckpointFailover:
     """Turns one ModelCheckpoint's looks, links and removals into rounds."""
 
-    def __init__(self, callback: ModelCheckpoint, collectives: Collectives, launched_at: float) -> None:
+    def __init__(
+        self,
+        callback: ModelCheckpoint,
+        collectives: Collectives,
+        background: BackgroundCheckpoints | None,
+        launched_at: float,
+    ) -> None:
+        self._background = background
         self._callback = callback
         self._collectives = collectives
         self._launched_at, self._started_at = launched_at, time.time()
@@ -58,11 +74,14 @@ class CheckpointFailover:
     def _file_exists(self, filepath: Any, trainer: Trainer) -> bool:
         """Lightning looks before the round, so the loss of the leader would read as "no", and a file be overwritten."""
 
-        def look() -> bool:
+        def look() -> tuple[bool, bool]:
+            """Whether a write or removal is still to come, which counts for more than the disk; and the answer."""
+            if self._background and (will_exist := self._background.will_exist(filepath)) is not None:
+                return True, will_exist
             exists = trainer.is_global_zero and self._callback._fs.exists(filepath)
-            return exists and not self._redoes(filepath, trainer)
+            return False, exists and not self._redoes(filepath, trainer)
 
-        return any(self._collectives.gather("looking for a checkpoint", look).values())
+        return max(self._collectives.gather("looking for a checkpoint", look).values())[1]
 
     def _redoes(self, filepath: Any, trainer: Trainer) -> bool:
         """Whether replicas that were all lost wrote the file, at a step that is being trained again."""
@@ -80,7 +99,11 @@ class CheckpointFailover:
         return all(self._collectives.gather("choosing a checkpoint to remove", lambda: stock(*args, **kwargs)).values())
 
     def _link(self, trainer: Trainer, filepath: str, linkpath: str) -> None:
-        self._collectives.leader_does("linking a checkpoint", lambda: _replace_link(filepath, linkpath))
+        link = functools.partial(_replace_link, filepath, linkpath)
+        if self._background:
+            self._background.link(linkpath, link)
+        else:
+            self._collectives.leader_does("linking a checkpoint", link)
 
 
 def _replace_link(filepath: str, linkpath: str) -> None:

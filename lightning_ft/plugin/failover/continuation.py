@@ -4,6 +4,7 @@ import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -85,17 +86,20 @@ class Marks:
 
     def add(self, round_: int, position: float) -> None:
         self._marks = dict(sorted((self._marks | {round_: position}).items())[-_KEPT:])
-        if self._descriptor is None:
-            self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
-        # One small write of a fixed size, which a kill cannot tear.
-        os.pwrite(self._descriptor, json.dumps(list(self._marks.items())).encode().ljust(_SIZE), 0)
+        # With an older mark or none, the next leader merely looks further back. The event log reports this disk.
+        with suppress(OSError):
+            if self._descriptor is None:
+                self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
+            # One small write of a fixed size, which a kill cannot tear.
+            os.pwrite(self._descriptor, json.dumps(list(self._marks.items())).encode().ljust(_SIZE), 0)
 
     def remove(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
-        self._marks = {}
-        self._path.unlink(missing_ok=True)
+        descriptor, self._descriptor, self._marks = self._descriptor, None, {}
+        with suppress(OSError):
+            self._path.unlink()
+        if descriptor is not None:
+            with suppress(OSError):
+                os.close(descriptor)
 
 
 class ReadableLog(Protocol):
@@ -127,7 +131,7 @@ class Continuation:
             self._log.skip(self._overlap)
         elif not first:
             self.expect_repeats()
-        self._flush(rounds)
+        self.flush(rounds)
 
     def expect_repeats(self) -> None:
         """The log may reach beyond the step that this attempt began at, and so hold rows that are yet to come."""
@@ -136,19 +140,21 @@ class Continuation:
         self._log.skip(self._overlap)
         self._unmarked = True
 
-    def before_round(self, rounds: int, step: int, *, dirty: bool) -> None:
+    def before_round(self, rounds: int, step: int) -> bool:
+        """Returns whether a mark is due, even if nothing has been logged."""
         if self._overlap and self._has_caught_up(rounds, step):
             self._overlap = Overlap()
             self._log.skip(self._overlap)
-        if dirty or (self._unmarked and not self._overlap):
-            self._flush(rounds + 1)
+        return self._unmarked and not self._overlap
 
     def close(self) -> None:
-        self._log.flush()
-        self._marks.remove()
-        self._unmarked = False
+        try:
+            self._log.flush()
+        finally:
+            self._marks.remove()
+            self._unmarked = False
 
-    def _flush(self, round_: int) -> None:
+    def flush(self, round_: int) -> None:
         position, self._unmarked = self._log.flush(), bool(self._overlap)
         if not self._overlap:
             self._marks.add(round_, position)

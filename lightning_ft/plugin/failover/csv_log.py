@@ -3,13 +3,13 @@
 import csv
 import io
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import yaml
 from lightning.fabric.loggers.csv_logs import _ExperimentWriter
-from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.fabric.utilities.cloud_io import _is_local_file_protocol, get_filesystem
 from lightning.pytorch.core.saving import save_hparams_to_yaml
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.loggers.csv_logs import ExperimentWriter
@@ -18,12 +18,26 @@ from typing_extensions import override
 
 from lightning_ft.plugin.failover.continuation import Overlap, Row, Verdict, tells_rows_apart
 from lightning_ft.plugin.patches import Patch
+from lightning_ft.storage import append_whole, storage_problem
 
 _END_OF_ROW = b"\r\n"
+_MOST_UNSAVED_ROWS = 100_000
 
 
 def pin(logger: CSVLogger, *, creates: bool) -> None:
-    """Gives the logger a writer that replicas inherit."""
+    """Gives the logger a writer that replicas inherit. A full disk is left for the first leader to report."""
+    try:
+        _pin(logger, creates=creates)
+    except OSError as error:
+        if not storage_problem(error):
+            raise
+        if logger._experiment is None:
+            _pin(logger, creates=False)
+        else:
+            logger._experiment.metrics = []
+
+
+def _pin(logger: CSVLogger, *, creates: bool) -> None:
     if logger._experiment is None and not creates:
         if type(logger).experiment is CSVLogger.experiment:  # Or else its own writer is made when it first leads.
             logger._experiment = SharedWriter(logger.log_dir)
@@ -80,6 +94,8 @@ class SharedWriter(ExperimentWriter):
 
     @override
     def log_metrics(self, metrics_dict: dict[str, float], step: int | None = None) -> None:
+        if len(self.metrics) >= _MOST_UNSAVED_ROWS:  # The disk has been full for long.
+            return
         super().log_metrics(metrics_dict, step)
         if not self.overlap:
             return
@@ -95,35 +111,52 @@ class SharedWriter(ExperimentWriter):
         path = os.path.join(self.log_dir, self.NAME_HPARAMS_FILE)
         self._recall_hparams()
         self.hparams.update(params)
-        self._fs.makedirs(self.log_dir, exist_ok=True)
-        save_hparams_to_yaml(_draft_of(path), self.hparams)
-        self._fs.mv(_draft_of(path), path)
+        with self._replacing(path) as draft:
+            save_hparams_to_yaml(draft, self.hparams)
 
     @override
     def save(self) -> None:
+        """If it raises, the file is as before, and the rows are kept."""
         if not self.metrics:
             return
         header, whole = self._inspect()
         self.metrics_keys = sorted(set(header).union(*self.metrics))
         if whole and set(header) == set(self.metrics_keys) and not self._superseded:
-            with self._fs.open(self.metrics_file_path, "a", newline="") as file:
-                csv.DictWriter(file, header).writerows(self.metrics)
+            csv.DictWriter(text := io.StringIO(newline=""), header).writerows(self.metrics)
+            self._append(text.getvalue().encode())
             self.rows_saved += len(self.metrics)
         else:
             rows: list[Any] = [row for row in _read(self) if _describe(row)[:2] not in self._superseded]
-            self._fs.makedirs(self.log_dir, exist_ok=True)
-            with self._fs.open(_draft_of(self.metrics_file_path), "w", newline="") as file:
+            with self._replacing(self.metrics_file_path) as draft, self._fs.open(draft, "w", newline="") as file:
                 writer = csv.DictWriter(file, self.metrics_keys, extrasaction="ignore")
                 writer.writeheader()
                 writer.writerows(rows + self.metrics)
-            self._fs.mv(_draft_of(self.metrics_file_path), self.metrics_file_path)
             self.rows_saved = len(rows) + len(self.metrics)
         self.metrics, self._superseded = [], frozenset()
 
     def recall(self) -> None:
-        rank_zero_only(self._fs.makedirs)(self.log_dir, exist_ok=True)
         self._recall_hparams()  # Or else the next save would overwrite what the replicas have logged.
         self.metrics_keys, _ = self._inspect()
+        rank_zero_only(self._fs.makedirs)(self.log_dir, exist_ok=True)
+
+    def _append(self, data: bytes) -> None:
+        if _is_local_file_protocol(self.metrics_file_path):
+            return append_whole(self._fs._strip_protocol(self.metrics_file_path), data)
+        with self._fs.open(self.metrics_file_path, "ab") as file:
+            file.write(data)
+
+    @contextmanager
+    def _replacing(self, path: str) -> Iterator[str]:
+        """Gives the path of a draft, which takes the file's place once it is whole."""
+        draft = os.path.join(self.log_dir, f".draft.{os.path.basename(path)}")
+        self._fs.makedirs(self.log_dir, exist_ok=True)
+        try:
+            yield draft
+        except OSError:
+            with suppress(OSError):
+                self._fs.rm_file(draft)
+            raise
+        self._fs.mv(draft, path)
 
     def _recall_hparams(self) -> None:
         path = os.path.join(self.log_dir, self.NAME_HPARAMS_FILE)
@@ -188,8 +221,3 @@ def _describe(row: Mapping[str, Any]) -> Row:
     except (KeyError, TypeError, ValueError):
         step = -1
     return Row(step, tuple(key for key, _ in cells), tuple(value for key, value in cells if tells_rows_apart(key)))
-
-
-def _draft_of(path: str) -> str:
-    folder, name = os.path.split(path)
-    return os.path.join(folder, f".draft.{name}")

@@ -9,6 +9,7 @@ from lightning.pytorch.loggers import CSVLogger, Logger, MLFlowLogger, TensorBoa
 
 from lightning_ft.events import say
 from lightning_ft.plugin.failover import csv_log, tensorboard_log
+from lightning_ft.plugin.failover.repairs import kept_readable
 
 Pin = dict[str, Any]
 
@@ -52,7 +53,9 @@ def take_back(loggers: list[Logger], pins: list[Pin]) -> None:
                 open_mlflow(logger)
                 end_mlflow(logger)
             except Exception as error:  # A server that is down must not cost the trained model.
-                warnings.warn(f"MLflow's run could not be looked up after the training: {error!r}", stacklevel=1)
+                warnings.warn(
+                    f"MLflow's run could not be looked up and ended after the training: {error!r}", stacklevel=1
+                )
 
 
 def _kind_of(logger: Logger) -> str | None:
@@ -133,4 +136,5 @@ def end_mlflow(logger: MLFlowLogger) -> None:
     """The last leader has ended the run only in the store that it could reach."""
     client, run = logger._mlflow_client, logger._run_id
     if logger._initialized and run is not None and client.get_run(run).info.status == "RUNNING":
-        client.set_terminated(run, "FINISHED")
+        with kept_readable(logger, "finalize"):
+            client.set_terminated(run, "FINISHED")

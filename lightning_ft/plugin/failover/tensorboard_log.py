@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import struct
 import time
 from collections.abc import Iterator
 from typing import Any, BinaryIO
@@ -12,10 +11,8 @@ from lightning.fabric.loggers.tensorboard import _TENSORBOARD_AVAILABLE
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_ft.plugin.failover.continuation import Overlap, Row, Verdict, tells_rows_apart
+from lightning_ft.plugin.failover.event_files import RECORD_FOOTER_SIZE, RECORD_HEADER
 from lightning_ft.plugin.patches import Patch
-
-_RECORD_HEADER = struct.Struct("<QI")  # The length of the event, and that length's checksum.
-_RECORD_FOOTER_SIZE = 4
 
 
 def pin(logger: TensorBoardLogger) -> None:
@@ -53,7 +50,8 @@ class TensorBoardLog:
     def rows_after(self, position: float) -> Iterator[Row]:
         protocol = "tensorboard.compat.proto" if _TENSORBOARD_AVAILABLE else "tensorboardX.proto"
         parse, files = importlib.import_module(f"{protocol}.event_pb2").Event.FromString, self._logger._fs
-        for path in files.ls(self._logger.log_dir, detail=False):
+        folder = self._logger.log_dir
+        for path in files.ls(folder, detail=False) if files.isdir(folder) else ():
             if "tfevents" not in os.path.basename(path):
                 continue
             with files.open(path, "rb") as file:
@@ -73,10 +71,10 @@ class TensorBoardLog:
 
 def _records(file: BinaryIO) -> Iterator[bytes]:
     """Ends at a record that its writer did not finish."""
-    while len(header := file.read(_RECORD_HEADER.size)) == _RECORD_HEADER.size:
-        length, _ = _RECORD_HEADER.unpack(header)
-        record = file.read(length + _RECORD_FOOTER_SIZE)
-        if len(record) < length + _RECORD_FOOTER_SIZE:
+    while len(header := file.read(RECORD_HEADER.size)) == RECORD_HEADER.size:
+        length, _ = RECORD_HEADER.unpack(header)
+        record = file.read(length + RECORD_FOOTER_SIZE)
+        if len(record) < length + RECORD_FOOTER_SIZE:
             return
         yield record[:length]
 

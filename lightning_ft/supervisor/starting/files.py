@@ -35,10 +35,16 @@ class OpenFiles:
         two_way = (fd for fd, flags in writable.items() if flags & os.O_ACCMODE == os.O_RDWR)
         self._at_end = {fd: (os.fstat(fd).st_ino, _offset(fd)) for fd in two_way if _offset(fd) == os.fstat(fd).st_size}
 
-    def flush(self) -> None:
+    def flush(self) -> OSError | None:
+        """Returns an error, if there was one. It is not the caller's, and the program's own next write may raise it."""
+        failure = None
         for writer in self._writers:
-            with suppress(OSError, ValueError, RuntimeError):  # The program's own next write will tell it.
-                writer.flush()
+            try:
+                with suppress(ValueError, RuntimeError):
+                    writer.flush()
+            except OSError as error:
+                failure = error
+        return failure
 
     def flush_all(self) -> None:
         """Also those that have been opened since, and the console."""
