@@ -2,9 +2,8 @@
 
 A patch whose target was renamed would not fail: it would be ignored, and the run would be wrong. So the targets are
 checked at the start. Patches are made in replicas, which end with the call. The caller's process gets `CSV_WRITER` and
-`CSV_DELETION` only during the call, and `LOGGER` only while an error leaves it.
-What `namespaces.py` changes is our own classes.
-A rehearsed program also gets those of `rehearsal/guards.py`, which are of public names.
+`CSV_DELETION` only during the call, and `LOGGER` only while an error leaves it. What `namespaces.py` changes is our
+own classes. A rehearsed program also gets those of `rehearsal/guards.py`, which are of public names.
 """
 
 import functools
