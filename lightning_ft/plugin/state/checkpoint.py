@@ -13,6 +13,7 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning_ft.engine.interfaces import SECTION, Checkpoint
 from lightning_ft.errors import SnapshotError
 from lightning_ft.plugin.accessors import callbacks_of
+from lightning_ft.plugin.state.optimizer_changes import check_optimizers
 from lightning_ft.plugin.state.pruning import export_pruned, export_tickets, restore_tickets
 from lightning_ft.plugin.training.buffers import set_buffers
 
@@ -69,6 +70,8 @@ def load(trainer: Trainer, checkpoint: Checkpoint, *, began_with_same_optimizers
     connector.restore_callbacks()
     if began_with_same_optimizers:
         _regroup(trainer, section_of(checkpoint)["optimizers"])
+    classes = [kind for kind, _ in section_of(checkpoint).get("optimizers", [])]
+    check_optimizers(trainer.optimizers, connector._loaded_checkpoint["optimizer_states"], classes, trainer.ckpt_path)
     connector.restore_training_state()
     connector._loaded_checkpoint = {}
     for callback in callbacks_of(trainer):
