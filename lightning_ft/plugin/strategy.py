@@ -1,6 +1,8 @@
 """The strategy that users pass to the Trainer. It checks its arguments, and forwards Lightning's calls."""
 
+import functools
 import inspect
+import re
 import signal
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,19 +10,19 @@ from typing import Any, TypeVar, cast
 
 import torch
 from lightning.fabric.utilities.distributed import _all_gather_ddp_if_available, _sync_ddp_if_available
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 from torch.distributed import ReduceOp
-from torch.nn import Module
 from typing_extensions import override
 
 from lightning_ft.coordinator.url import CoordinatorUrl
 from lightning_ft.data.rank_reads import RankReads
 from lightning_ft.errors import SnapshotError
 from lightning_ft.events import say
+from lightning_ft.plugin.accessors import snapshot_callback
 from lightning_ft.plugin.collectives.live_members import is_subgroup
 from lightning_ft.plugin.ddp_arguments import START_METHODS, check_ddp_arguments
 from lightning_ft.plugin.launch.cluster import ranks_of
@@ -37,6 +39,9 @@ from lightning_ft.supervisor.starting.script import Rerun
 from lightning_ft.variables import with_variables
 
 T = TypeVar("T")
+
+_MISFIT = re.compile(r"(Missing|Unexpected) key\(s\) in state_dict|size mismatch for ")
+"""Torch has no class for these, and reports a copy that runs out of memory under the same heading."""
 
 
 class FaultTolerantStrategy(ParallelStrategy):
@@ -203,6 +208,8 @@ class FaultTolerantStrategy(ParallelStrategy):
 
     @override
     def setup(self, trainer: Trainer) -> None:
+        if self._replica and snapshot_callback(trainer):
+            self._replica.reader.note_classes()
         if self._layer_sync and self.model is not None and self._trainable:
             self.model = self._layer_sync.apply(self.model)
         super().setup(trainer)
@@ -299,21 +306,35 @@ class FaultTolerantStrategy(ParallelStrategy):
 
     @override
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        if self._replica is None:
-            return super().load_checkpoint(checkpoint_path, *args, **kwargs)
-        return self._replica.load_checkpoint(super().load_checkpoint, checkpoint_path, kwargs)
+        replica, stock = self._replica, functools.partial(super().load_checkpoint, checkpoint_path, *args, **kwargs)
+        if replica is None or checkpoint_path != replica.collectives.trainer.ckpt_path:
+            return stock()  # The program reads a file of its own.
+        checkpoint = replica.reader.load(checkpoint_path, self.checkpoint_io, stock, kwargs.get("weights_only"))
+        replica.start_from(checkpoint)
+        return checkpoint
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        module = cast(LightningModule, self.lightning_module)
+
+        def misfit(cause: object) -> SnapshotError:
+            return SnapshotError(
+                f"{module.trainer.ckpt_path or 'The checkpoint'} does not fit this model. Use the model that wrote "
+                f"it, or start a new run in another folder. {cause}"
+            )
+
+        if "state_dict" not in checkpoint:
+            raise misfit("It holds no weights.")
         try:
-            pruned = section_of(dict(checkpoint)).get("pruned", {})
-            state = prune_like(cast(Module, self.lightning_module), checkpoint["state_dict"], pruned)
+            state = prune_like(module, checkpoint["state_dict"], section_of(dict(checkpoint)).get("pruned", {}))
+        except AttributeError as error:  # A layer that was pruned is missing.
+            raise misfit(error) from None
+        try:
             super().load_model_state_dict({**checkpoint, "state_dict": state}, strict)
-        except (RuntimeError, AttributeError) as error:
-            raise SnapshotError(
-                f"The checkpoint does not fit this model. Use the model that wrote it, or start a new run in another "
-                f"folder. {error}"
-            ) from None
+        except RuntimeError as error:
+            if _MISFIT.search(str(error)):
+                raise misfit(error) from None
+            raise
 
     @property
     @override
