@@ -42,6 +42,7 @@ from lightning_ft.plugin.metrics.torchmetrics_sync import sync_over_live_members
 from lightning_ft.plugin.patches import Patch
 from lightning_ft.plugin.setup_record import Origins, SetupRecord
 from lightning_ft.plugin.state.checkpoint import copy_containers, section_of
+from lightning_ft.plugin.state.reader import CheckpointReader
 from lightning_ft.plugin.training import loops
 from lightning_ft.plugin.training.fitting import Fitting
 from lightning_ft.supervisor.signals import run_agreed_handlers, run_last_handlers
@@ -85,6 +86,7 @@ class Replica:
         self.loaders = Loaders(self.collectives, self._seeds, origins.seed)
         continues_logs |= config.restart is not None
         self.failover = RankZeroFailover(self.collectives, files, self._log, continues_logs=continues_logs)
+        self.reader = CheckpointReader(trainer, config.key, self.collectives.aside)
         self.fitting = self._patch_loops()
         self._patch_connectors()
         sync_over_live_members(self.collectives)
@@ -145,19 +147,15 @@ class Replica:
         self._use_seeds(self._origins.seed, self._origins.shuffle_seed)
         self.failover.adopt_pins(self._origins.logger_pins)
 
-    def load_checkpoint(self, load: Callable[..., Checkpoint], path: Any, options: dict[str, Any]) -> Checkpoint:
-        restart = self._config.restart
-        if restart and restart.checkpoint and options.get("weights_only", True) is None:
-            # This very run wrote the file, and its checksum holds.
-            options = {**options, "weights_only": False}
+    def start_from(self, checkpoint: Checkpoint) -> None:
         # Loading may reshape the model, and a joiner is compared before it has loaded anything.
         self._shapes = self._shapes or setup_record.shapes_of(self._trainer.lightning_module)
-        checkpoint = load(path, **options)
         if self.fitting is not None:
+            restarted = bool(self._config.restart and self._config.restart.checkpoint)
+            self.fitting.checkpointer.resumption.before_loading(checkpoint, after_losing_all=restarted)
             self.fitting.resumed = _pl_migrate_checkpoint(copy_containers(checkpoint))
             if section := section_of(checkpoint):
                 self._use_seeds(section["seed"], section["shuffle_seed"])
-        return checkpoint
 
     def after_model_setup(self) -> None:
         module, member, mode = self._trainer.lightning_module, self.member, self._config.settings.init_sync
@@ -171,6 +169,7 @@ class Replica:
         self.loaders.stream_seed = torch.initial_seed()
         if self.fitting is not None:
             refusals.check_optimizers(self._trainer)
+            self.fitting.checkpointer.resumption.after_set_up()
         if member.healed:
             if self.fitting is not None and self._backend.has_own_backend:
                 member.gather("the set-up of NCCL", lambda: member.run(self._backend.job()))
@@ -211,6 +210,7 @@ class Replica:
         fitting = Fitting(self._config, collectives, seeds, self._log, self._backend)
         fitting.setup, fitting.on_started = self._setup, self._report_start
         fitting.on_boundary = self._between_steps
+        fitting.checkpointer.resumption.review = self.reader.review
         loops.install(trainer.fit_loop, fitting)
         return fitting
 

@@ -105,6 +105,7 @@ class Job:
         strategy._replica = replica = Replica(
             trainer, config, link, files, handback, briefing.origins, continues_logs=briefing.continues_logs
         )
+        replica.reader.weights_only = self.arguments.get("weights_only")
         replica.run(lambda: self.function(**self.arguments))
 
 

@@ -31,6 +31,7 @@ from lightning_ft.plugin.state.progress import (
     settle_progress,
 )
 from lightning_ft.plugin.state.reloads import Reloads
+from lightning_ft.plugin.state.resumption import Resumption
 from lightning_ft.plugin.state.start_edits import StartEdits
 from lightning_ft.plugin.training.hooks import hooks_of
 from lightning_ft.plugin.training.trainable import LightningTrainable
@@ -59,6 +60,7 @@ class Checkpointer:
         self.start_edits = StartEdits(collectives.trainer, log)
         self.reloads = Reloads(collectives, trainable)
         self.finite = FiniteWeights()
+        self.resumption = Resumption(collectives.trainer, log)
         self._trainer = collectives.trainer
         self._collectives = collectives
         self._seeds = seeds
@@ -88,7 +90,10 @@ class Checkpointer:
             keeps_gradients=trainable.keeps_gradients,
             streams_by_rank=trainable.feed.is_seeded_by_rank,
             epoch_outcomes=None if for_peer else replays.export_outcomes(self._collectives),
+            **self.resumption.state_dict(trainable.feed),
         )
+        if not for_peer:
+            self.resumption.review(checkpoint)
         if for_peer:
             checkpoint[SECTION].update(
                 parameters={name: p.detach() for name, p in trainer.lightning_module.named_parameters()},
@@ -109,6 +114,7 @@ class Checkpointer:
         """Runs the start hooks of the epochs so far, which may add parameter groups or set attributes, then loads."""
         trainer, section = self._trainer, section_of(checkpoint)
         self._destinations = {}
+        self.resumption.in_force = section.get("configured", self.resumption.in_force)
         learn_markers(section.get("markers", {}))
         self._collectives.transcript.update(section.get("transcript", {}))
         together = not (from_peer or replays.adopt_outcomes(self._collectives, section))

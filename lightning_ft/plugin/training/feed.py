@@ -17,6 +17,7 @@ from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.plugin.collectives.live_members import Collectives
 from lightning_ft.plugin.loaders import Source
+from lightning_ft.plugin.state.dataset_digests import digests_of
 from lightning_ft.transport.digests import fingerprint
 
 
@@ -41,6 +42,8 @@ class TrainingFeed:
         self.first_batch: tuple[int, dict[str, Record], str | None] | None = None
         """For loaders that are reloaded: a shard, the settings before its first batch, and its fingerprint."""
         self._is_reloaded = bool(trainer.reload_dataloaders_every_n_epochs)  # type: ignore[attr-defined]
+        self.contents = {} if self._is_reloaded else self._digest_contents()
+        """Digests of what the datasets held before anything was read."""
         for index, stream in enumerate(self._streams):
             _record_collectives_of(stream, index, collectives)
         if self._streams and len(sources) > 1 and combined._mode != "min_size":
@@ -66,6 +69,13 @@ class TrainingFeed:
     @property
     def dataset_lengths(self) -> list[int | None]:
         return [sized_len(s.loader.dataset) if isinstance(s, ShardedLoader) else None for s in self._sources]
+
+    def lasting_contents(self) -> dict[str, str]:
+        """Without what training changes, such as a cache."""
+        return dict(self.contents.items() & self._digest_contents().items())
+
+    def _digest_contents(self) -> dict[str, str]:
+        return digests_of([getattr(source.loader, "dataset", source.loader) for source in self._sources])
 
     @property
     def batch_size(self) -> int | None:

@@ -1,7 +1,7 @@
 """One replica's course through `fit`: how Lightning's trainer starts, resumes or joins the engine's training."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from lightning.pytorch.callbacks import ProgressBar
@@ -81,8 +81,7 @@ class Fitting:
             settle_progress(trainer)
             section = section_of(self.resumed)
             self.checkpointer.entry = entry_of(section)
-            # As in Lightning, a user who resumes a run that had stopped early wants it to go on.
-            trainer.should_stop |= section.get("should_stop", False) and (self._restarted or not section["final"])
+            trainer.should_stop |= section.get("should_stop", False)
 
     def start(self) -> None:
         """After `on_train_start`. A joiner is healed here, so that nobody waits while it sets up."""
@@ -97,6 +96,10 @@ class Fitting:
             self._resume()
             self._survey_validation()
             self.engine.found()
+            if snapshot_callback(self._trainer):
+                # To learn now whether snapshots will load again. A hook may fail on a run that has had no step.
+                with self.checkpointer.alone(), suppress(Exception):
+                    self.checkpointer.save()
         else:
             check_data(self.setup.data, self.describe_data())
             self.engine.join()
@@ -214,6 +217,7 @@ class Fitting:
             if self._restarted:
                 start_edits.edits = earlier
             start_edits.make_again(earlier)
+            self.checkpointer.resumption.report(checkpoint, self.trainable.feed)
 
     def _log_health_with_steps(self) -> None:
         """In the rows of training steps, so that a log has as many as it would under ddp, if the user logs any."""
