@@ -10,6 +10,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from typing_extensions import override
 
 from lightning_ft.errors import ConfigurationError, FaultToleranceError, SnapshotError
+from lightning_ft.plugin.state.reading_io import ReadingIO
 from lightning_ft.snapshots import SnapshotFolder
 from lightning_ft.snapshots.schedule import SnapshotSchedule
 
@@ -58,6 +59,12 @@ class Snapshot(SnapshotSchedule, Callback):
                 f"Snapshot writes one file from one process, which may not hold the whole model under "
                 f"{type(trainer.strategy).__name__}. Use ModelCheckpoint."
             )
+        if _hooks_are_on(trainer) and not sharded:
+            ReadingIO.install(trainer)
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        ReadingIO.uninstall(trainer)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -70,6 +77,7 @@ class Snapshot(SnapshotSchedule, Callback):
             return self.state_dict()
 
         self.load_state_dict(_on_rank_zero(begin, trainer.is_global_zero, trainer.strategy.broadcast))
+        ReadingIO.of(trainer).reader.note_classes()
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -104,6 +112,7 @@ class Snapshot(SnapshotSchedule, Callback):
                     f"{type(trainer.strategy).__name__} does not save through its checkpoint_io, so Snapshot cannot "
                     "get at the checkpoint. Use ModelCheckpoint."
                 )
+            ReadingIO.of(trainer).reader.review(checkpoint)
             self.write(checkpoint, step)
 
         _on_rank_zero(write, trainer.is_global_zero, trainer.strategy.broadcast)
