@@ -26,6 +26,8 @@ from lightning_ft.events import EventLog, say
 from lightning_ft.plugin.namespaces import suit_to_its_trainer
 from lightning_ft.plugin.patches import Patch
 from lightning_ft.plugin.start_watch import StartWatch
+from lightning_ft.plugin.state.reading_io import ReadingIO
+from lightning_ft.plugin.state.snapshot_file import checksum_in_name
 from lightning_ft.settings import Duration, InitSync, check_choice, to_seconds
 from lightning_ft.transport.gloo_flags import rank_as_sequence_number
 from lightning_ft.transport.pre_barrier import LaunchVariables, meet
@@ -81,6 +83,12 @@ class GuardedDDPStrategy(DDPStrategy):
             return self._configure_launcher()
         Patch.DDP_WRAPPER.check([self])  # now of the package whose Trainer this is
         super()._configure_launcher()
+
+    @override
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        if self.lightning_module is None or args or checksum_in_name(str(checkpoint_path)) is None:
+            return super().load_checkpoint(checkpoint_path, *args, **kwargs)
+        return ReadingIO.of(self.lightning_module.trainer).load_checkpoint(checkpoint_path, **kwargs)
 
     # The process group
 
