@@ -19,6 +19,7 @@ from typing_extensions import override
 from lightning_ft.plugin.collectives.live_members import Collectives
 from lightning_ft.plugin.failover.background import BackgroundCheckpoints, layers_of
 from lightning_ft.plugin.patches import Patch
+from lightning_ft.plugin.state.pickle_needs import outline_of
 from lightning_ft.snapshots.drafts import open_draft, remove_if_abandoned, stem_of
 from lightning_ft.snapshots.format import save
 
@@ -89,9 +90,7 @@ class CheckpointFailover:
             return False
         with suppress(Exception):  # A remote file, or another format: it keeps its name.
             if self._launched_at <= os.path.getmtime(filepath) < self._started_at:
-                # It is this very run's file, and so safe to unpickle.
-                checkpoint = torch.load(filepath, map_location="cpu", mmap=True, weights_only=False)
-                return bool(checkpoint["global_step"] >= trainer.global_step)
+                return bool(outline_of(str(filepath))["global_step"] >= trainer.global_step)
         return False
 
     def _should_remove(self, stock: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
