@@ -72,6 +72,12 @@ class Files:
         self.on_change(self, name)
         return name
 
+    def touch(self, name: str) -> None:
+        raise NotImplementedError("a simulated job takes no lease")
+
+    def stamp_of(self, name: str) -> object:
+        raise FileNotFoundError(name)
+
     def remove(self, name: str) -> None:
         self._dawdle()
         if self.contents.pop(name, None) is not None:

@@ -148,7 +148,8 @@ def _acts_on_exceptions(callback: Callback) -> bool:
     owner = getattr(callback.on_exception, "__qualname__", "").partition(".")[0]
     if owner == "ModelCheckpoint":
         return bool(getattr(callback, "save_on_exception", False))
-    return callback.on_exception is not None and owner not in ("Callback", "RichProgressBar", "TQDMProgressBar")
+    need_no_state = ("Callback", "RichProgressBar", "Snapshot", "TQDMProgressBar")
+    return callback.on_exception is not None and owner not in need_no_state
 
 
 def _recency_of(ckpt_path: object) -> tuple[int, ...]:
