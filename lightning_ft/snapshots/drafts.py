@@ -41,7 +41,7 @@ class Draft(NamedTuple):
 @contextmanager
 def open_draft(folder: Path, stem: str) -> Iterator[Draft]:
     """Creates the folder and a draft in it. Nothing is left of the draft unless it was published."""
-    _make_folder(folder)
+    make_folder(folder)
     # Not `random`: replicas are seeded alike, and a snapshot must not move the training's random numbers.
     path = folder / f".{stem}.{secrets.token_hex(8)}.ft-draft"
     file = path.open("xb")
@@ -75,7 +75,7 @@ def remove_if_abandoned(path: Path) -> None:
         path.unlink()
 
 
-def _make_folder(folder: Path) -> None:
+def make_folder(folder: Path) -> None:
     missing = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     for path in missing:

@@ -6,13 +6,17 @@ however late it comes: a writer touches no name but its own, and deletes only wh
 
 import errno
 import os
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
+from lightning_ft.deadlines import LONGEST_SLEEP_S
 from lightning_ft.errors import SnapshotError
+from lightning_ft.snapshots import lease
 from lightning_ft.snapshots.format import FORMAT_VERSION, MAX_DIGITS, MAX_RUN_LENGTH, Entry, Label, is_newer_format
+from lightning_ft.snapshots.holders import Job
 from lightning_ft.snapshots.stores import Location, Store, store_at
 
 T = TypeVar("T")
@@ -32,17 +36,51 @@ class Finding(NamedTuple):
 class SnapshotFolder:
     """The snapshots in one folder, on a disk or in a bucket. Files with other names are never read or touched."""
 
+    job: Job = ()
+    """Whose lease `check_lease` asks for, if anyone's. It travels to the replicas with the callback."""
+    _was_refused = False
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._store = store_at(path)
         self.path = self._store.path
         self._known_whole: set[str] = set()  # spares pruning from reading the kept files again at each write
 
+    @property
+    def store(self) -> Store:
+        return self._store
+
+    def names(self) -> list[str]:
+        with self._reading():
+            return self._store.names()
+
+    def check_lease(self) -> None:
+        """If this returns, no other job has written a snapshot since this one took the folder."""
+        if not self.job:
+            return
+        # A lease that was merely deleted comes back with its next renewal.
+        deadline = time.monotonic() + (0 if self._was_refused else 2 * lease.RENEW_S)
+        while not lease.is_held_by(self.job, names := self.names()):
+            rivals = [rival for rival in lease.rivals_of(self.job, names) if rival.held in names]
+            if rivals or time.monotonic() >= deadline:
+                self._was_refused = True
+                cause = f"another job has it: {rivals[0]}" if rivals else "another job may have written there since"
+                raise SnapshotError(
+                    f"This job has lost its lease on the snapshot folder {self.path}, and {cause}. It neither writes "
+                    "there nor restarts from there. Give each job a folder of its own, and start this one again."
+                )
+            time.sleep(LONGEST_SLEEP_S)
+        self._was_refused = False
+
     def latest(self, run: str | None = None, min_generation: int = 0) -> Entry | None:
         """Returns the newest whole snapshot, by step and then generation; of any run, unless `run` names one."""
         return self._newest(lambda entry: run in (None, entry.run) and entry.generation >= min_generation)
 
-    def latest_of_another_run(self, run: str | None) -> Entry | None:
-        return self._newest(lambda entry: entry.run != run)
+    def latest_of_each_run(self, *, besides: str | None = None) -> list[Entry]:
+        """Newest first."""
+        found: list[Entry] = []
+        while entry := self._newest(lambda entry: entry.run not in (besides, *(each.run for each in found))):
+            found.append(entry)
+        return found
 
     def survey(self, *, verify: bool) -> list[Finding]:
         """Every snapshot, newest first."""
@@ -68,9 +106,12 @@ class SnapshotFolder:
             self._store.remove_leftovers(lambda label: False)
             self._store.probe()
         except OSError as error:
-            raise SnapshotError(
-                f"Cannot write to the snapshot folder {self.path}: {error}. Make it writable, or choose another folder."
-            ) from error
+            raise self.unwritable(error) from error
+
+    def unwritable(self, error: OSError) -> SnapshotError:
+        return SnapshotError(
+            f"Cannot write to the snapshot folder {self.path}: {error}. Make it writable, or choose another folder."
+        )
 
     def write(
         self, checkpoint: dict[str, Any], *, run: str, generation: int, step: int, keep: int | None, revision: int = 0
@@ -81,6 +122,7 @@ class SnapshotFolder:
         revisions, the write that began last wins. With `keep=None` nothing is deleted, not even an abandoned draft.
         """
         try:
+            self.check_lease()
             label = self._unused_label(Label(step, generation, revision, 0, run))
             if keep is not None:
                 self._store.remove_leftovers(label.supersedes)  # first, since they may hold the space that we need
@@ -134,6 +176,7 @@ class SnapshotFolder:
     def _prune(self, written: Label, keep: int) -> None:
         kept_steps = {written.step}
         try:
+            self.check_lease()  # The write may have been long.
             for entry in self._newest_first(self._store.names()):
                 if not written.supersedes(entry.label):
                     continue

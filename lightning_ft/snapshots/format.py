@@ -91,6 +91,10 @@ def file_name(label: Label, checksum: str) -> str:
     return f"{label.stem}-{checksum}.ft{FORMAT_VERSION}.ckpt"
 
 
+def snapshots_in(names: Iterable[str]) -> set[str]:
+    return set(filter(_NAME.fullmatch, names))
+
+
 def is_newer_format(name: str) -> bool:
     match = _ANY_VERSION.fullmatch(name)
     return match is not None and int(match[1]) > FORMAT_VERSION

@@ -50,6 +50,19 @@ class LocalStore:
                         raise
         raise FileNotFoundError(f"something removed the unfinished file {_MAX_DRAFTS} times")
 
+    def touch(self, name: str) -> None:
+        drafts.make_folder(self.path)
+        self.path_of(name).touch()
+
+    def stamp_of(self, name: str) -> int:
+        try:
+            with self.path_of(name).open("rb") as file:  # NFS answers a mere `stat` from its cache
+                return os.fstat(file.fileno()).st_mtime_ns
+        except OSError as error:
+            if error.errno == errno.ESTALE:
+                raise FileNotFoundError(name) from error
+            raise
+
     def remove(self, name: str) -> None:
         self.path_of(name).unlink(missing_ok=True)
 

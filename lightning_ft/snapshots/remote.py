@@ -1,6 +1,7 @@
 """Snapshots in a bucket, through fsspec. Its backends do the paging, the retries and the uploads in parts."""
 
 import os
+import secrets
 import tempfile
 import time
 from collections.abc import Callable
@@ -90,6 +91,12 @@ class RemoteStore:
                     elif not isinstance(error, FileNotFoundError) and "(ConditionalRequestConflict)" not in str(error):
                         raise
         raise FileNotFoundError(f"something aborted the upload {_MAX_UPLOADS} times")
+
+    def touch(self, name: str) -> None:
+        self._call("upload", lambda fs: fs.pipe_file(self.path_of(name), secrets.token_bytes(8)))
+
+    def stamp_of(self, name: str) -> bytes:
+        return self._call("read", lambda fs: fs.cat_file(self.path_of(name)))
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):

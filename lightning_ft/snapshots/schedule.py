@@ -74,6 +74,7 @@ class SnapshotSchedule:
         run = None if step == 0 < self.last_step else self.run
         self._refuse_another_runs_folder(run)
         self.folder.probe()
+        self.folder.check_lease()
         self.run = run or self._new_run()
         self.generation = max(self.generation, self.folder.highest_generation()) + 1
         self.last_step = step
@@ -116,10 +117,16 @@ class SnapshotSchedule:
         )
 
     def _refuse_another_runs_folder(self, run: str | None) -> None:
-        other = self.folder.latest_of_another_run(run)
-        if other is None:
+        if not (others := self.folder.latest_of_each_run(besides=run)):
             return
-        this = "is a fresh run" if run is None else f"is run {run}"
+        other, this = others[0], "is a fresh run" if run is None else f"is run {run}"
+        if len(runs := self.folder.latest_of_each_run()) > 1:
+            listed = "".join(f"\n  run {entry.run}, files *-run-{entry.run}-*, newest {entry.path}" for entry in runs)
+            raise SnapshotError(
+                f"{self.folder.path} holds snapshots of {len(runs)} runs, and this {this}. Move the files of all runs "
+                "but one out of the folder, and resume from the newest that is left. Or give Snapshot another folder, "
+                f"and pass one run's newest file as ckpt_path.{listed}"
+            )
         raise SnapshotError(
             f"{self.folder.path} holds snapshots of run {other.run} (up to step {other.step}), and this {this}. "
             f"To resume, pass ckpt_path=latest_snapshot({str(self.folder.path)!r}) to fit. "

@@ -44,6 +44,12 @@ class Store(Protocol):
     def publish(self, checkpoint: dict[str, Any], label: Label) -> str:
         """Adds a whole, durable file and returns its name, or adds none."""
 
+    def touch(self, name: str) -> None:
+        """Creates the file and its folder, or else changes its stamp. It needs no room on a disk."""
+
+    def stamp_of(self, name: str) -> object:
+        """Good only for comparing with the same file's earlier stamp."""
+
     def remove(self, name: str) -> None:
         """It is no error if the file is gone."""
 

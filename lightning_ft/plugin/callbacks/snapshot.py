@@ -1,23 +1,30 @@
 """When snapshots are taken and by whom, and how a restarted program finds the newest."""
 
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.trainer.states import TrainerStatus
 from typing_extensions import override
 
 from lightning_ft.errors import ConfigurationError, FaultToleranceError, SnapshotError
 from lightning_ft.plugin.state.reading_io import ReadingIO
-from lightning_ft.snapshots import SnapshotFolder
+from lightning_ft.snapshots import SnapshotFolder, answers
+from lightning_ft.snapshots.holders import job_known_by
+from lightning_ft.snapshots.keeper import LeaseKeeper
 from lightning_ft.snapshots.schedule import SnapshotSchedule
 
 T = TypeVar("T")
 
 _SHARDED = ("DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy")
 """By name, which is the same in both of Lightning's packages."""
+
+_LEASES: weakref.WeakKeyDictionary[Trainer, dict[int, weakref.finalize]] = weakref.WeakKeyDictionary()
+"""What gives each up, by the callback's id. Not in the callback, which may be pickled."""
 
 
 def latest_snapshot(dirpath: str | os.PathLike[str], *, broadcast: bool = False) -> str | None:
@@ -28,8 +35,7 @@ def latest_snapshot(dirpath: str | os.PathLike[str], *, broadcast: bool = False)
     """
 
     def look() -> str | None:
-        entry = SnapshotFolder(dirpath).latest()
-        return None if entry is None else str(entry.path)
+        return answers.latest_in(SnapshotFolder(dirpath))
 
     if broadcast and dist.is_available() and dist.is_initialized():
         return _on_rank_zero(look, dist.get_rank() == 0, _broadcast_in_default_group)
@@ -41,6 +47,7 @@ class Snapshot(SnapshotSchedule, Callback):
 
     Args:
         dirpath: A local or mounted folder, or an `s3://`, `gs://` or `abfs://` URL, with no other run's snapshots.
+            While `fit` runs, another job that is given the same folder is refused.
         every_n_steps: Save at each multiple of this many optimizer steps.
         train_time_interval: Save after the first optimizer step that ends this long after the last snapshot; seconds
             or a `timedelta`. 10 minutes if `every_n_steps` is not given either.
@@ -61,10 +68,17 @@ class Snapshot(SnapshotSchedule, Callback):
             )
         if _hooks_are_on(trainer) and not sharded:
             ReadingIO.install(trainer)
+        if stage == "fit" and _hooks_are_on(trainer):
+            _on_rank_zero(lambda: self._take_lease(trainer), trainer.is_global_zero, trainer.strategy.broadcast)
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         ReadingIO.uninstall(trainer)
+        _give_up_leases(trainer)
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        _give_up_leases(trainer)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -100,6 +114,21 @@ class Snapshot(SnapshotSchedule, Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if _hooks_are_on(trainer):
             self._save(trainer)
+
+    def _take_lease(self, trainer: Trainer) -> None:
+        # A subclass, or an error in another callback's hook, may have kept an earlier fit from giving its lease up.
+        for other in [other for other in _LEASES if other.state.status != TrainerStatus.RUNNING]:
+            _give_up_leases(other)
+        leases, keeper = _LEASES.setdefault(trainer, {}), LeaseKeeper(self.folder, job_known_by([]))
+        if id(self) in leases:
+            leases[id(self)]()
+        leases[id(self)] = weakref.finalize(trainer, keeper.close)
+        keeper.take()
+        if update := answers.update_for(self.folder):
+            raise SnapshotError(
+                f"Another job was using {self.folder.path} when latest_snapshot looked, and has since written "
+                f"{update.newest}. That job has ended. Run the same command again, to resume from there."
+            )
 
     def _save(self, trainer: Trainer) -> None:
         step = trainer.global_step
@@ -137,6 +166,11 @@ def _dump_checkpoint(trainer: Trainer) -> dict[str, Any] | None:
     finally:
         trainer.strategy.checkpoint_io = original
     return capture.checkpoint
+
+
+def _give_up_leases(trainer: Trainer) -> None:
+    for give_up in _LEASES.pop(trainer, {}).values():
+        give_up()
 
 
 def _hooks_are_on(trainer: Trainer) -> bool:

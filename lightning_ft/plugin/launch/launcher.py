@@ -28,6 +28,7 @@ from lightning_ft.plugin.accessors import callbacks_of, set_logging_rank, snapsh
 from lightning_ft.plugin.failover.rank_zero import pinned_loggers
 from lightning_ft.plugin.launch import handback, refusals, reruns
 from lightning_ft.plugin.launch.cluster import placement_of
+from lightning_ft.plugin.launch.folder_lease import holding_the_folder
 from lightning_ft.plugin.launch.job import Briefing, Job, TorchSettings, assignment_for
 from lightning_ft.plugin.namespaces import refuse_mixed_objects
 from lightning_ft.plugin.patches import check_patches
@@ -89,10 +90,18 @@ class Launcher(_Launcher):
         if Rerun.current is not None:
             return reruns.pass_or_serve(Rerun.current, call, trainer, function, arguments)
         with HISTORY.noting_failure(call):
-            return self._launch(call, trainer, function, arguments)
+            placement = self._place(trainer)
+            with holding_the_folder(trainer, placement, arguments):
+                return self._launch(call, trainer, function, arguments, placement)
 
-    def _launch(self, call: Call, trainer: Trainer, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-        placement = self._place(trainer)
+    def _launch(
+        self,
+        call: Call,
+        trainer: Trainer,
+        function: Callable[..., Any],
+        arguments: dict[str, Any],
+        placement: Placement,
+    ) -> Any:
         calls = Calls() if placement.url is None else calls_with(self._coordinator)
         assignment = assignment_for(trainer, placement, self._settings, calls, arguments.get("ckpt_path"))
         sealer = Sealer(None if placement.url is None else read_token())
