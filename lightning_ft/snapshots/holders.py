@@ -7,6 +7,7 @@ Empty files fit on a full disk. Every later format keeps the form `.lease-*.ft<v
 the claim, so that older releases respect it.
 """
 
+import functools
 import os
 import re
 import secrets
@@ -28,7 +29,7 @@ _STEM = re.compile(r"\.lease-\w+-(\w+)-(\w*)-([0-9]{1,9})-([0-9]*)-([0-9]{1,11})
 _PF_EXITING = 4
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Holder:
     """One process in one `fit`. Of a later format, only the stem is known."""
 
@@ -44,6 +45,7 @@ class Holder:
     host: str = ""
 
     @classmethod
+    @functools.lru_cache(maxsize=4096)  # Each renewal lists all of a job's machines.
     def parse(cls, stem: str) -> "Holder":
         if (match := _STEM.fullmatch(stem)) is None:
             return cls(stem)
@@ -75,7 +77,8 @@ class Holder:
 
 def holders_in(names: Iterable[str]) -> list[Holder]:
     """Also those that have only one of their files."""
-    return sorted({Holder.parse(match[1]) for match in map(_ANY_VERSION.fullmatch, names) if match})
+    stems = {match[1] for match in map(_ANY_VERSION.fullmatch, names) if match}
+    return [Holder.parse(stem) for stem in sorted(stems)]
 
 
 def job_known_by(names: Iterable[str]) -> Job:

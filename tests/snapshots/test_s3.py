@@ -20,6 +20,7 @@ from tests.cluster.servers import freeze
 from tests.harness import Net, assert_bit_equal, fit, wait_until
 from tests.snapshots.processes import Child, in_child
 from tests.snapshots.s3_server import Gateway, Storage, aim_at, needs_server, relay
+from tests.snapshots.test_one_live_job import check_a_frozen_holder_is_fenced
 
 s3fs = pytest.importorskip("s3fs", reason="the s3 extra is not installed")
 
@@ -317,6 +318,10 @@ def test_a_fork_and_its_parent_both_go_on_after_the_parent_has_used_the_bucket(f
     parents = weakref.ref(remote._FILE_SYSTEMS[os.getpid(), f"s3://{BUCKET}"])
     assert in_child(in_the_fork) == latest_snapshot(folder.path)
     assert write(folder, 3) == latest_snapshot(folder.path)
+
+
+def test_a_bucket_has_one_live_job(folder, monkeypatch):
+    check_a_frozen_holder_is_fenced(folder.path, monkeypatch)
 
 
 def test_a_run_resumes_from_the_bucket_after_all_replicas_die_and_after_a_restart(folder, tmp_path):
