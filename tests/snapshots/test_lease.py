@@ -129,6 +129,37 @@ def test_a_lost_lease_comes_back_only_if_the_other_job_has_left_no_snapshot(worl
     assert world.holds("a") != has_written
 
 
+@pytest.mark.parametrize("deleted", [False, True], ids=["renewing", "taking it again"])
+def test_wherever_a_holder_freezes_and_then_fails_it_never_trusts_the_next_jobs_snapshot(deleted):
+    def check(freezes_at, fails_at):
+        world, calls, overtaken = World(), itertools.count(), []
+        first, second = world.process("a"), world.process("b")
+        first.hold()
+        if deleted:
+            world.files.clear()
+
+        def disturb():
+            if (call := next(calls)) == freezes_at:
+                world.around_each_call = lambda: None
+                world.wait_for(second)
+                world.add_snapshot()
+                second.give_up()
+                overtaken.append(True)
+                world.around_each_call = disturb
+            assert not (overtaken and world.holds("a")), (freezes_at, fails_at)
+            if call == fails_at:
+                raise OSError("outage")
+
+        world.around_each_call = disturb
+        for _ in range(4):
+            with suppress(OSError, SnapshotError):
+                first.hold()
+        assert overtaken
+
+    for freezes_at, fails_at in itertools.product(range(12), range(20)):
+        check(freezes_at, fails_at)
+
+
 def interleave(seed, seen, *, faults):
     """Three jobs of one or two machines start together. Any may freeze or fail before or after any call."""
     world, rng, hub = World(), random.Random(seed), getcurrent()
