@@ -28,7 +28,7 @@ class Restart(Struct, frozen=True):
     def find(cls, folder: SnapshotFolder | None, start: Start) -> "Restart":
         # Only this call's snapshots: an earlier fit of the same trainer had other optimizers.
         entry = folder.latest(start.snapshot_run, start.snapshot_generation) if folder and start.snapshot_run else None
-        if folder:
+        if folder and entry:
             # After the search. A job that has resumed from this one's snapshot writes under the same run's name.
             folder.check_lease()
         return cls.at(entry) if entry else cls(None, start.step)

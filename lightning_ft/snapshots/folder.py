@@ -57,7 +57,7 @@ class SnapshotFolder:
         """If this returns, no other job has written a snapshot since this one took the folder."""
         if not self.job:
             return
-        # A lease that was merely deleted comes back with its next renewal.
+        # A lease that was merely deleted comes back with its next renewal, and a new leader's comes with its folder.
         deadline = time.monotonic() + (0 if self._was_refused else 2 * lease.RENEW_S)
         while not lease.is_held_by(self.job, names := self.names()):
             rivals = [rival for rival in lease.rivals_of(self.job, names) if rival.held in names]
@@ -68,6 +68,8 @@ class SnapshotFolder:
                     f"This job has lost its lease on the snapshot folder {self.path}, and {cause}. It neither writes "
                     "there nor restarts from there. Give each job a folder of its own, and start this one again."
                 )
+            if not names:
+                self.probe()
             time.sleep(LONGEST_SLEEP_S)
         self._was_refused = False
 

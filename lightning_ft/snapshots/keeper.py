@@ -5,6 +5,7 @@ import secrets
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from lightning_ft.deadlines import LONGEST_SLEEP_S
 from lightning_ft.errors import SnapshotError
@@ -23,8 +24,10 @@ _ANNOUNCE_AFTER_S = 2.0
 class LeaseKeeper:
     """From `take` to `close`, the folder refuses this job's writes whenever the job does not hold it."""
 
-    def __init__(self, folder: SnapshotFolder, job: Job) -> None:
+    def __init__(self, folder: SnapshotFolder, job: Job, *, creates: bool = True) -> None:
+        """Without `creates`, a missing folder is left alone, and the lease is taken when that appears."""
         self._folder = folder
+        self._creates = creates
         self._own = Holder.this_process(job)
         self._lease = lease.Lease(folder.store, self._own, time.monotonic, is_alive)
         self._thread = threading.Thread(target=self._keep, name="lightning-ft-lease", daemon=True)
@@ -66,11 +69,13 @@ class LeaseKeeper:
             self._thread.join(_GIVE_UP_WITHIN_S)
 
     def _keep(self) -> None:
-        pause_s = 0.0
+        path, pause_s = self._folder.path, 0.0
         while not self._closed.wait(pause_s):
             pause_s = lease.RENEW_S
             try:
-                if not self._lease.hold():
+                if not self._creates and isinstance(path, Path) and not path.exists():
+                    pause_s = _RETRY_S
+                elif not self._lease.hold():
                     # By chance, so that two that have met do not meet again. Not `random`, which the user has seeded.
                     pause_s = secrets.SystemRandom().uniform(0, _RETRY_S)
                     continue

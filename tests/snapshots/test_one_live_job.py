@@ -203,12 +203,21 @@ def test_a_full_disk_an_outage_and_a_deleted_folder_cost_no_lease(tmp_path, monk
     in_child(job)
 
 
+def test_a_follower_leaves_its_own_disk_alone_until_it_writes(tmp_path):
+    folder = SnapshotFolder(tmp_path / "snapshots")
+    with closing(LeaseKeeper(folder, ("a",), creates=False)) as held:
+        held.take()
+        assert Restart.find(folder, Start(0, "a", 1)).checkpoint is None and not folder.path.exists()
+        folder.write({}, run="a", generation=1, step=1, keep=1)
+        assert leases(folder.path)
+
+
 def test_machines_of_one_job_share_a_folder_and_leave_it_clean(tmp_path):
     folder = tmp_path / "snapshots"
     with Hosts(tmp_path, nodes=2, devices=1, heartbeat_timeout=20) as hosts:
         hosts.start(callbacks=[Snapshot(folder, keep=1)], max_steps=2)
         hosts.throttle.run_to(1)
-        assert len(leases(folder)) == 2
+        hosts.wait(lambda: len(leases(folder)) == 2)
         hosts.throttle.allow()
         assert hosts.exit_codes() == [0, 0]
     assert list(folder.iterdir()) == [Path(latest_snapshot(folder))]

@@ -26,8 +26,8 @@ def holding_the_folder(trainer: Trainer, placement: Placement, arguments: dict[s
     if snapshot is None:
         yield
         return
-    with closing(LeaseKeeper(snapshot.folder, job_of(placement))) as keeper:
-        # One of several machines may never lead, and the leader checks its own folder.
+    # One of several machines may have a disk of its own and never lead. The leader checks its own folder.
+    with closing(LeaseKeeper(snapshot.folder, job_of(placement), creates=placement.node == 0)) as keeper:
         keeper.take(must_write=placement.url is None)
         update, given = answers.update_for(snapshot.folder), arguments.get("ckpt_path")
         if update and update.answered == (given and str(given)):
