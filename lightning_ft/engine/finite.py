@@ -12,11 +12,8 @@ from lightning_ft.codec import is_plain_tensor
 class FiniteWeights:
     """Finds NaN, and infinity except where the model began with some, as a mask or a table of transitions may."""
 
-    def __init__(self) -> None:
-        self._may_be_infinite: set[str] = set()
-
-    def begin(self, module: nn.Module) -> None:
-        self._may_be_infinite = set(_suspects(module))
+    def __init__(self, first: nn.Module | None = None) -> None:
+        self._may_be_infinite = set() if first is None else set(_suspects(first))
 
     def look(self, module: nn.Module) -> str | None:
         for name, weight in _suspects(module).items():

@@ -11,11 +11,14 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerStatus
 from typing_extensions import override
 
+from lightning_ft.engine.finite import FiniteWeights
 from lightning_ft.errors import ConfigurationError, FaultToleranceError, SnapshotError
+from lightning_ft.events import say
 from lightning_ft.plugin.state.reading_io import ReadingIO
 from lightning_ft.snapshots import SnapshotFolder, answers
 from lightning_ft.snapshots.holders import job_known_by
 from lightning_ft.snapshots.keeper import LeaseKeeper
+from lightning_ft.snapshots.last_write import describe_loss, insist
 from lightning_ft.snapshots.schedule import SnapshotSchedule
 
 T = TypeVar("T")
@@ -57,6 +60,7 @@ class Snapshot(SnapshotSchedule, Callback):
     """
 
     _step_before_batch = 0
+    _finite = FiniteWeights()
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -92,6 +96,7 @@ class Snapshot(SnapshotSchedule, Callback):
 
         self.load_state_dict(_on_rank_zero(begin, trainer.is_global_zero, trainer.strategy.broadcast))
         ReadingIO.of(trainer).reader.note_classes()
+        self._finite = FiniteWeights(pl_module)
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -108,12 +113,12 @@ class Snapshot(SnapshotSchedule, Callback):
         if self.due_by_step(trainer.global_step) or (
             self.interval_s is not None and trainer.strategy.broadcast(self.due_by_time())
         ):
-            self._save(trainer)
+            self._save(trainer, is_last=False)
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if _hooks_are_on(trainer):
-            self._save(trainer)
+            self._save(trainer, is_last=True)
 
     def _take_lease(self, trainer: Trainer) -> None:
         # A subclass, or an error in another callback's hook, may have kept an earlier fit from giving its lease up.
@@ -130,7 +135,7 @@ class Snapshot(SnapshotSchedule, Callback):
                 f"{update.newest}. That job has ended. Run the same command again, to resume from there."
             )
 
-    def _save(self, trainer: Trainer) -> None:
+    def _save(self, trainer: Trainer, *, is_last: bool) -> None:
         step = trainer.global_step
         self.mark_saved(step)
         checkpoint = _dump_checkpoint(trainer)
@@ -141,8 +146,16 @@ class Snapshot(SnapshotSchedule, Callback):
                     f"{type(trainer.strategy).__name__} does not save through its checkpoint_io, so Snapshot cannot "
                     "get at the checkpoint. Use ModelCheckpoint."
                 )
+            if name := self._finite.look(trainer.lightning_module):
+                loss = describe_loss(self.folder, step, f"the weights are not finite ({name})")
+                if is_last:
+                    raise SnapshotError(loss)
+                return say(loss)
             ReadingIO.of(trainer).reader.review(checkpoint)
-            self.write(checkpoint, step)
+            try:
+                insist(lambda: self.write(checkpoint, step))  # Any failure ends the run.
+            except SnapshotError as error:
+                raise SnapshotError(describe_loss(self.folder, step, error)) from error.__cause__
 
         _on_rank_zero(write, trainer.is_global_zero, trainer.strategy.broadcast)
         # Or else a write that outlasts the interval would be followed by another after every step.

@@ -72,7 +72,6 @@ class Briefing:
     torch_settings: TorchSettings
     origins: Origins
     continues_logs: bool
-    salvages: bool
 
     def local_rank(self, slot: int) -> int:
         return self.placement.local_rank_offset + slot % self.placement.block_size

@@ -124,7 +124,7 @@ class Launcher(_Launcher):
                 trainer,
                 function,
                 arguments,
-                Briefing(placement, settings, origins, continues_logs, assignment.salvages),
+                Briefing(placement, settings, origins, continues_logs),
             )
             starter, self.is_behind = self._starter(call, job), True
             try:

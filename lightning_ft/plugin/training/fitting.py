@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning_ft.data.rank_reads import RankReads
 from lightning_ft.data.seeds import Seeds
 from lightning_ft.engine.exits import Abandoned, Left, Stopped
+from lightning_ft.engine.finite import FiniteWeights
 from lightning_ft.engine.interfaces import Checkpoint, Phase
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.policy import Policy, Trait
@@ -89,7 +90,7 @@ class Fitting:
             self.collectives.share_records()
         self.collectives.enter_stage(None)
         self.trainable.own_state.begin()
-        self.checkpointer.finite.begin(self._trainer.lightning_module)
+        self.checkpointer.finite = FiniteWeights(self._trainer.lightning_module)
         self.checkpointer.first_optimizers = [type(each).__name__ for each in self._trainer.optimizers]
         if self.setup is None:
             self._compare_attributes()
