@@ -12,14 +12,19 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 # Where PYTHONDONTWRITEBYTECODE is set, each interpreter that a test starts would compile all of this anew.
 COMPILE := $(BIN)/python -m compileall -q lightning_ft examples benchmarks simulation tests
 
-.PHONY: example test test-oldest test-old-name test-script test-ecosystem lint format benchmark
+.PHONY: example test test-cluster test-oldest test-old-name test-script test-ecosystem lint format benchmark
 
 example: $(VENV)/.installed
 	$(BIN)/python examples/mingpt/train.py faults=kill $(ARGS)
 
 test: $(VENV)/.installed-for-development
 	$(COMPILE)
-	$(PYTEST) -m 'not slow_script' $(ARGS)
+	$(PYTEST) -m 'not slow_script' --ignore tests/cluster $(ARGS)
+
+# Network namespaces as machines, and SLURM and torchrun.
+test-cluster: $(VENV)/.installed-for-development
+	$(COMPILE)
+	$(PYTEST) tests/cluster $(ARGS)
 
 # The core tests at the other end of the declared range, from a folder that shadows the installed Lightning.
 test-oldest: $(VENV)/.installed-for-development

@@ -37,7 +37,6 @@ _FIRST_TO_START = (
     "tests/releases/",
     "tests/data/test_streams.py",
     "tests/test_installed.py",
-    "tests/cluster/",
     "tests/examples/test_train.py",
     "tests/snapshots/test_s3.py",
     "tests/faults/",

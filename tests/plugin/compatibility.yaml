@@ -206,6 +206,8 @@
   - test_compute_in_a_training_step_does_not_spoil_the_epochs
 "`ModelCheckpoint`":
   - test_top_k_and_a_link_to_the_last
+  - test_two_leaders_are_lost_with_writes_pending_and_the_third_is_a_joiner
+  - test_a_write_that_fails_ends_the_run_with_its_cause
   - test_checkpoints_survive_a_leader_killed_while_saving
   - test_checkpoints_survive_a_leader_killed_while_removing
 "`OnExceptionCheckpoint`, `save_on_exception`":
@@ -235,7 +237,7 @@
   - test_leaving_below_min_replicas_snapshots_first
   - test_pre_emption_snapshots_once_exits_with_75_and_resumes
   - test_a_snapshot_is_written_in_the_background_and_holds_exactly_its_step
-  - test_a_full_disk_is_reported_and_costs_neither_older_snapshots_nor_the_run
+  - test_a_full_disk_costs_no_older_snapshot_and_ends_the_run_only_at_its_end
 "Resuming from or under ddp, or on more or fewer devices":
   - test_a_checkpoint_from_ddp_resumes_exactly
   - test_a_snapshot_resumes_under_ddp
