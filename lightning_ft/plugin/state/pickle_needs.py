@@ -1,6 +1,8 @@
 """What opening a pickle would do, found by opening it with a symbol in the place of everything that it names."""
 
 import _compat_pickle
+import array
+import gc
 import io
 import pickle
 from collections.abc import Iterable
@@ -13,6 +15,8 @@ from torch import Tensor
 from lightning_ft.attributes.walk import SCALARS
 
 _LONG = 256
+_CONTAINERS = frozenset({dict, list, tuple})
+_DEEPEST_TABLE = 3
 _CALLS_ITS_FIRST_ARGUMENT = "torch._tensor:_rebuild_from_type_v2"
 _CALL_THEIR_SECOND_ARGUMENT = "numpy.random._pickle:"
 
@@ -57,11 +61,37 @@ class _WithoutBulk(pickle.Pickler):
             is_bulk = not vars(item)
         elif kind is np.ndarray:
             is_bulk = item.size > _LONG and not item.dtype.hasobject
-        elif kind in (str, bytes, list):
-            is_bulk = len(item) > _LONG and (kind is not list or SCALARS.issuperset(map(type, item)))
+        elif kind in (str, bytes, bytearray):
+            is_bulk = len(item) > _LONG
+        elif kind in _CONTAINERS and self._room == float("inf"):
+            is_bulk = len(item) > _LONG and _is_table(item)
+        elif kind is list:
+            is_bulk = len(item) > _LONG and SCALARS.issuperset(map(type, item))
         else:
             is_bulk = issubclass(kind, self._without)
         return 0 if is_bulk else None
+
+    def reducer_override(self, item: Any) -> Any:
+        """A corner of an array needs the same classes. All of a mapped file would be read into memory, and copied."""
+        if isinstance(item, np.ndarray) and item.size > _LONG and not item.dtype.hasobject:
+            item = item[(slice(1),) * item.ndim]
+        elif type(item) is array.array:
+            item = item[:1]
+        else:
+            return NotImplemented
+        return item.__reduce_ex__(torch.serialization.DEFAULT_PROTOCOL)
+
+
+def _is_table(container: object) -> bool:
+    """Whether it is plain data throughout, as a vocabulary or a history is. A dry run of that would take seconds."""
+    rows = [container]
+    for _ in range(_DEEPEST_TABLE):
+        cells = gc.get_referents(*rows)
+        kinds = set(map(type, cells)) - SCALARS
+        if not kinds or not kinds <= _CONTAINERS:
+            return not kinds
+        rows = list({id(cell): cell for cell in cells if type(cell) in _CONTAINERS}.values())
+    return False
 
 
 class _DryRun(pickle._Unpickler):

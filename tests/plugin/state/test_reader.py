@@ -11,6 +11,7 @@ import os
 import pickle
 import shutil
 import threading
+import tracemalloc
 import typing
 import zipfile
 from pathlib import Path
@@ -24,7 +25,7 @@ from omegaconf import OmegaConf
 from torch.utils.data import DataLoader
 
 from lightning_ft import Fault, FaultInjector, FaultTolerantStrategy, Snapshot, SnapshotError, latest_snapshot
-from lightning_ft.plugin.state import snapshot_file
+from lightning_ft.plugin.state import pickle_needs, snapshot_file
 from lightning_ft.plugin.state.reader import CheckpointReader
 from lightning_ft.snapshots import SnapshotFolder
 from tests.harness import make_trainer, read_events, wait_until
@@ -177,6 +178,24 @@ def test_the_classes_of_the_hyperparameters_load(tmp_path, make, capsys):
     reader.review({"value": value})
     assert not capsys.readouterr().err
     assert type(load(reader, write(tmp_path, value))["value"]) is type(value)
+
+
+def test_a_mapped_file_is_not_read_for_its_classes(tmp_path):
+    small, large = (np.memmap(tmp_path / str(size), np.uint8, "w+", shape=size) for size in (1, 1 << 24))
+    tracemalloc.start()
+    try:
+        assert pickle_needs.needs_of_value(large) == pickle_needs.needs_of_value(small)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_table_is_passed_over_unless_it_holds_an_object(monkeypatch):
+    table = {f"word {index}": (index, [0.5]) for index in range(999)}
+    for odd in ({"last": (0, [Colour.BLUE])}, {Colour.BLUE: 0}):
+        assert pickle_needs.needs_of_value(table | odd) == pickle_needs.needs_of_value(Colour.BLUE)
+    monkeypatch.setattr(pickle_needs, "needs_of_pickle", len)
+    assert pickle_needs.needs_of_value(table) < 99
 
 
 def test_classes_that_come_later_load_if_that_runs_no_code(tmp_path):
