@@ -69,7 +69,9 @@ def _sample_of(value: Any, share: int) -> object:
             stride = size * share // (4 * _SAMPLED_ITEMS) | 1  # An even one may stay in one column.
             value = value[np.unravel_index(np.arange(0, size, stride), value.shape)]
         if isinstance(value, np.ndarray):
-            return _sample_of(value.ravel().tolist(), share) if value.dtype.kind in "OU" else value.tobytes()
+            # The bytes of these are addresses or padding, which differ from one start to the next.
+            is_indirect = value.dtype.hasobject or value.dtype.kind in "UV"
+            return _sample_of(value.ravel().tolist(), share) if is_indirect else value.tobytes()
         return None if value.is_meta else value.cpu()
     if isinstance(value, str | os.PathLike):
         return os.path.basename(value)  # The same files may be mounted elsewhere.

@@ -150,9 +150,10 @@ class Files(Dataset):
         lambda n: ConcatDataset([Subset(range(99), list(range(n, n + 50)))]),
         lambda n: [{"input": np.full(3, n)} for _ in range(99)],
         lambda n: np.array([f"text {n}"] * 5),
+        lambda n: np.array([(f"text {n}", 0)] * 5, dtype=[("text", object), ("label", int)]),
         lambda n: Files(f"/mount/{np.random.rand()}", n),
     ],
-    ids=["large tensor", "split", "records", "strings", "moved files"],
+    ids=["large tensor", "split", "records", "strings", "table", "moved files"],
 )
 def test_digests_tell_datasets_apart(make):
     assert digests_of([make(1)]) == digests_of([make(1)]) != digests_of([make(2)])
