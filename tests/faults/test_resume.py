@@ -371,3 +371,13 @@ def test_a_snapshot_resumes_on_another_number_of_devices(tmp_path, every_step, c
     assert run.trainer.global_step == 6 + 3 + 6
     assert run.model.commits.min() == 3
     assert run.model.commits.sum() == 3 * 94 + 2, "only the first epoch, on three replicas, had padding"
+
+
+def test_a_hook_that_cannot_save_before_the_first_step_leaves_no_trace(tmp_path, folder, reference):
+    class NeedsAStep(Net):
+        def on_save_checkpoint(self, checkpoint):
+            self.eval()
+            checkpoint["steps an epoch"] = self.current_epoch / self.global_step
+            self.train()
+
+    assert_bit_equal(fit(tmp_path, NeedsAStep, callbacks=[Snapshot(folder)]), reference)

@@ -202,11 +202,12 @@ class Checkpointer:
         weights = state.weights()
         undo = Undo(owners, besides=weights.values(), on_host=True)
         copies = copies_of(weights, weights.keys() - state.untrained().keys(), on_host=True)
-        checkpoint = dump(trainer, **more)
-        undo()
-        for restore in copies.values():
-            restore()
-        return checkpoint
+        try:
+            return dump(trainer, **more)
+        finally:  # The run outlives a hook that fails in the trial at its start.
+            undo()
+            for restore in copies.values():
+                restore()
 
     def _load_progress(self, checkpoint: Checkpoint) -> None:
         self._trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
