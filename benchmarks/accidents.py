@@ -117,9 +117,14 @@ class _Operator:
         self._expect_the_end(1)
 
     def leaders_killed(self) -> None:
-        """Each at the same step, until none is left, and again after each restart."""
-        BOARD.leaders_die = BOARD.step + 3
-        self._expect_the_end(EXIT_RESUMABLE, but=1)
+        """Each from one step on. Replacements may carry the run further, until all are lost with those steps."""
+        BOARD.leaders_die = first = BOARD.step + 3
+        self._await(lambda: not self.job.is_alive() or BOARD.step > first + 10, "the end, or ten more steps")
+        if self.job.is_alive():
+            furthest, BOARD.leaders_die = BOARD.step, 0
+            self._await(lambda: not self.job.is_alive() or BOARD.step > furthest + 2, "the run to recover")
+        if not self.job.is_alive():
+            self._expect_the_end(EXIT_RESUMABLE, but=BOARD.step - first)
         BOARD.redone_from = -1
 
     def full_log_disk(self) -> None:
@@ -199,7 +204,7 @@ class _Operator:
     def _await(self, condition: Callable[[], bool], what: str) -> None:
         deadline = time.monotonic() + _HANG_S
         while not condition():
-            if not self.job.is_alive() or time.monotonic() > deadline:
+            if (not self.job.is_alive() and not condition()) or time.monotonic() > deadline:
                 self._fail(f"the run has ended or hangs, while the soak waited for {what}")
             time.sleep(0.001)
 

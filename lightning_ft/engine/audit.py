@@ -49,6 +49,9 @@ class Auditor:
 
     @property
     def is_due(self) -> bool:
+        # A scaler or a hook may have dealt with such a gradient, which must then not be blamed for a later accident.
+        if self._gradients.first_non_finite and not (self.flaw or self.is_current):
+            return True
         return self._state.global_step // AUDIT_EVERY_N_STEPS > self.last_step // AUDIT_EVERY_N_STEPS
 
     def audit(self) -> None:

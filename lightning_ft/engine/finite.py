@@ -34,7 +34,9 @@ def all_finite(checksums: Sequence[Tensor]) -> bool:
 
 
 def _suspects(module: nn.Module) -> dict[str, Tensor]:
-    weights = {name: p.detach() for name, p in module.named_parameters() if _is_dense_number(p)}
+    # Other buffers may use NaN as a marker. These are spoilt for good by a batch whose step a scaler skips.
+    statistics = (each for each in module.named_buffers() if each[0].endswith(("running_mean", "running_var")))
+    weights = {name: p.detach() for name, p in (*module.named_parameters(), *statistics) if _is_dense_number(p)}
     sums = {name: checksum(weight).to(next(iter(weights.values())).device) for name, weight in weights.items()}
     if all_finite(list(sums.values())):
         return {}

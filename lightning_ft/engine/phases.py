@@ -29,6 +29,8 @@ class Phases:
         """Whether the current phase began with every slot, and would be abandoned without one."""
         self.was_lost = False
         """Whether the last phase was taken back."""
+        self.was_paused = False
+        """Whether the current step has had a validation between its batches."""
         self._model = model
         self._member = member
         self._policy = policy
@@ -42,7 +44,7 @@ class Phases:
 
     def open(self, phase: Phase, *, watched: bool) -> None:
         policy, is_step = self._policy, phase is Phase.STEP
-        self.current, self.was_lost = phase, False
+        self.current, self.was_lost, self.was_paused = phase, False, False
         self.is_whole = policy.waits and not policy.goes_without
         is_due = self.steps < _FIRST_WATCHED_STEPS or self.steps % _WATCH_EVERY_N_STEPS == 0
         self.is_watched = is_step and (watched or is_due)
@@ -73,7 +75,7 @@ class Phases:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """For a validation between accumulated batches, which has its own way with losses."""
-        member = self._member
+        member, self.was_paused = self._member, True
         member.gather("a pause in a step", lambda: None)
         needs_everyone = member.needs_everyone
         member.end_phase()

@@ -5,27 +5,25 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from lightning_ft.deadlines import BackgroundCall
+from lightning_ft.engine.abandonment import CUT_SHORT, Abandonment
 from lightning_ft.engine.audit import Auditor
 from lightning_ft.engine.boundary import Boundary
 from lightning_ft.engine.claim import Claim
 from lightning_ft.engine.exits import CutShort, Stopped
 from lightning_ft.engine.healing import Healer
 from lightning_ft.engine.health import Health
-from lightning_ft.engine.interfaces import SECTION, Checkpoint, Checkpointable, Phase, Place
+from lightning_ft.engine.interfaces import SECTION, Checkpoint, Checkpointable, Phase
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Member
 from lightning_ft.engine.policy import Trait
 from lightning_ft.engine.snapshot_writer import InBackground, SnapshotWriter
 from lightning_ft.engine.state import ReplicaState
 from lightning_ft.engine.step import Step
-from lightning_ft.errors import InitMismatch, SnapshotError
+from lightning_ft.errors import InitMismatch
 from lightning_ft.events import say
 from lightning_ft.ipc.messages import Abandon
 from lightning_ft.membership.records import Saved
 from lightning_ft.snapshots.schedule import SnapshotSchedule
-
-_CUT_SHORT = "cut_short"
-"""In a snapshot: whether it was saved from a place that a resume does not return to exactly."""
 
 
 class Training:
@@ -68,7 +66,7 @@ class Training:
         self._member.vitals.step = self._state.global_step
         if after_losing_all and "health" in section:
             self.health.load_state_dict(section["health"], lost=self._member.size)
-        if section.get(_CUT_SHORT):
+        if section.get(CUT_SHORT):
             self._step.policy.note(Trait.INEXACT, "the snapshot was written in the middle of a step or a hook")
             self._log.announce(
                 "the snapshot was written in the middle of a step or a hook, as the run ended. Some hooks of that step "
@@ -160,6 +158,9 @@ class Training:
         self._step.phases.remember(None)
         self._step.take_back()
 
+    def begin_last_hooks(self) -> None:
+        self._member.vitals.is_past_training = True
+
     def finish(self) -> None:
         self._at_boundary, self._state.phase = True, Phase.STEP
         self._step.phases.remember(None)
@@ -171,51 +172,10 @@ class Training:
 
     def abandon(self, request: Abandon) -> Saved:
         """No view is coming. Saves the last committed step, wherever this replica stands."""
-        snapshots, state = self._snapshots, self._state
-        if not (snapshots and self.has_started):
+        if not (self._snapshots and self.has_started):
             return Saved(-1)
-        try:
-            snapshots.settle_alone()
-            with state.model.alone():
-                place = self._go_to_a_boundary()
-                if place and (snapshots.is_saved or state.global_step <= request.saved_step):
-                    return Saved(state.global_step)
-                if request.only_if_exact and not (place and place.is_exact):
-                    return Saved(-1)
-                self._auditor.judge(state.model.non_finite())
-                if place and not self._auditor.flaw:
-                    return self._save_alone(snapshots, place)
-            cause: object = self._auditor.flaw or "the replicas stand in the middle of an update"
-        except Exception as error:
-            cause = error if isinstance(error, SnapshotError) else f"saving it raised {error!r}"
-        step = self._member.vitals.step
-        self._log.event("snapshot_failed", step=step, cause=str(cause))
-        return Saved(-1, snapshots.describe_loss(step, cause))
-
-    def _go_to_a_boundary(self) -> Place | None:
-        phases = self._step.phases
-        place = phases.go_back()
-        if phases.current is not None and phases.is_whole:
-            place = Place(phases.current, True)
-            self.take_back()
-        elif self._at_boundary:
-            place = Place(self._state.phase, True)
-        elif place is None or phases.current is Phase.STEP:
-            is_exact = place is None or place.is_exact
-            place = self._state.model.leave_step()
-            if place is None or self._step.policy.is_about_to_wait:
-                return place  # Within a step that changes attributes, the last census is right.
-            place = Place(place.phase, place.is_exact and is_exact)
-        self._state.census.hold_alone()  # Hooks may have run since the last.
-        return place
-
-    def _save_alone(self, snapshots: SnapshotWriter, place: Place) -> Saved:
-        step, self._state.phase = self._state.global_step, place.phase
-        snapshots.schedule.mark_saved(step)
-        checkpoint = self._state.save()
-        checkpoint[SECTION][_CUT_SHORT] = not place.is_exact
-        snapshots.write_alone(checkpoint, step)
-        return Saved(step)
+        abandonment = Abandonment(self._step, self._state, self._snapshots, self._auditor, self._log)
+        return abandonment.save(request, self._member.vitals.step, at_boundary=self._at_boundary)
 
     def _remember(self, phase: Phase) -> None:
         if phase is Phase.VALIDATION or (self._snapshots and phase is not Phase.STEP):

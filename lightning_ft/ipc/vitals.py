@@ -29,6 +29,7 @@ class Vitals(ctypes.Structure):
     evaluating: int
     batch: int
     shard: int
+    is_past_training: int
     asked_to_leave: int
     """Whether SIGTERM has come."""
     # Written by the supervisor.

@@ -18,6 +18,8 @@ def recurring_failure(failures: Sequence[Failure]) -> Ending | None:
         if failure.fatal:
             message = f"Replica {failure.slot} raised:\n\n{failure.traceback}"
             return Ending("failed", message, failure.error, failure=failure.id)
+        if failure.led and failure.origin and failure.is_past_training:
+            return _bug("The leader has raised after the last step, where its followers are past that hook", failure)
         key = failure.location, failure.origin
         if failure.traceback is None:
             crashes[failure.location] += 1

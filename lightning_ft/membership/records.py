@@ -90,6 +90,7 @@ class Failure(Struct, frozen=True):
     fatal: bool = False
     """Whether any replacement would fail alike."""
     led: bool = False
+    is_past_training: bool = False
 
     @property
     def error(self) -> str:

@@ -256,6 +256,13 @@ class FaultTolerantStrategy(ParallelStrategy):
             self._trainable.after_backward()
 
     @override
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().optimizer_step(*args, **kwargs)
+        if self._trainable:
+            self._trainable.after_update()
+        return result
+
+    @override
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
         with self._trainable.without_reduction() if self._trainable else super().block_backward_sync():

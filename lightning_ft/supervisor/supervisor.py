@@ -101,8 +101,7 @@ class Supervisor:
         finally:
             self._reporter.event("finished", reconciler.leader, pool.step, outcome=outcome)
             try:
-                is_wanted = self._assignment.salvages or (ending and ending.error == SnapshotError.__name__)
-                if is_wanted and pool.start and outcome != "completed":
+                if pool.start and outcome != "completed" and self._caller_needs_the_state(ending):
                     self.salvaged = pool.result or salvage(self._system, self._settings, pool.sources, TICK_S)
             finally:
                 if pids := pool.shut_down():
@@ -111,6 +110,12 @@ class Supervisor:
             self._client.depart(None if state and state.ending else reconciler.record())
             if self._assignment.hosts_coordinator and state is not None:
                 self._client.serve_until(self._has_no_need_of_us(state))
+
+    def _caller_needs_the_state(self, ending: Ending | None) -> bool:
+        if self._assignment.salvages or ending is None or ending.outcome == "stopped":
+            return self._assignment.salvages
+        is_trained = any(process.vitals.is_past_training for process in self._pool.sources)
+        return is_trained or ending.error == SnapshotError.__name__
 
     def _turn(self) -> Ending | None:
         reconciler, pool = self._reconciler, self._pool

@@ -244,7 +244,8 @@ class WorkerPool:
         location, id_ = _location(process), self._system.new_id()
         self.exceptions[id_] = failed
         traceback = summarise(failed.traceback)
-        self._record(Failure(id_, slot.id.slot, location, failed.summary, traceback, failed.origin, fatal, led))
+        facts = failed.origin, fatal, led, bool(process.vitals.is_past_training)
+        self._record(Failure(id_, slot.id.slot, location, failed.summary, traceback, *facts))
 
     def _lose(self, slot: Slot, process: ReplicaProcess, cause: str, crashed: bool = False, **details: object) -> None:
         held_state, was_member = slot.holds_state, slot.has_view and slot.report is None

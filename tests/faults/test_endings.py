@@ -7,14 +7,15 @@ import signal
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
+from torch.utils.data import DataLoader
 
 from lightning_ft import ReplicaFailed, ReplicasDiverged, Snapshot, SnapshotError, latest_snapshot
 from lightning_ft.snapshots import SnapshotFolder, last_write
 from lightning_ft.snapshots.local import LocalStore
 from tests.faults.test_bugs import Drifts, bug, failing, segfault
-from tests.harness import Net, Once, assert_bit_equal, fit, read_events, wait_until
+from tests.harness import Net, Once, Points, Run, assert_bit_equal, fit, read_events, wait_until
 from tests.programs import run_on_machines
 
 
@@ -87,6 +88,74 @@ class AwaitsFirstSnapshot(Callback):
 
     def on_before_backward(self, trainer, *args):
         wait_until(lambda: trainer.global_step < 5 or latest_snapshot(self.folder))
+
+
+def test_the_datas_settings_go_back_with_an_epochs_last_hooks(tmp_path, folder):
+    class Curriculum(Net):
+        def on_train_epoch_end(self):
+            self.trainer.train_dataloader.dataset.noise += 0.5
+
+    class AfterTheModules(EarlyStopping):
+        def on_train_epoch_end(self, *args):
+            bug()
+
+    def options():
+        return {"make_model": Curriculum, "train": DataLoader(Points(), batch_size=4), "devices": 2, "max_epochs": 2}
+
+    with pytest.raises(ReplicaFailed):
+        fit(tmp_path, callbacks=[Snapshot(folder), AfterTheModules("val_loss")], **options())
+    assert_bit_equal(resumed(tmp_path, folder, **options()), fit(tmp_path / "unharmed", **options()))
+
+
+def test_a_step_that_has_changed_an_attribute_for_good_ends_the_claim(tmp_path, folder):
+    class Counts(Net):
+        count, fails = 0, True
+
+        def training_step(self, batch, batch_idx):
+            self.count += 1
+            if self.fails and self.global_step == 5:
+                bug()
+            return super().training_step(batch, batch_idx)
+
+    options = {"make_model": Counts, "strategy": {"batch_policy": "fixed"}, "devices": 2, "max_steps": 6}
+    with pytest.raises(ReplicaFailed):
+        fit(tmp_path, callbacks=[Snapshot(folder)], **options)
+    Counts.fails = False
+    assert not resumed(tmp_path, folder, **options).events("verdict")[-1]["exact"]
+
+
+def test_a_bug_between_two_manual_updates_saves_the_first_and_no_toggled_flag(tmp_path, folder):
+    class Alternates(Net):
+        automatic_optimization = False
+
+        def on_before_optimizer_step(self, optimizer):
+            pass
+
+        def training_step(self, batch, batch_idx):
+            for optimizer in self.optimizers():
+                self.toggle_optimizer(optimizer)
+                if self.global_step == 11:
+                    bug()
+                self.manual_backward(self(batch[0]).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+                self.untoggle_optimizer(optimizer)
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(self.layers[index].parameters(), lr=0.1) for index in (0, 4)]
+
+    manual = {"accumulate_grad_batches": 1, "gradient_clip_val": None, "strategy": {"batch_policy": "elastic"}}
+    with pytest.raises(ReplicaFailed, match="the user's bug"):
+        fit(tmp_path, Alternates, devices=2, callbacks=[Snapshot(folder)], **manual)
+    saved = torch.load(latest_snapshot(folder))
+    assert (saved["global_step"], saved["lightning_ft"]["frozen"]) == (11, [])
+
+
+def test_an_error_in_the_leaders_last_hook_is_raised_and_the_caller_has_the_model(tmp_path, reference):
+    held = []
+    with pytest.raises(ReplicaFailed, match=r"(?s)after the last step.*the user's bug"):
+        fit(tmp_path, callbacks=[Strikes("on_train_end", 0, leaders=True)], before=lambda *pair: held.extend(pair))
+    assert_bit_equal(Run(*held, tmp_path), reference)
 
 
 def test_a_survivor_saves_when_a_sample_has_crashed_three_replicas(tmp_path, folder):
@@ -199,13 +268,13 @@ def test_a_stop_whose_snapshot_fails_raises_and_leaves_the_state_with_the_caller
 
 
 class Poisons(Callback):
-    def __init__(self, slot, step):
-        self.slot, self.step = slot, step
+    def __init__(self, slot, step, until=99):
+        self.slot, self.steps = slot, range(step, until + 1)
 
     def on_train_start(self, trainer, module):
         slot = trainer.global_rank
         weight = module.layers[0].weight
-        weight.register_hook(lambda g: g * torch.nan if slot == self.slot and trainer.global_step >= self.step else g)
+        weight.register_hook(lambda g: g * torch.nan if slot == self.slot and trainer.global_step in self.steps else g)
 
 
 def test_weights_that_are_not_finite_are_traced_and_never_saved(tmp_path, folder, capfd):
@@ -228,6 +297,19 @@ class Unledgered(Net):
 
     def on_before_optimizer_step(self, optimizer):
         pass
+
+
+def test_a_gradient_that_did_no_harm_is_not_blamed_for_spoilt_statistics(tmp_path):
+    class Cleans(Unledgered):
+        def on_after_backward(self):
+            self.layers[0].weight.grad.nan_to_num_(0)
+
+        def on_train_batch_end(self, *args):
+            if self.global_step == 4:
+                self.layers[1].running_var.fill_(torch.nan)
+
+    run = fit(tmp_path, Cleans, devices=2, max_steps=4, val=False, callbacks=[Poisons(1, 1, until=1)])
+    assert [(e["weight"], e["culprits"]) for e in run.events("non_finite")] == [("layers.1.running_var", [])]
 
 
 def test_a_mask_of_infinities_is_no_accident(tmp_path, folder):

@@ -45,6 +45,26 @@ class Steered(Net):
         self.trainer.optimizers[0].param_groups[0]["eps"] = 1e-6 * self.validations * self.batches
 
 
+class SteeredByTheEpoch(Steered):
+    """The epoch's end needs what its steps have logged, though a resume runs none of them again."""
+
+    def __init__(self):
+        super().__init__()
+        self.spread = MeanMetric()
+
+    def training_step(self, batch, batch_idx):
+        self.spread.update(batch[0].std())
+        self.log("spread", self.spread, on_step=False, on_epoch=True)
+        return super().training_step(batch, batch_idx)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.log("size", batch[0].abs().mean(), on_step=False, on_epoch=True, sync_dist=True, batch_size=1)
+
+    def on_train_epoch_end(self):
+        metrics = self.trainer.callback_metrics
+        self.trainer.optimizers[0].param_groups[0]["weight_decay"] = float(metrics["spread"] * metrics["size"])
+
+
 class SignalsInValidation(Callback):
     """At the second batch of the validation at `step`. The file counts the batches from there on."""
 
@@ -67,7 +87,7 @@ def long_validation(**options):
     ("signum", "whom", "step", "options"),
     [
         (signal.SIGTERM, os.getppid, 4, {}),
-        (signal.SIGTERM, os.getpid, 4, {"strategy": {"batch_policy": "wait"}}),
+        (signal.SIGTERM, os.getpid, 4, {"strategy": {"batch_policy": "wait"}, "make_model": SteeredByTheEpoch}),
         (signal.SIGUSR1, os.getppid, 2, {"val_check_interval": 5}),
     ],
     ids=["SIGTERM", "each replica of a run that waits", "between accumulated batches"],

@@ -172,10 +172,14 @@ class SharedResults(_ResultCollection):
             pass
 
     def _offer(self, keys: Sequence[str]) -> Tally:
-        offer = self._accumulated([key for key in keys if key in self._hook_keys])
+        return self._accumulated([key for key in keys if key in self._hook_keys]) | self._open_metrics(keys)
+
+    def _open_metrics(self, keys: Sequence[str], *, or_computed: bool = False) -> Tally:
+        offer: Tally = {}
         for key in keys:
             result, call = self[key], self._calls[key][0]
-            if not result.is_tensor and call["on_epoch"] and not result.has_reset and result._computed is None:
+            is_due = call["on_epoch"] and not result.has_reset and (or_computed or result._computed is None)
+            if is_due and not result.is_tensor:
                 offer[key] = Logged(call=call, synced=False, total=0.0, weight=0, last=None)
         return offer
 
@@ -228,8 +232,16 @@ class SharedResults(_ResultCollection):
 
     def export(self) -> Tally:
         """The epoch so far, without what is this member's own share of a synced value."""
-        accumulated = self._accumulated(list(self._calls)).items()
-        return {key: logged for key, logged in accumulated if not (key in self._hook_keys and logged["synced"])}
+        keys, shares = list(self._calls), self.own_shares()
+        tally = self._accumulated(keys) | self._open_metrics(keys, or_computed=True)
+        return {key: logged for key, logged in tally.items() if key not in shares}
+
+    def own_shares(self) -> Tally:
+        return self._accumulated([key for key, (_, synced) in self._calls.items() if synced and key in self._hook_keys])
+
+    def adopt_shares(self, shares: Tally) -> None:
+        self.apply([shares])
+        self._hook_keys |= shares.keys()
 
     def _accumulated(self, keys: Sequence[str]) -> Tally:
         tally: Tally = {}

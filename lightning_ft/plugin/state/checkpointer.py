@@ -20,6 +20,7 @@ from lightning_ft.engine.policy import Trait
 from lightning_ft.errors import SnapshotError
 from lightning_ft.plugin.accessors import parameter_groups, set_logging_rank, user_callbacks
 from lightning_ft.plugin.collectives.live_members import Collectives
+from lightning_ft.plugin.metrics.logged_values import Tally
 from lightning_ft.plugin.state import replays
 from lightning_ft.plugin.state.checkpoint import dump, load, section_of
 from lightning_ft.plugin.state.destinations import donors_tensors, joiners_destinations
@@ -71,6 +72,7 @@ class Checkpointer:
     def save(self, *, final: bool = False, for_peer: bool = False) -> Checkpoint:
         trainer, fit_loop, trainable = self._trainer, self._trainer.fit_loop, self._trainable
         reloads = (fit_loop._last_train_dl_reload_epoch, fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch)
+        own_shares = trainable.results.own_shares
         checkpoint = self._dump(
             final=final,
             seed=self._seeds.seed,
@@ -85,6 +87,7 @@ class Checkpointer:
             reloaded=self.reloads.state_dict(),
             sharded_loaders=[source.state_dict() for source in trainable.feed.sharded],
             logged=trainable.results.export(),
+            logged_shares={} if for_peer else self._collectives.gather("the shares of logged values", own_shares),
             start_edits=self.start_edits.edits,
             large_attributes=trainable.own_state.export(),
             keeps_gradients=trainable.keeps_gradients,
@@ -170,10 +173,11 @@ class Checkpointer:
     def leave_step(self) -> Place | None:
         trainer, trainable = self._trainer, self._trainable
         trainer.lightning_module._current_fx_name = None
-        if trainable.has_updated:
-            return pass_the_update(trainer)
         if trainable.is_updating:
             return None
+        trainable.untoggle()
+        if trainable.has_updated:
+            return pass_the_update(trainer, self._collectives.member.vitals.step)
         # Its commit has changed what is kept of logged values, streams and attributes.
         is_committed = trainable.is_past_update
         batches: Any = trainer.fit_loop.epoch_loop.batch_progress.current
@@ -226,6 +230,13 @@ class Checkpointer:
         lacking = self._trainable.own_state.adopt(records, section["large_attributes"])
         if lacking := lacking + ["its unreduced gradients"] * section["keeps_gradients"]:
             self._note_flaw(f"replica {slot} could not be given back {lacking[0]}")
+
+    def _adopt_logged_shares(self, by_slot: dict[int, Tally]) -> None:
+        """Another slot's stand in for those of one that was not there, so that a monitored key is not missing."""
+        slot, others = self._trainer.global_rank, next(iter(by_slot.values()), {})
+        self._trainable.results.adopt_shares(by_slot.get(slot, others))
+        if others and slot not in by_slot:
+            self._note_flaw(f"replica {slot} could not be given back its share of {min(others)}")
 
     def _note_flaw(self, cause: str) -> None:
         self._trainable.step.policy.note(Trait.INEXACT, cause)
@@ -291,6 +302,7 @@ class Checkpointer:
         if not self.in_epoch:
             return False
         self._trainable.results.apply([section["logged"]])
+        self._adopt_logged_shares(section.get("logged_shares", {}))
         position = trainer.fit_loop.epoch_loop.batch_progress.current.ready
         # Or else Lightning takes the next batch for the epoch's first, and resets what has been logged.
         trainer._logger_connector._first_loop_iter = False if position else None

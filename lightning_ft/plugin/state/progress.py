@@ -12,6 +12,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loops.loop import _Loop
 
 from lightning_ft.engine.interfaces import Phase, Place
+from lightning_ft.plugin.accessors import callbacks_of
 from lightning_ft.plugin.training.hooks import hooks_of
 
 
@@ -74,14 +75,18 @@ def validates_within_step(trainer: Trainer) -> bool:
     return isinstance(every, int) and every > 0 and every - done % every < trainer.accumulate_grad_batches
 
 
-def pass_the_update(trainer: Trainer) -> Place:
+def pass_the_update(trainer: Trainer, committed_step: int) -> Place:
     """Leaves out whatever has not yet run between a step's update and the next phase."""
     loop = trainer.fit_loop.epoch_loop
     batches: Any = loop.batch_progress
     schedulers = loop.scheduler_progress.total
     has_scheduled = batches.current.processed == batches.current.ready and schedulers.completed == schedulers.ready
     has_ended = batches.current.completed == batches.current.ready
-    is_exact = has_ended or (has_scheduled and not hooks_of(trainer, "on_train_batch_end"))
+    averages = any(type(each).__module__.endswith(".weight_averaging") for each in callbacks_of(trainer))
+    is_exact = has_ended or (has_scheduled and not (averages or hooks_of(trainer, "on_train_batch_end")))
+    updates = loop.automatic_optimization.optim_progress.optimizer.step
+    if trainer.lightning_module.automatic_optimization and trainer.global_step < committed_step:
+        updates.increment_completed()  # The program's own `optimizer_step` has raised after the update.
     for tracker in (batches.current, batches.total):
         tracker.processed = tracker.completed = tracker.ready
     if loop._should_check_val_fx(trainer.fit_loop._data_fetcher):  # type: ignore[arg-type]

@@ -108,6 +108,7 @@ class _Fit(_FitLoop):
     @override
     def on_run_end(self) -> None:
         self.fitting.seeds.reseed("train end")
+        self.fitting.engine.begin_last_hooks()
         super().on_run_end()
         self.fitting.engine.finish()
 

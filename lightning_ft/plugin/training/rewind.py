@@ -10,11 +10,13 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Progress
 from lightning.pytorch.loops.loop import _Loop
 from torch import Tensor
 from torch.nn import Parameter
+from torch.utils._pytree import tree_leaves
 
 from lightning_ft.attributes.copy_on_write import CopyOnWrite
 from lightning_ft.attributes.records import Record
 from lightning_ft.attributes.tensors import copies_of, digests_of
 from lightning_ft.attributes.undo import Undo, refill
+from lightning_ft.attributes.walk import version_of
 from lightning_ft.engine.interfaces import Phase
 from lightning_ft.engine.phases import Phases
 from lightning_ft.engine.policy import Policy, Trait
@@ -95,15 +97,17 @@ class Rewinder:
         trainer, module = self._trainer, self._trainer.lightning_module
         weights = weights_of([module, *callbacks_of(trainer)])
         progress, copies, before = list(map(dict.copy, self._progress)), CopyOnWrite(weights), digest(weights)
-        steps = self._remember_trainer(phase, weights)
+        self._stepper.watch.look_between_batches()
+        steps, moments = [self._state.tracker.remember(), *self._remember_trainer(phase, weights)], self._moments()
 
         def go_back() -> bool:
+            self._state.look(thorough=True)
             for attributes, saved in zip(self._progress, progress, strict=True):
                 attributes.update(saved)
             for step in (*steps, copies.undo):
                 step()
             module._current_fx_name, trainer.training = None, True
-            return digest(weights) == before
+            return digest(weights) == before and self._moments() == moments
 
         return go_back
 
@@ -137,6 +141,11 @@ class Rewinder:
     @property
     def _updates_in_step(self) -> bool:
         return self._stepper.is_manual or Trait.LATE in self._policy.traits
+
+    def _moments(self) -> list[tuple[int, int]]:
+        """Changes with the optimizers' states, which are too large to be copied for a rare accident."""
+        states = (state for optimizer in self._trainer.optimizers for state in optimizer.state.values())
+        return [(id(value), version_of(value)) for state in states for value in tree_leaves(state)]
 
     def _written(self) -> set[str]:
         """The weights that the step has written to so far, as far as their version counters tell."""

@@ -55,8 +55,7 @@ class LightningTrainable:
         """Whether a step's gradients are committed, and its last hooks have not ended."""
         self.first_position = 0
         """Of the first batch of the step under way."""
-        self._first_step = 0
-        self._has_begun_update = self._has_committed = False
+        self.is_updating = self.has_updated = self._has_committed = False
         self._expects_own_batch = False
         self._unreduced: set[Tensor] = set()
         self._member = collectives.member
@@ -71,18 +70,9 @@ class LightningTrainable:
         self._after_closure = trainer.precision_plugin._after_closure
         Patch.BEFORE_UPDATE.replace(self._before_update, on=trainer.precision_plugin)
 
-    @property
-    def has_updated(self) -> bool:
-        """Whether the step under way is committed and its update is whole."""
-        return not self.step.window and self._has_committed and (self.is_manual or self.global_step > self._first_step)
-
-    @property
-    def is_updating(self) -> bool:
-        return self._has_begun_update and not self.has_updated
-
     def before_step(self) -> None:
         self.first_position = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        self._first_step, self._has_begun_update, self._has_committed = self.global_step, False, False
+        self.is_updating = self.has_updated = self._has_committed = False
 
     def before_batch(self) -> None:
         self._expects_own_batch = True
@@ -159,6 +149,9 @@ class LightningTrainable:
             self.step.skip_reduction()
             self._unreduced.update(self.parameters().values())
 
+    def after_update(self) -> None:
+        self.is_updating, self.has_updated = False, True
+
     def after_manual_update(self) -> None:
         """What follows, such as the next optimizer's forward pass, draws this shard's own random numbers again."""
         self._reseed_within_batch(self._member.slot)
@@ -169,14 +162,25 @@ class LightningTrainable:
         self.step.commit()
         self._collectives.has_just_resumed = False
         self.is_past_update = self._has_committed = True
+        self.has_updated |= self.is_manual
         # Anything random from here on, such as gradient noise, has to be the same everywhere.
         self._seeds.reseed("after the step", self.epoch, position)
         self._after_backward.release()
 
     def after_batch(self) -> None:
         """Its end hooks have run."""
+        self.has_updated |= self._has_committed  # The program's `optimizer_step` may have gone round Lightning's.
+        self.is_updating = False
         self.step.finish()
         self.is_past_update = False
+
+    def untoggle(self) -> None:
+        """Of a manual batch that is cut short when the run ends, a snapshot must keep no flags and no gradients."""
+        module = self._trainer.lightning_module
+        if self.is_manual and self.step.window:
+            for parameter, requires_grad in module._param_requires_grad_state.items():
+                parameter.requires_grad_(requires_grad)  # type: ignore[attr-defined]
+            module.zero_grad()
 
     def forget_batches(self) -> None:
         """Of a step whose update has not begun, when the run ends."""
@@ -278,7 +282,7 @@ class LightningTrainable:
         """A manual update happens inside the batch, and noise that is added to it has to be the same everywhere."""
         self._reseed_within_batch("all")
         self._after_closure(*args, **kwargs)
-        self._has_begun_update = True
+        self.is_updating = True
 
     def _reseed_within_batch(self, whose: int | str) -> None:
         if self.step.window and self.is_manual:
