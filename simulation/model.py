@@ -244,7 +244,7 @@ class Toy:
     def take_over(self, shard: int, positions: Sequence[int]) -> None:
         habits, step = self._habits, self.global_step
         if habits.changes_own(shard, step):
-            self._policy.note(Trait.RANKED, "a step changes an attribute by its batch")
+            self._policy.note(Trait.INEXACT, "a lost replica's batch has changed an attribute on another")
         if habits.shows(Habit.COLLECTIVE, step) or (
             habits.shows(Habit.PAIR, step) and shard >= self._scenario.size - 2
         ):

@@ -209,10 +209,11 @@ class Oracle:
         saved_step = max(min(history.models), *(disk.files.newest_step for disk in self._cluster.disks))
         if self._holders[replica].step <= saved_step or now - self._last_accident < 2 * HEARTBEAT_TIMEOUT_S:
             return
-        if replica.site.is_over:
-            ending = history.decided.ending if history.decided else None
+        ending = history.decided.ending if history.decided else None
+        if replica.site.is_over or ending:
             has_diverged = ending is not None and ending.error == "ReplicasDiverged"
-            has_tried = now - self._last_failed_write < QUORUM_TIMEOUT_S
+            has_failed_to_save = bool(self._unable) and ending is not None and ending.error == "SnapshotError"
+            has_tried = has_failed_to_save or now - self._last_failed_write < QUORUM_TIMEOUT_S
             excused = not self._cluster.scenario.snapshot_every or bool(replica.pauses) or has_diverged or has_tried
         else:  # Its steps are done again, unless it can save them without changing a bit.
             is_unable = replica in self._unable or self._cluster.scenario.habits.has_batch_hooks or replica.pauses

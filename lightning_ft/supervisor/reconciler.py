@@ -31,7 +31,7 @@ class Reconciler:
         keeps_failed = assignment.salvages or assignment.spec.takes_snapshots
         self.pool = WorkerPool(system, settings, self.reporter, keeps_failed=keeps_failed)
         self.rescue = Rescue(system, self.pool, settings)
-        """For the end of the run."""
+        """For the end of the run, and for the replicas whose failure has ended a generation."""
         self.network = NetworkMonitor(system, self.pool, settings, self.reporter)
         self.state: State | None = None
         """The last that this machine has followed."""
@@ -48,7 +48,7 @@ class Reconciler:
         self._sealer = sealer
         self._private_key = secrets.token_bytes(32) if assignment.is_private else None
         self._interrupted_view = -1
-        self._before_search: Rescue | None = None
+        self._rescues_before_search = False
         self._search: Future[Restart] | None = None
         self._search_began = 0.0
 
@@ -145,8 +145,8 @@ class Reconciler:
 
     def fill_slots(self, state: State) -> None:
         pool, founds, settings = self.pool, state.current_view is None, self._settings
-        if self._before_search is not None:
-            if not self._before_search.advance():
+        if self._rescues_before_search:
+            if not self.rescue.advance(only_if_exact=True):
                 return
             self._search_for_restart(state)
         if founds and self._search is not None and not self._search.done():
@@ -185,18 +185,18 @@ class Reconciler:
         self.reporter.announce("no replica is left")
         self.pool.begin_generation()
         self.rescue = Rescue(self._system, self.pool, self._settings)
-        self._search = self._before_search = None
+        self._search, self._rescues_before_search = None, False
         if state.generation == 0 or state.current_view is not None:
             self.pool.release_failed()
         elif self.pool.failed:
             # The roll call will prefer this machine's snapshot to the older ones that the others find meanwhile.
-            self._before_search = Rescue(self._system, self.pool, self._settings, only_if_exact=True)
+            self._rescues_before_search = True
         else:
             self._search_for_restart(state)
 
     def _search_for_restart(self, state: State) -> None:
         self.pool.release_failed()
-        self._before_search = None
+        self.rescue, self._rescues_before_search = Rescue(self._system, self.pool, self._settings), False
         self._search = self._system.find_restart(state.first_start or Start(0))
         self._search_began = self._system.now()
 

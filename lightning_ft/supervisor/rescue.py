@@ -12,13 +12,12 @@ from lightning_ft.supervisor.worker_pool import WorkerPool
 class Rescue:
     """Asks one replica after another, until one has saved. They may be a step apart, or in the middle of an update."""
 
-    def __init__(self, system: System, pool: WorkerPool, settings: Settings, *, only_if_exact: bool = False) -> None:
+    def __init__(self, system: System, pool: WorkerPool, settings: Settings) -> None:
         self.saved: Saved | None = None
         """The best answer so far."""
         self._system = system
         self._pool = pool
         self._patience_s = settings.stall_timeout
-        self._only_if_exact = only_if_exact
         self._asked: list[ReplicaProcess] = []
         self._deadline = 0.0
         self._is_over = False
@@ -28,7 +27,7 @@ class Rescue:
         step = max((process.vitals.step for process in (*self._candidates, *self._asked)), default=-1)
         return Offer(step, self._is_over, self.saved)
 
-    def advance(self) -> bool:
+    def advance(self, *, only_if_exact: bool = False) -> bool:
         """Never blocks, so that the supervisor stays in touch. Returns whether it is over."""
         pool, now = self._pool, self._system.now()
         if self._is_over:
@@ -45,7 +44,7 @@ class Rescue:
             self._asked.append(ahead[0])
             self._deadline = now + self._patience_s
             ahead[0].vitals.stop = True  # An evaluation hears nothing else between its batches.
-            ahead[0].send(Abandon(saved_step, self._only_if_exact))
+            ahead[0].send(Abandon(saved_step, only_if_exact))
         self._is_over = not ahead
         return self._is_over
 

@@ -157,14 +157,16 @@ class Supervisor:
         pool.listen()
         if ending.outcome == "completed":
             return None if pool.done == "completed" and pool.result is None else ending
-        is_ahead = pool.start and self._reconciler.rescue.offer.step > ending.held_step
+        is_ahead = (pool.start or pool.failed) and self._reconciler.rescue.offer.step > ending.held_step
         return self._save_alone(ending) if is_ahead and last_snapshot.may_follow(ending.error) else ending
 
     def _save_alone(self, ending: Ending) -> Ending:
         """Where no controller will choose a machine for that."""
         if not self._spec.takes_snapshots:
             return ending
-        return last_snapshot.concluded(ending, self._reconciler.rescue.finish(TICK_S))
+        if saved := self._reconciler.rescue.finish(TICK_S):
+            self._pool.step = max(self._pool.step, saved.step)
+        return last_snapshot.concluded(ending, saved)
 
     def _tick(self) -> None:
         now, reconciler, pool = self._system.now(), self._reconciler, self._pool

@@ -60,6 +60,7 @@ def test_a_run_that_needs_every_rank_stops_before_any_phase_and_resumes_exactly(
 FOUND_IN_LONG_RUNS = {
     "a spare that missed the end of fit is the first at the evaluation's embedded coordinator": 11996,
     "a stop is decided on a record from before training began": 15300,
+    "a stop ends the run between the last holder's exception and the restart": 1637,
 }
 
 
