@@ -3,7 +3,7 @@
 Every member keeps every slot's, so that any donor can give a replacement its predecessor's, and a snapshot has all.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from lightning_ft.attributes.records import Record, is_blank
@@ -63,6 +63,15 @@ class Census:
     def hold_alone(self) -> None:
         """When no round can be made. What follows for the other slots is worked out as for any that are absent."""
         self.take_in({self._member.slot: self.statement(looks=True, thorough=True)._replace(bookmarks=[])})
+
+    def remember(self) -> Callable[[], None]:
+        """Returns a function that forgets all that is taken in from now on."""
+        attributes, bookmarks = {slot: dict(own) for slot, own in self.attributes.items()}, dict(self.bookmarks)
+
+        def forget() -> None:
+            self.attributes, self.bookmarks = attributes, bookmarks
+
+        return forget
 
     def restore(self, attributes: Mapping[int, Mapping[str, Record]]) -> None:
         """From a snapshot. A step may be taken over before any of them is seen to change again."""

@@ -35,7 +35,7 @@ class Phases:
         self._member = member
         self._policy = policy
         self._attempts: list[object] = []
-        self._way_back: tuple[Phase, Callable[[], bool]] | None = None
+        self._way_back: tuple[Phase, Callable[[], bool], Callable[[], None]] | None = None
 
     @property
     def is_young(self) -> bool:
@@ -57,12 +57,15 @@ class Phases:
         """Under any policy, and past the phase's last round: monitoring callbacks come after that, and may fail."""
         self._way_back = None
         if phase is not None:
-            self._way_back = phase, self._model.remember(phase)
+            self._way_back = phase, self._model.remember(phase), self.census.remember()
 
     def go_back(self) -> Place | None:
         """To the start of the phase that was remembered, if any."""
-        way_back, self._way_back = self._way_back, None
-        return way_back and Place(way_back[0], way_back[1]())
+        if self._way_back is None:
+            return None
+        (phase, restore_model, restore_census), self._way_back = self._way_back, None
+        restore_census()
+        return Place(phase, restore_model())
 
     def note(self, trait: Trait, reason: str) -> None:
         """What this replica has just seen. If that calls for waiting, it counts for the step under way too."""

@@ -107,6 +107,29 @@ def test_the_datas_settings_go_back_with_an_epochs_last_hooks(tmp_path, folder):
     assert_bit_equal(resumed(tmp_path, folder, **options()), fit(tmp_path / "unharmed", **options()))
 
 
+def test_every_ranks_own_attributes_go_back_with_an_epochs_last_hooks(tmp_path, folder):
+    class Anneals(Net):
+        scale = 1.0
+
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * self.scale
+
+        def on_train_epoch_end(self):
+            self.scale *= 0.5 + self.global_rank / 4
+
+    class AfterTheModules(EarlyStopping):
+        def on_train_epoch_end(self, trainer, module):
+            if trainer.current_epoch == 1:
+                bug()
+
+    options = {"make_model": Anneals, "strategy": {"batch_policy": "wait"}, "devices": 2, "max_epochs": 3}
+    with pytest.raises(ReplicaFailed):
+        fit(tmp_path, callbacks=[Snapshot(folder), AfterTheModules("val_loss")], **options)
+    run = resumed(tmp_path, folder, **options)
+    assert_bit_equal(run, fit(tmp_path / "unharmed", **options))
+    assert run.events("verdict")[-1]["exact"]
+
+
 def test_a_step_that_has_changed_an_attribute_for_good_ends_the_claim(tmp_path, folder):
     class Counts(Net):
         count, fails = 0, True

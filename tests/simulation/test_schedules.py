@@ -61,6 +61,7 @@ FOUND_IN_LONG_RUNS = {
     "a spare that missed the end of fit is the first at the evaluation's embedded coordinator": 11996,
     "a stop is decided on a record from before training began": 15300,
     "a stop ends the run between the last holder's exception and the restart": 1637,
+    "every replica raises in a hook, after the round that has told of its changes": 4553,
 }
 
 
