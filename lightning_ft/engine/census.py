@@ -66,7 +66,7 @@ class Census:
 
     def remember(self) -> Callable[[], None]:
         """Returns a function that forgets all that is taken in from now on."""
-        attributes, bookmarks = {slot: dict(own) for slot, own in self.attributes.items()}, dict(self.bookmarks)
+        attributes, bookmarks = copy_attributes(self.attributes), dict(self.bookmarks)
 
         def forget() -> None:
             self.attributes, self.bookmarks = attributes, bookmarks
@@ -75,7 +75,7 @@ class Census:
 
     def restore(self, attributes: Mapping[int, Mapping[str, Record]]) -> None:
         """From a snapshot. A step may be taken over before any of them is seen to change again."""
-        self.attributes = {slot: dict(own) for slot, own in attributes.items()}
+        self.attributes = copy_attributes(attributes)
         for name in sorted({name for own in attributes.values() for name in own}):
             records = {attributes.get(slot, {}).get(name) for slot in range(self._member.size)}
             if len(records) > 1 and self._model.matters(name):
@@ -132,6 +132,11 @@ class Census:
                 kept.pop(Trait.INEXACT.name, None)
             self.dormant[name] = {trait.name: reason for trait, reason in findings.items()} | kept
         return findings if matters else {}
+
+
+def copy_attributes(attributes: Mapping[int, Mapping[str, Record]]) -> dict[int, dict[str, Record]]:
+    """A census changes each slot's table in place, but never a record."""
+    return {slot: dict(own) for slot, own in attributes.items()}
 
 
 def _change(old: Record, new: Record) -> _Change:

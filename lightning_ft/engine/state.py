@@ -3,6 +3,7 @@
 Snapshots store it, so its keys are a format: add some with defaults, and change none without raising the version.
 """
 
+from lightning_ft.engine.census import copy_attributes
 from lightning_ft.engine.claim import Claim
 from lightning_ft.engine.health import Health
 from lightning_ft.engine.interfaces import SECTION, Checkpoint, Checkpointable, Phase
@@ -36,7 +37,7 @@ class ReplicaState:
             health=self._health.state_dict(),
             phase=self.phase.name,
             bookmarks=dict(census.bookmarks),
-            attributes={slot: dict(own) for slot, own in census.attributes.items()},
+            attributes=copy_attributes(census.attributes),
             dormant={name: dict(found) for name, found in census.dormant.items()},
             inexact=self.policy.traits.get(Trait.INEXACT),
             claim=self._claim.state_dict(),
@@ -57,7 +58,7 @@ class ReplicaState:
         if from_peer:
             traits, policy.goes_without, step.phases.steps, common, personal = section["seen"]
             policy.traits, census.common, census.personal = dict(traits), set(common), set(personal)
-            census.attributes = {slot: dict(own) for slot, own in section["attributes"].items()}
+            census.attributes = copy_attributes(section["attributes"])
             census.bookmarks = dict(section["bookmarks"])
             self._health.load_state_dict(section["health"])
         elif section.get("inexact"):

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_ft.attributes.records import Record
+from lightning_ft.engine.census import copy_attributes
 from lightning_ft.engine.interfaces import Checkpoint
 from lightning_ft.engine.policy import Trait
 from lightning_ft.plugin.collectives.live_members import Collectives
@@ -28,7 +29,7 @@ class Reloads:
             trainable.own_state.look(thorough=True)
             self._attributes = dict.fromkeys(range(self._trainer.world_size), trainable.own_state.tracker.records)
             if trainable.step.policy.waits:
-                self._attributes = {slot: dict(own) for slot, own in trainable.phases.census.attributes.items()}
+                self._attributes = copy_attributes(trainable.phases.census.attributes)
 
     def state_dict(self) -> dict[str, Any]:
         is_shared = self._trainable.step.policy.other_bits is None
