@@ -35,7 +35,8 @@ def all_finite(checksums: Sequence[Tensor]) -> bool:
 
 def _suspects(module: nn.Module) -> dict[str, Tensor]:
     # Other buffers may use NaN as a marker. These are spoilt for good by a batch whose step a scaler skips.
-    statistics = (each for each in module.named_buffers() if each[0].endswith(("running_mean", "running_var")))
+    norms = ((name, part) for name, part in module.named_modules() if getattr(part, "track_running_stats", False))
+    statistics = (each for name, norm in norms for each in norm.named_buffers(name, recurse=False))
     weights = {name: p.detach() for name, p in (*module.named_parameters(), *statistics) if _is_dense_number(p)}
     sums = {name: checksum(weight).to(next(iter(weights.values())).device) for name, weight in weights.items()}
     if all_finite(list(sums.values())):
