@@ -69,8 +69,10 @@ def _sample_of(value: Any, share: int) -> object:
             stride = size * share // (4 * _SAMPLED_ITEMS) | 1  # An even one may stay in one column.
             value = value[np.unravel_index(np.arange(0, size, stride), value.shape)]
         if isinstance(value, np.ndarray):
+            if value.dtype.names:
+                return [_sample_of(value[name], share) for name in value.dtype.names]
             # The bytes of these are addresses or padding, which differ from one start to the next.
-            is_indirect = value.dtype.hasobject or value.dtype.kind in "UV"
+            is_indirect = value.dtype.hasobject or value.dtype.kind == "U"
             return _sample_of(value.ravel().tolist(), share) if is_indirect else value.tobytes()
         return None if value.is_meta else value.cpu()
     if isinstance(value, str | os.PathLike):

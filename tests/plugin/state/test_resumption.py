@@ -151,9 +151,11 @@ class Files(Dataset):
         lambda n: [{"input": np.full(3, n)} for _ in range(99)],
         lambda n: np.array([f"text {n}"] * 5),
         lambda n: np.array([(f"text {n}", 0)] * 5, dtype=[("text", object), ("label", int)]),
+        lambda n: np.array([(b"text", n * (row % 2)) for row in range(100)], dtype="S8,i8"),
+        lambda n: np.array([(b"%d" % n, 0)] * 5, dtype="S8,i8"),
         lambda n: Files(f"/mount/{np.random.rand()}", n),
     ],
-    ids=["large tensor", "split", "records", "strings", "table", "moved files"],
+    ids=["large tensor", "split", "records", "strings", "table", "odd rows", "bytes", "moved files"],
 )
 def test_digests_tell_datasets_apart(make):
     assert digests_of([make(1)]) == digests_of([make(1)]) != digests_of([make(2)])
