@@ -233,7 +233,7 @@ class WorkerPool:
 
     def _handle_exception(self, slot: Slot, process: ReplicaProcess, failed: messages.Failed) -> None:
         holds_state, led = slot.holds_state, slot.leads
-        if self._keeps_failed and self.start and slot in self.holders:
+        if (self._keeps_failed or process.vitals.is_past_training) and self.start and slot in self.holders:
             self.failed[slot.id] = process
         self._lose(slot, process, f"raised {failed.summary}", traceback=failed.traceback)
         if not holds_state:
