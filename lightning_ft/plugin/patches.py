@@ -48,7 +48,11 @@ class Patch(Enum):
         "._batches_that_stepped",
         "put a boundary before each step, do a lost one again, and read batches by shard and position",
     )
-    AUTOMATIC = f"{_LOOPS}.optimization:_AutomaticOptimization", "_make_closure", "commit inside the closure"
+    AUTOMATIC = (
+        f"{_LOOPS}.optimization:_AutomaticOptimization",
+        "_make_closure _optimizer_step",
+        "commit inside the closure",
+    )
     MANUAL = f"{_LOOPS}.optimization:_ManualOptimization", "advance _on_after_step", "commit after each batch"
     EVALUATION_LOOP = (
         f"{_LOOPS}:_EvaluationLoop",

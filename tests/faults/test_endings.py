@@ -82,6 +82,30 @@ def test_a_bug_in_the_middle_of_an_update_names_the_newest_good_snapshot(tmp_pat
     assert saved_step(folder) == 4
 
 
+class StepsOnItsOwn(Net):
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        closure()
+        self.trainer.optimizers[0].step()
+
+
+def test_an_update_that_goes_round_lightnings_optimizer_is_not_made_twice(tmp_path, folder):
+    options = {"make_model": StepsOnItsOwn, "devices": 2, "max_steps": 10}
+    with pytest.raises(ReplicaFailed):
+        fit(tmp_path, callbacks=[Snapshot(folder), Strikes("on_train_batch_end", 8)], **options)
+    assert saved_step(folder) == 8
+    assert_bit_equal(resumed(tmp_path, folder, **options), fit(tmp_path / "unharmed", **options))
+
+
+def test_such_an_update_is_not_saved_if_it_may_be_half_made(tmp_path, folder):
+    class Tears(StepsOnItsOwn):
+        def on_train_start(self):
+            self.trainer.optimizers[0].register_step_post_hook(lambda *_: self.global_step == 7 and bug())
+
+    with pytest.raises(ReplicaFailed, match=r"(?s)Step 8 is NOT saved.*middle of an update"):
+        fit(tmp_path, Tears, devices=2, callbacks=[Snapshot(folder)])
+    assert latest_snapshot(folder) is None
+
+
 class AwaitsFirstSnapshot(Callback):
     def __init__(self, folder):
         self.folder = folder
@@ -174,10 +198,34 @@ def test_a_bug_between_two_manual_updates_saves_the_first_and_no_toggled_flag(tm
     assert (saved["global_step"], saved["lightning_ft"]["frozen"]) == (11, [])
 
 
-def test_an_error_in_the_leaders_last_hook_is_raised_and_the_caller_has_the_model(tmp_path, reference):
+def test_a_bug_before_a_manual_backward_pass_keeps_the_gradients_of_earlier_batches(tmp_path, folder):
+    class Accumulates(Unledgered):
+        automatic_optimization, fails = False, True
+
+        def training_step(self, batch, batch_idx):
+            if self.fails and batch_idx == 5:
+                bug()
+            self.manual_backward(self(batch[0]).square().mean())
+            if batch_idx % 2:
+                self.optimizers().step()
+                self.optimizers().zero_grad()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    options = {"accumulate_grad_batches": 1, "gradient_clip_val": None, "strategy": {"batch_policy": "elastic"}}
+    options |= {"make_model": Accumulates, "devices": 2, "max_epochs": 1}
+    with pytest.raises(ReplicaFailed):
+        fit(tmp_path, callbacks=[Snapshot(folder)], **options)
+    Accumulates.fails = False
+    assert_bit_equal(resumed(tmp_path, folder, **options), fit(tmp_path / "unharmed", **options))
+
+
+@pytest.mark.parametrize("leaders", [True, False])
+def test_an_error_in_the_leaders_last_hook_is_raised_and_the_caller_has_the_model(tmp_path, reference, leaders):
     held = []
     with pytest.raises(ReplicaFailed, match=r"(?s)after the last step.*the user's bug"):
-        fit(tmp_path, callbacks=[Strikes("on_train_end", 0, leaders=True)], before=lambda *pair: held.extend(pair))
+        fit(tmp_path, callbacks=[Strikes("on_train_end", 0, leaders=leaders)], before=lambda *pair: held.extend(pair))
     assert_bit_equal(Run(*held, tmp_path), reference)
 
 
@@ -335,10 +383,11 @@ def test_a_gradient_that_did_no_harm_is_not_blamed_for_spoilt_statistics(tmp_pat
     assert [(e["weight"], e["culprits"]) for e in run.events("non_finite")] == [("layers.1.running_var", [])]
 
 
-def test_a_mask_of_infinities_is_no_accident(tmp_path, folder):
+def test_a_mask_of_infinities_or_a_marker_is_no_accident(tmp_path, folder):
     def masked():
         net = Net()
         net.mask = torch.nn.Parameter(torch.full((2,), -torch.inf), requires_grad=False)
+        net.register_buffer("running_mean", torch.tensor(torch.nan))
         return net
 
     run = fit(tmp_path, masked, devices=1, max_steps=2, callbacks=[Snapshot(folder)])

@@ -198,6 +198,11 @@ class _Automatic(_AutomaticOptimization):
         outer.closure = fault_tolerant  # type: ignore[method-assign]
         return outer
 
+    @override
+    def _optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super()._optimizer_step(*args, **kwargs)
+        self.trainable.after_optimizer_step()
+
 
 class _Manual(_ManualOptimization):
     trainable: LightningTrainable

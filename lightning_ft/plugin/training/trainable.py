@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch.trainer import call
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
-from lightning_ft.attributes.walk import Cell
+from lightning_ft.attributes.walk import Cell, version_of
 from lightning_ft.data.seeds import Seeds
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.phases import Phases
@@ -55,7 +56,8 @@ class LightningTrainable:
         """Whether a step's gradients are committed, and its last hooks have not ended."""
         self.first_position = 0
         """Of the first batch of the step under way."""
-        self.is_updating = self.has_updated = self._has_committed = False
+        self._is_updating = self.has_updated = self._has_committed = self._has_run_backward = False
+        self._versions_at_commit: list[int] = []
         self._expects_own_batch = False
         self._unreduced: set[Tensor] = set()
         self._member = collectives.member
@@ -70,9 +72,16 @@ class LightningTrainable:
         self._after_closure = trainer.precision_plugin._after_closure
         Patch.BEFORE_UPDATE.replace(self._before_update, on=trainer.precision_plugin)
 
+    @property
+    def is_updating(self) -> bool:
+        """An `optimizer_step` of the program's may go round Lightning's optimizer, and then only the weights tell."""
+        has_written = bool(self._versions_at_commit) and self._versions_at_commit != self._versions()
+        return self._is_updating or (has_written and not self.has_updated)
+
     def before_step(self) -> None:
         self.first_position = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        self.is_updating = self.has_updated = self._has_committed = False
+        self._is_updating = self.has_updated = self._has_committed = self._has_run_backward = False
+        self._versions_at_commit = []
 
     def before_batch(self) -> None:
         self._expects_own_batch = True
@@ -130,6 +139,7 @@ class LightningTrainable:
             self._reduces_in_backward = before
 
     def before_backward(self) -> None:
+        self._has_run_backward = True
         # However the user zeroes gradients, each shard starts without any, as an adopted one does.
         if self._stale_gradients:
             self._stale_gradients = False
@@ -150,7 +160,12 @@ class LightningTrainable:
             self._unreduced.update(self.parameters().values())
 
     def after_update(self) -> None:
-        self.is_updating, self.has_updated = False, True
+        self._is_updating, self.has_updated = False, True
+
+    def after_optimizer_step(self) -> None:
+        """The module's has returned, whether or not it has made an update."""
+        if self._has_committed:
+            self.after_update()
 
     def after_manual_update(self) -> None:
         """What follows, such as the next optimizer's forward pass, draws this shard's own random numbers again."""
@@ -163,24 +178,26 @@ class LightningTrainable:
         self._collectives.has_just_resumed = False
         self.is_past_update = self._has_committed = True
         self.has_updated |= self.is_manual
+        if is_overridden("optimizer_step", self._trainer.lightning_module):
+            self._versions_at_commit = self._versions()
         # Anything random from here on, such as gradient noise, has to be the same everywhere.
         self._seeds.reseed("after the step", self.epoch, position)
         self._after_backward.release()
 
     def after_batch(self) -> None:
         """Its end hooks have run."""
-        self.has_updated |= self._has_committed  # The program's `optimizer_step` may have gone round Lightning's.
-        self.is_updating = False
+        self._is_updating = False
         self.step.finish()
         self.is_past_update = False
 
     def untoggle(self) -> None:
-        """Of a manual batch that is cut short when the run ends, a snapshot must keep no flags and no gradients."""
+        """Of a manual batch that is cut short when the run ends, a snapshot must keep neither flags nor gradients."""
         module = self._trainer.lightning_module
         if self.is_manual and self.step.window:
             for parameter, requires_grad in module._param_requires_grad_state.items():
                 parameter.requires_grad_(requires_grad)  # type: ignore[attr-defined]
-            module.zero_grad()
+            if self._has_run_backward or self.has_updated:
+                module.zero_grad()
 
     def forget_batches(self) -> None:
         """Of a step whose update has not begun, when the run ends."""
@@ -282,7 +299,10 @@ class LightningTrainable:
         """A manual update happens inside the batch, and noise that is added to it has to be the same everywhere."""
         self._reseed_within_batch("all")
         self._after_closure(*args, **kwargs)
-        self.is_updating = True
+        self._is_updating = True
+
+    def _versions(self) -> list[int]:
+        return list(map(version_of, self._trainer.lightning_module.parameters()))
 
     def _reseed_within_batch(self, whose: int | str) -> None:
         if self.step.window and self.is_manual:
