@@ -10,13 +10,11 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Progress
 from lightning.pytorch.loops.loop import _Loop
 from torch import Tensor
 from torch.nn import Parameter
-from torch.utils._pytree import tree_leaves
 
 from lightning_ft.attributes.copy_on_write import CopyOnWrite
 from lightning_ft.attributes.records import Record
 from lightning_ft.attributes.tensors import copies_of, digests_of
 from lightning_ft.attributes.undo import Undo, refill
-from lightning_ft.attributes.walk import version_of
 from lightning_ft.engine.interfaces import Phase
 from lightning_ft.engine.phases import Phases
 from lightning_ft.engine.policy import Policy, Trait
@@ -25,6 +23,7 @@ from lightning_ft.plugin.metrics.logged_values import SharedResults
 from lightning_ft.plugin.state.own_state import OwnState
 from lightning_ft.plugin.training.buffers import StepBuffers
 from lightning_ft.plugin.training.feed import TrainingFeed
+from lightning_ft.plugin.training.moments import Moments
 from lightning_ft.plugin.training.watch import Copies, StepWatch
 from lightning_ft.transport.digests import digest
 
@@ -64,6 +63,10 @@ class Rewinder:
             self._steps += self._remember_trainer(phase, self._trainer.lightning_module.parameters())
             if phase is Phase.STEP and self._updates_in_step:
                 self._mark_optimizers()
+            else:
+                by_value = phase is not Phase.STEP or self._stepper.phases.is_watched
+                moments = Moments(self._trainer.optimizers, by_value=by_value)
+                self._steps.append(functools.partial(self._undo_moments, moments, phase))
         if phase is Phase.STEP:
             self._stepper.feed.mark(keeps=fully)
             self._stepper.watch.step_begins(self._copies or {})
@@ -98,7 +101,8 @@ class Rewinder:
         weights = weights_of([module, *callbacks_of(trainer)])
         progress, copies, before = list(map(dict.copy, self._progress)), CopyOnWrite(weights), digest(weights)
         self._stepper.watch.look_between_batches()
-        steps, moments = [self._state.tracker.remember(), *self._remember_trainer(phase, weights)], self._moments()
+        steps = [self._state.tracker.remember(), *self._remember_trainer(phase, weights)]
+        moments = Moments(trainer.optimizers, by_value=True)
 
         def go_back() -> bool:
             self._state.look(thorough=True)
@@ -107,7 +111,7 @@ class Rewinder:
             for step in (*steps, copies.undo):
                 step()
             module._current_fx_name, trainer.training = None, True
-            return digest(weights) == before and self._moments() == moments
+            return moments.undo() and digest(weights) == before
 
         return go_back
 
@@ -142,11 +146,6 @@ class Rewinder:
     def _updates_in_step(self) -> bool:
         return self._stepper.is_manual or Trait.LATE in self._policy.traits
 
-    def _moments(self) -> list[tuple[int, int]]:
-        """Changes with the optimizers' states, which are too large to be copied for a rare accident."""
-        states = (state for optimizer in self._trainer.optimizers for state in optimizer.state.values())
-        return [(id(value), version_of(value)) for state in states for value in tree_leaves(state)]
-
     def _written(self) -> set[str]:
         """The weights that the step has written to so far, as far as their version counters tell."""
         now = _versions_of(self._state.weights()) if self._versions else {}
@@ -173,6 +172,10 @@ class Rewinder:
     def _undo_writes(self, weights: CopyOnWrite) -> None:
         if not weights.undo():
             self._policy.note(Trait.INEXACT, "a validation was done again, and its steps had changed weights before")
+
+    def _undo_moments(self, moments: Moments, phase: Phase) -> None:
+        if not moments.undo():
+            self._policy.note(Trait.INEXACT, f"{phase.value} had written to an optimizer's state, and ran again")
 
     def _remember_trainer(self, phase: Phase, weights: Iterable[Tensor]) -> _Steps:
         trainer, module, stepper = self._trainer, self._trainer.lightning_module, self._stepper
@@ -214,6 +217,11 @@ class Rewinder:
             return min(written)
         unsaved = {name: tensor for name, tensor in state.untrained().items() if name not in self._copies}
         reviewed = state.tensors.digests
+        if first := self._stepper.watch.first_digests:
+            weights = state.weights()
+            trained = sorted((weights.keys() & first.keys()) - state.untrained().keys())
+            unsaved |= {name: weights[name] for name in trained}
+            reviewed = reviewed | {name: first[name] for name in trained}
         return next((name for name, now in digests_of(unsaved).items() if reviewed.get(name, now) != now), None)
 
 

@@ -27,6 +27,8 @@ class StepWatch:
     def __init__(self, trainer: Trainer, state: OwnState, phases: Phases, policy: Policy) -> None:
         self.computed: set[str] = set()
         """The attributes and tensors that computing a batch has been seen to change."""
+        self.first_digests: dict[str, str] = {}
+        """Of the tensors at the start of the step under way, if it is watched."""
         self._trainer = trainer
         self._state = state
         self._groups: list[dict[str, Any]] = []
@@ -40,10 +42,10 @@ class StepWatch:
     def step_begins(self, copies: Copies) -> None:
         """`copies`: of tensors that may turn out to change."""
         self._first_copies, self._start = copies, None
-        self._digests = digests_of(self._state.everything()) if self._phases.is_watched else {}
+        self.first_digests = self._digests = digests_of(self._state.everything()) if self._phases.is_watched else {}
 
     def step_ends(self) -> None:
-        self._first_copies, self._start = {}, None
+        self._first_copies, self._start, self.first_digests = {}, None, {}
 
     def before_loading(self, *, accumulates: bool) -> None:
         RankReads.take()
