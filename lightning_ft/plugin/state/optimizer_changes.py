@@ -84,7 +84,8 @@ def check_optimizers(own: list[Optimizer], states: list[Any], classes: list[str]
             continue
         theirs = classes[index] if index < len(classes) else None
         lacking = sorted(optimizer.defaults.keys() - groups[0].keys() - _ADDED_ON_LOADING)
-        foreign = sorted({key for each in state.get("state", {}).values() for key in each} - _words_in(type(optimizer)))
+        tables = [each for each in state.get("state", {}).values() if isinstance(each, dict)]
+        foreign = sorted({key for each in tables for key in each} - _words_in(type(optimizer)))
         is_stock = type(optimizer).__module__.startswith("torch.optim.")
         if theirs != name and (lacking or foreign) and (theirs or is_stock):
             flaw = f"has no {', '.join(lacking)}" if lacking else f"holds {', '.join(map(str, foreign))}"
