@@ -14,10 +14,13 @@ class FiniteWeights:
 
     def __init__(self, first: nn.Module | None = None) -> None:
         self._may_be_infinite = set() if first is None else set(_suspects(first))
+        self._markers = set() if first is None else self._may_be_infinite & dict(first.named_buffers()).keys()
+        """A buffer that begins as NaN stands for a value that is not known yet."""
 
     def look(self, module: nn.Module) -> str | None:
         for name, weight in _suspects(module).items():
-            if weight.isnan().any() or (name not in self._may_be_infinite and weight.isinf().any()):
+            is_spoilt = weight.isnan().any() or (name not in self._may_be_infinite and weight.isinf().any())
+            if is_spoilt and name not in self._markers:
                 return name
         return None
 
@@ -35,8 +38,7 @@ def all_finite(checksums: Sequence[Tensor]) -> bool:
 
 def _suspects(module: nn.Module) -> dict[str, Tensor]:
     # Other buffers may use NaN as a marker. These are spoilt for good by a batch whose step a scaler skips.
-    norms = ((name, part) for name, part in module.named_modules() if getattr(part, "track_running_stats", False))
-    statistics = (each for name, norm in norms for each in norm.named_buffers(name, recurse=False))
+    statistics = (each for each in module.named_buffers() if each[0].endswith(("running_mean", "running_var")))
     weights = {name: p.detach() for name, p in (*module.named_parameters(), *statistics) if _is_dense_number(p)}
     sums = {name: checksum(weight).to(next(iter(weights.values())).device) for name, weight in weights.items()}
     if all_finite(list(sums.values())):
