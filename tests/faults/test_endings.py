@@ -96,14 +96,33 @@ def test_an_update_that_goes_round_lightnings_optimizer_is_not_made_twice(tmp_pa
     assert_bit_equal(resumed(tmp_path, folder, **options), fit(tmp_path / "unharmed", **options))
 
 
-def test_such_an_update_is_not_saved_if_it_may_be_half_made(tmp_path, folder):
+@pytest.mark.parametrize("fused", [False, True])
+def test_such_an_update_is_not_saved_if_it_may_be_half_made(tmp_path, folder, fused):
     class Tears(StepsOnItsOwn):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), fused=fused)
+
         def on_train_start(self):
             self.trainer.optimizers[0].register_step_post_hook(lambda *_: self.global_step == 7 and bug())
 
     with pytest.raises(ReplicaFailed, match=r"(?s)Step 8 is NOT saved.*middle of an update"):
         fit(tmp_path, Tears, devices=2, callbacks=[Snapshot(folder)])
     assert latest_snapshot(folder) is None
+
+
+def test_a_hooks_write_to_a_weight_is_not_taken_for_an_update(tmp_path, folder):
+    class Clamps(Net):
+        def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+            optimizer.step(closure=closure)
+
+        def on_before_optimizer_step(self, optimizer):
+            self.layers[0].weight.detach().clamp_(-5, 5)
+            if self.global_step == 7:
+                bug()
+
+    with pytest.raises(ReplicaFailed):
+        fit(tmp_path, Clamps, devices=2, callbacks=[Snapshot(folder)])
+    assert saved_step(folder) == 7
 
 
 class AwaitsFirstSnapshot(Callback):
@@ -381,6 +400,20 @@ def test_a_gradient_that_did_no_harm_is_not_blamed_for_spoilt_statistics(tmp_pat
 
     run = fit(tmp_path, Cleans, devices=2, max_steps=4, val=False, callbacks=[Poisons(1, 1, until=1)])
     assert [(e["weight"], e["culprits"]) for e in run.events("non_finite")] == [("layers.1.running_var", [])]
+
+
+def test_the_statistics_of_a_programs_own_layer_are_checked_too(tmp_path):
+    class Centres(Net):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("running_mean", torch.zeros(1))
+
+        def on_train_batch_end(self, *args):
+            self.running_mean.fill_(torch.nan)
+
+    assert [e["weight"] for e in fit(tmp_path, Centres, devices=1, max_steps=2).events("non_finite")] == [
+        "running_mean"
+    ]
 
 
 def test_a_mask_of_infinities_or_a_marker_is_no_accident(tmp_path, folder):

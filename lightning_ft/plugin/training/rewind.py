@@ -23,7 +23,7 @@ from lightning_ft.plugin.metrics.logged_values import SharedResults
 from lightning_ft.plugin.state.own_state import OwnState
 from lightning_ft.plugin.training.buffers import StepBuffers
 from lightning_ft.plugin.training.feed import TrainingFeed
-from lightning_ft.plugin.training.moments import Moments
+from lightning_ft.plugin.training.optimizers import Moments, optimizers_in, remember_bindings
 from lightning_ft.plugin.training.watch import Copies, StepWatch
 from lightning_ft.transport.digests import digest
 
@@ -65,7 +65,7 @@ class Rewinder:
                 self._mark_optimizers()
             else:
                 by_value = phase is not Phase.STEP or self._stepper.phases.is_watched
-                moments = Moments(self._trainer.optimizers, by_value=by_value)
+                moments = Moments(self._trainer, by_value=by_value)
                 self._steps.append(functools.partial(self._undo_moments, moments, phase))
         if phase is Phase.STEP:
             self._stepper.feed.mark(keeps=fully)
@@ -102,7 +102,7 @@ class Rewinder:
         progress, copies, before = list(map(dict.copy, self._progress)), CopyOnWrite(weights), digest(weights)
         self._stepper.watch.look_between_batches()
         steps = [self._state.tracker.remember(), *self._remember_trainer(phase, weights)]
-        moments = Moments(trainer.optimizers, by_value=True)
+        moments = Moments(trainer, by_value=True)
 
         def go_back() -> bool:
             self._state.look(thorough=True)
@@ -193,13 +193,13 @@ class Rewinder:
         owners: list[object] = [c for c in callbacks if isinstance(c, EarlyStopping | ModelCheckpoint)]
         if phase is not Phase.STEP:
             owners = [module, *callbacks, loop.val_loop._seen_batches_per_dataloader]
-        owners += [{"groups": optimizer.param_groups} for optimizer in trainer.optimizers]
+        owners += [{"groups": optimizer.param_groups} for optimizer in optimizers_in(trainer)]
         owners += [part for config in trainer.lr_scheduler_configs for part in _schedulers_in(config.scheduler)]
-        return [*steps, Undo(owners, besides=weights, on_host=phase is not Phase.STEP)]
+        return [*steps, remember_bindings(trainer), Undo(owners, besides=weights, on_host=phase is not Phase.STEP)]
 
     def _mark_optimizers(self) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
-        owners: list[object] = [{"state": each.state, "groups": each.param_groups} for each in trainer.optimizers]
+        owners: list[object] = [{"state": each.state, "groups": each.param_groups} for each in optimizers_in(trainer)]
         if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
             owners.append(scaler)
         self._steps.append(Undo(owners, on_host=not self._stepper.phases.is_whole))

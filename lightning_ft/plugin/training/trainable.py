@@ -10,7 +10,7 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
-from lightning_ft.attributes.walk import Cell, version_of
+from lightning_ft.attributes.walk import Cell
 from lightning_ft.data.seeds import Seeds
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.phases import Phases
@@ -25,6 +25,7 @@ from lightning_ft.plugin.state.progress import back_at_batch
 from lightning_ft.plugin.training.buffers import Changes, StepBuffers
 from lightning_ft.plugin.training.feed import TrainingFeed
 from lightning_ft.plugin.training.hooks import AfterBackwardHooks, BatchStartHooks
+from lightning_ft.plugin.training.optimizers import versions_in
 from lightning_ft.plugin.training.rewind import Rewinder
 from lightning_ft.plugin.training.watch import StepWatch
 from lightning_ft.transport.backend import GradientBackend
@@ -74,8 +75,8 @@ class LightningTrainable:
 
     @property
     def is_updating(self) -> bool:
-        """An `optimizer_step` of the program's may go round Lightning's optimizer, and then only the weights tell."""
-        has_written = bool(self._versions_at_commit) and self._versions_at_commit != self._versions()
+        """An `optimizer_step` of the program's may go round Lightning's optimizer, and then only its tensors tell."""
+        has_written = bool(self._versions_at_commit) and self._versions_at_commit != versions_in(self._trainer)
         return self._is_updating or (has_written and not self.has_updated)
 
     def before_step(self) -> None:
@@ -178,11 +179,11 @@ class LightningTrainable:
         self._collectives.has_just_resumed = False
         self.is_past_update = self._has_committed = True
         self.has_updated |= self.is_manual
-        if is_overridden("optimizer_step", self._trainer.lightning_module):
-            self._versions_at_commit = self._versions()
         # Anything random from here on, such as gradient noise, has to be the same everywhere.
         self._seeds.reseed("after the step", self.epoch, position)
         self._after_backward.release()
+        if is_overridden("optimizer_step", self._trainer.lightning_module):
+            self._versions_at_commit = versions_in(self._trainer)
 
     def after_batch(self) -> None:
         """Its end hooks have run."""
@@ -298,11 +299,9 @@ class LightningTrainable:
     def _before_update(self, *args: Any, **kwargs: Any) -> None:
         """A manual update happens inside the batch, and noise that is added to it has to be the same everywhere."""
         self._reseed_within_batch("all")
+        self._versions_at_commit = []  # This is Lightning's optimizer, and what its hooks write is no update.
         self._after_closure(*args, **kwargs)
         self._is_updating = True
-
-    def _versions(self) -> list[int]:
-        return list(map(version_of, self._trainer.lightning_module.parameters()))
 
     def _reseed_within_batch(self, whose: int | str) -> None:
         if self.step.window and self.is_manual:
