@@ -291,13 +291,15 @@ def test_the_wait_for_a_frozen_peer_to_connect(fork, server, outcome):
                 tell(pipe, int.from_bytes(port_in(server.connect().get(f"g/{rank}")), "little"))
                 if pipe.recv() == "freeze":
                     signal_self(signal.SIGSTOP)
-                elif outcome == "interrupt":
-                    interrupt_on_request(pipe, group)
+                told.set()
 
-        before = resources()
+        before, told = resources(), threading.Event()
         group = join(lambda: WatchedStore(server.connect(), after), rank, 2)
         if outcome == "thaw":
             return group.run(barrier)
+        # Not in `after`: the group's thread can get there before `join` has returned the group.
+        assert told.wait(PATIENCE_S)
+        interrupt_on_request(pipe, group)
         tell(pipe, reason_of_breaking(group))
         return await_resources(before)
 
