@@ -14,8 +14,10 @@ InitSync = bool | Literal["auto"]
 BatchPolicy = Literal["auto", "fixed", "elastic", "wait"]
 Reduction = Literal["auto", "ordered", "native"]
 StartMethod = Literal["auto", "fork", "script", "spawn"]
+OnLostDevice = Literal["stay", "leave"]
 Duration = float | timedelta
 
+_LEARNT = ("step_timeout", "auto")
 _LONGEST_PACE_S = 600.0
 _PACE_OF_NEVER_S = 10.0
 
@@ -30,7 +32,9 @@ class Settings:
     batch_policy: BatchPolicy
     reduction: Reduction
     max_respawns: int
+    on_lost_device: OnLostDevice
     heartbeat_timeout: float
+    step_timeout: float | Literal["auto"]
     stall_timeout: float
     quorum_timeout: float
     replacement_timeout: float
@@ -49,13 +53,15 @@ class Settings:
         for name, least in leasts.items():
             if given[name] is not None or name not in ("initial_replicas", "verify_every"):
                 given[name] = check_count(name, given[name], least=least)
-        given |= {name: to_seconds(name, given[name]) for name in given if name.endswith("_timeout")}
+        durations = [name for name in given if name.endswith("_timeout") and (name, given[name]) != _LEARNT]
+        given |= {name: to_seconds(name, given[name]) for name in durations}
         return cls(**given)
 
     def __post_init__(self) -> None:
         check_choice("init_sync", self.init_sync, True, False, "auto")
         check_choice("batch_policy", self.batch_policy, "auto", "fixed", "elastic", "wait")
         check_choice("reduction", self.reduction, "auto", "ordered", "native")
+        check_choice("on_lost_device", self.on_lost_device, "stay", "leave")
         check_choice("start_method", self.start_method, "auto", "fork", "script", "spawn")
         check_choice("process_group_backend", self.process_group_backend, None, "gloo", "nccl")
         check_choice("pre_barrier", self.pre_barrier, True, False)

@@ -173,6 +173,8 @@ def draw(rng: Random) -> Scenario:
             reduction=rng.choice(("ordered", "native")) if size <= 8 else "native",
             max_respawns=rng.choice((10,) * 10 + (2, 0)),
             heartbeat_timeout=HEARTBEAT_TIMEOUT_S,
+            on_lost_device="stay",
+            step_timeout="auto",
             stall_timeout=1.5 + size / 4,
             quorum_timeout=QUORUM_TIMEOUT_S,
             replacement_timeout=QUORUM_TIMEOUT_S,

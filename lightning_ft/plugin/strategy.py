@@ -6,7 +6,7 @@ import re
 import signal
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from lightning.fabric.utilities.distributed import _all_gather_ddp_if_available, _sync_ddp_if_available
@@ -33,7 +33,7 @@ from lightning_ft.plugin.replica import Replica
 from lightning_ft.plugin.state.checkpoint import section_of
 from lightning_ft.plugin.state.pruning import prune_like
 from lightning_ft.plugin.training.trainable import LightningTrainable
-from lightning_ft.settings import BatchPolicy, Duration, InitSync, Reduction, Settings, StartMethod
+from lightning_ft.settings import BatchPolicy, Duration, InitSync, OnLostDevice, Reduction, Settings, StartMethod
 from lightning_ft.supervisor.calls import calls_with
 from lightning_ft.supervisor.starting.script import Rerun
 from lightning_ft.variables import with_variables
@@ -61,7 +61,11 @@ class FaultTolerantStrategy(ParallelStrategy):
         reduction: `"ordered"` sums in a fixed order, so that faults change no bit. `"native"` is the backend's
             all-reduce. `"auto"`: ordered on gloo up to 32 replicas, and under `deterministic=True`.
         max_respawns: Replacements in a row, for one slot, that may die before they commit a step. 0: never replace.
+        on_lost_device: What a machine does when one of its slots is given up and no spare takes it. `"stay"`: it
+            trains on with the rest. `"leave"`: it exits with status 75, so that a scheduler can replace it.
         heartbeat_timeout: A frozen replica or a silent machine is dropped after this. A dead one is dropped at once.
+        step_timeout: A replica that hangs within a training step, as in a kernel, is dropped after this. `"auto"`:
+            learnt from the run's own steps.
         stall_timeout: A live replica that keeps the others waiting, or makes no progress, is dropped after this.
         quorum_timeout: How long to wait for enough replicas, or for a coordinator that does not answer.
         replacement_timeout: How long `"auto"` waits when no replacement is on its way, before it goes on without.
@@ -93,7 +97,9 @@ class FaultTolerantStrategy(ParallelStrategy):
         batch_policy: BatchPolicy = "auto",
         reduction: Reduction = "auto",
         max_respawns: int = 10,
+        on_lost_device: OnLostDevice = "stay",
         heartbeat_timeout: Duration = 5,
+        step_timeout: Duration | Literal["auto"] = "auto",
         stall_timeout: Duration = 1800,
         quorum_timeout: Duration = 600,
         replacement_timeout: Duration = 60,

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from lightning_ft.membership.views import ReplicaId
 from lightning_ft.settings import Settings
+from lightning_ft.supervisor.processes import ReplicaProcess
 
 LONGEST_OBSERVED_GAP_S = 0.5
 """A longer gap between two looks means that the observer itself was away, and the excess does not count."""
@@ -18,6 +19,11 @@ class Sample(Struct, frozen=True):
     waiting: bool
     holds_state: bool
     evaluating: bool = False
+
+    @classmethod
+    def of(cls, process: ReplicaProcess, *, holds_state: bool) -> "Sample":
+        vitals = process.vitals
+        return cls(process.is_responsive(), vitals.progress, vitals.waiting > 0, holds_state, bool(vitals.evaluating))
 
 
 class Eviction(Struct, frozen=True):

@@ -135,9 +135,7 @@ class WorkerPool:
             vitals = process.vitals
             vitals.supervisor_beat += 1
             holds_state = bool(vitals.holds_state) and replica not in self.failed
-            samples[replica] = Sample(
-                process.is_responsive(), vitals.progress, vitals.waiting > 0, holds_state, bool(vitals.evaluating)
-            )
+            samples[replica] = Sample.of(process, holds_state=holds_state)
         evictions = self.watchdog.observe(elapsed_s, samples, training=training, kept_elsewhere=kept_elsewhere)
         for eviction in evictions:
             if eviction.id in self.failed:

@@ -7,7 +7,9 @@ init_sync: auto
 batch_policy: auto
 reduction: auto
 max_respawns: 10
+on_lost_device: stay  # or leave
 heartbeat_timeout: 5
+step_timeout: auto  # learnt from the steps
 stall_timeout: 1800
 quorum_timeout: 600
 replacement_timeout: 60
