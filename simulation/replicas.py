@@ -99,6 +99,9 @@ class Replica(ReplicaProcess):
         has_beaten, self._has_woken = self._has_woken, False
         return self.runs or has_beaten
 
+    def is_blocked(self) -> bool:
+        return False
+
     def exit_status(self) -> int | None:
         return self._status
 

@@ -1,5 +1,6 @@
 """What faults have cost so far, for the user's logger and progress bar, and which replicas hold the others up."""
 
+import math
 import statistics
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
@@ -11,6 +12,8 @@ from lightning_ft.engine.member import Member
 from lightning_ft.membership.views import ReplicaId
 
 _REMEMBERED_STEPS = 21
+_FIRST_STEPS = 3
+"""Of a process. They load kernels, tune them and fill caches."""
 _SLOW_RATIO = 1.5
 _SLOW_BY_AT_LEAST_S = 0.02
 """Less than this is the scheduler's noise."""
@@ -31,6 +34,7 @@ class Health:
         self._view = self._step_began_in_view = -1
         self._step_began: float | None = None
         self._waited_before_s = 0.0
+        self._own_steps = 0
         self._slow_audits: Counter[ReplicaId] = Counter()
 
     def state_dict(self) -> dict[str, Any]:
@@ -49,6 +53,12 @@ class Health:
             return
         self._step_began, self._waited_before_s = self._now(), self._member.waited_s
         self._step_began_in_view = self._view
+        member = self._member
+        if self._own_steps < _FIRST_STEPS:
+            member.vitals.first_new_view = self._view
+        if self._healthy_s:
+            shards = len(member.view.shards_of(member.slot))
+            member.vitals.step_us = math.ceil(statistics.median_low(self._healthy_s) * shards * 1e6)
 
     def step_has_ended(self) -> None:
         if self._step_began is None:
@@ -63,6 +73,10 @@ class Health:
             totals["stall_seconds"] += excess_s
             if member.leads:
                 self._log.event("recovered", stall_seconds=excess_s, step_seconds=healthy_s)
+        self._own_steps += 1
+        if not disturbed and self._own_steps >= _FIRST_STEPS:
+            member.vitals.first_new_view = self._view + 1
+        member.vitals.step_us = math.ceil(seconds * 1e6)  # For a run that has never had all its replicas.
         if disturbed or len(self._members) < member.size:
             totals["lost_seconds"] += excess_s
         else:

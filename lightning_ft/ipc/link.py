@@ -13,11 +13,14 @@ from types import FrameType
 
 from lightning_ft.errors import QuorumTimeout
 from lightning_ft.ipc.messages import Abandon, Deframer, Interrupt, SendResult, Signalled, frame
+from lightning_ft.ipc.motion import Motion
 from lightning_ft.ipc.vitals import Vitals
 
 Handler = Callable[[int, FrameType | None], object]
 
 _BEAT_INTERVAL_S = 0.1
+_BEATS_BEFORE_LOOKING = 5
+"""Without progress. So quick steps are never looked at."""
 _CHUNK_BYTES = 1 << 20
 
 
@@ -42,6 +45,8 @@ class Link:
         self._connection.settimeout(patience_s)
         self._patience_s = patience_s
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._motion = Motion()
+        self._progress = self._idle_beats = 0
         threading.Thread(target=self._listen, name="lightning-ft-link", daemon=True).start()
 
     def send(self, message: object) -> None:
@@ -83,11 +88,19 @@ class Link:
             "Check whether it was suspended, or raise quorum_timeout."
         )
 
+    def _beat(self) -> None:
+        vitals = self.vitals
+        vitals.beat += 1
+        is_idle = vitals.timed and not vitals.waiting and vitals.progress == self._progress
+        self._progress, self._idle_beats = vitals.progress, self._idle_beats + 1 if is_idle else 0
+        if self._idle_beats >= _BEATS_BEFORE_LOOKING:
+            vitals.moves += self._motion.has_moved()
+
     def _listen(self) -> None:
         deframer, poller = Deframer(), select.poll()
         poller.register(self._connection, select.POLLIN)
         while True:
-            self.vitals.beat += 1
+            self._beat()
             if not poller.poll(_BEAT_INTERVAL_S * 1000):
                 continue
             try:

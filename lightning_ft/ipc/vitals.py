@@ -8,6 +8,8 @@ import ctypes
 import mmap
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _MOST_APPENDED_BYTES = 2**16
 
@@ -19,6 +21,14 @@ class Vitals(ctypes.Structure):
     beat: int
     progress: int
     """Counts batches and rounds."""
+    moves: int
+    """Counts the times that it was seen to get on, between those."""
+    timed: int
+    """Whether `step_timeout` applies to what it is doing."""
+    step_us: int
+    """The time of a usual step, or 0 before it knows one."""
+    first_new_view: int
+    """The number of the first view in which it has yet to do a whole step, past its own first ones."""
     waiting: int
     """Whether it waits for its peers or its supervisor, rather than running the user's code."""
     holds_state: int
@@ -43,6 +53,14 @@ class Vitals(ctypes.Structure):
     def working_on(self, *, evaluating: bool, batch: int, shard: int) -> None:
         self.evaluating, self.batch, self.shard = evaluating, batch, shard
         self.progress += 1
+
+    @contextmanager
+    def timing(self, timed: bool) -> Iterator[None]:
+        before, self.timed = self.timed, timed
+        try:
+            yield
+        finally:
+            self.timed = before
 
 
 def allocate() -> int:

@@ -143,6 +143,7 @@ class Controller:
             keepers=tuple(
                 sorted(block for block, machine in members.items() if machine.keeps and not machine.leaves)[:2]
             ),
+            awaited=rules.awaited({block: m for block, m in members.items() if self.detector.is_prompt(block)}),
             departing=tuple(sorted(block for block, machine in members.items() if machine.leaves)),
             heirs_coming=heirs_coming,
             unheard=not any(block in self._live for block in state.hosts) and not absent,

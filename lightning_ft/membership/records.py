@@ -167,6 +167,8 @@ class State(Struct, frozen=True):
     """The blocks that a spare may take, each with the id of the machine that has left it."""
     keepers: tuple[int, ...] = ()
     """Up to two blocks where a responsive replica holds the state."""
+    awaited: tuple[int, ...] = ()
+    """The blocks that are `paused`, while another, which keeps the state and is not, waits."""
     unheard: bool = False
     """Whether all of the view's machines are silent. They may be training on, out of the coordinator's reach."""
     too_few: bool = False
@@ -229,6 +231,8 @@ class Machine(Struct, frozen=True):
     """Whether such a member is responsive."""
     stuck: bool = False
     """Whether a member has been waiting for others for a while."""
+    paused: bool = False
+    """Whether a member has stood still within a step for unusually long."""
     present: tuple[int, ...] = ()
     """Before the first step, the slots that are waiting for others."""
     overdue: bool = False

@@ -115,6 +115,12 @@ def heirs_are_coming(state: State, present: Machines) -> bool:
     return any(m.has_heirs or (lacks_a_machine and m.holds and not m.leaves) for m in present.values())
 
 
+def awaited(members: Machines) -> tuple[int, ...]:
+    """Those that may drop a hung replica. None counts on another of them, so together they cannot lose the state."""
+    someone_waits = any(m.stuck and m.keeps and not (m.paused or m.leaves) for m in members.values())
+    return tuple(sorted(block for block, machine in members.items() if machine.paused and someone_waits))
+
+
 def all_holders_leave(state: State, present: Machines) -> bool:
     """They would find that out at the next step boundary, which may be a whole validation away."""
     manned = [machine for machine in present.values() if any(status.alive for status in machine.statuses)]

@@ -219,6 +219,8 @@ def _notice(event: Event) -> str | None:
         case "slow":
             ratio = "" if event.ratio is None else f" ({event.ratio:.1f} times their step)"
             return f"replica {event.replica} is slower than the rest{ratio}"
+        case "overdue":
+            return f"replica {event.replica} stood still for longer than its steps explain"
         case "coordinator":
             return "the coordinator answers again" if event.reachable else "the coordinator does not answer"
     return None

@@ -71,12 +71,11 @@ class ReplicaProcess:
 
     def is_responsive(self) -> bool:
         beat, self._last_beat = self._last_beat, self.vitals.beat
-        if beat != self._last_beat:
-            return True
-        try:
-            return psutil.Process(self.pid).status() in _RUNNING
-        except psutil.Error:
-            return False
+        return beat != self._last_beat or self._state() in _RUNNING
+
+    def is_blocked(self) -> bool:
+        """Whether it is in a wait that no signal ends, as for a driver or a network file system."""
+        return self._state() == psutil.STATUS_DISK_SLEEP
 
     def exit_status(self) -> int | None:
         """None while it runs; minus the signal's number if one ended it."""
@@ -117,6 +116,12 @@ class ReplicaProcess:
             if descriptor is not None:
                 os.close(descriptor)
         self._pidfd = self._memory = None
+
+    def _state(self) -> str | None:
+        try:
+            return psutil.Process(self.pid).status()
+        except psutil.Error:
+            return None
 
     def _signal(self, signum: int) -> None:
         if self.exit_status() is None:

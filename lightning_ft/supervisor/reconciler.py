@@ -88,6 +88,7 @@ class Reconciler:
             holds=bool(holders),
             keeps=any(watchdog.is_responsive(slot.id) for slot in holders),
             stuck=self.network.stuck_since is not None,
+            paused=watchdog.has_pause,
             present=tuple(slot for slot, waited_s in waits.items() if waited_s),
             overdue=any(waited_s >= self._settings.start_timeout for waited_s in waits.values()),
             cut_from=tuple(sorted(cuts)),

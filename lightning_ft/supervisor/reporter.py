@@ -26,6 +26,14 @@ class Reporter:
         ending = " and is not replaced (max_respawns)" if retired else ""
         self._unannounced.append((replica, f"step {step}: replica {replica.slot} lost ({cause}){ending}", self._now()))
 
+    def overdue(self, replica: ReplicaId, step: int, limit_s: float, stall_timeout: float) -> None:
+        self.event("overdue", replica, step, limit_seconds=limit_s)
+        say(
+            f"step {step}: replica {replica.slot} may hang: it has stood still for {limit_s:.0f} s, the limit learnt "
+            "from its steps. While no other waits for it and could go on without it, it is kept for "
+            f"stall_timeout={stall_timeout:g} s. Set step_timeout to the seconds after which to drop it regardless"
+        )
+
     def view(
         self, state: State, view: View, before: View | None, step: int, own_slots: Collection[int], *, waits: bool
     ) -> None:

@@ -42,6 +42,11 @@ class Slot:
     def has_heir(self) -> bool:
         return not self.holds_state and self.start_at is not None
 
+    def may_be_replaced(self, max_respawns: int) -> bool:
+        """If its replica were lost now."""
+        has_committed = self.process is not None and self.process.vitals.has_committed
+        return (0 if has_committed else self.fruitless_respawns) < max_respawns
+
     def empty(self) -> None:
         self.process = self.report = self.done = None
         self.has_view = self.leads = False

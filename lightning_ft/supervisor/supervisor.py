@@ -172,8 +172,9 @@ class Supervisor:
         now, reconciler, pool = self._system.now(), self._reconciler, self._pool
         if (elapsed_s := now - self._last_tick) >= TICK_S:
             self._last_tick = now
-            kept_elsewhere = self._client.away_since is None and reconciler.others_keep_the_state
-            pool.watch(elapsed_s, training=reconciler.has_started, kept_elsewhere=kept_elsewhere)
+            kept = self._client.away_since is None and reconciler.others_keep_the_state
+            awaited = kept and reconciler.state is not None and reconciler.block in reconciler.state.awaited
+            pool.watch(elapsed_s, training=reconciler.has_started, kept_elsewhere=kept, awaited_elsewhere=awaited)
         reconciler.network.look(reconciler.state, reconciler.block, self._client.rival)
         self._done_since = (self._done_since or now) if pool.result is not None or pool.done == "stopped" else None
         if now - self._last_progress >= _PROGRESS_EVERY_S:

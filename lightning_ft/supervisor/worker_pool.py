@@ -48,6 +48,8 @@ class WorkerPool:
         self._dying: list[ReplicaProcess] = []
         self._claimed: set[str] = set()
         self._first_step: int | None = None
+        self._view = -1
+        self._overdue: set[ReplicaId] = set()
         self._asked_for_result: ReplicaId | None = None
 
     @property
@@ -129,14 +131,18 @@ class WorkerPool:
         ]
         self.exceptions = {f.id: self.exceptions[f.id] for f in self.failures if f.id in self.exceptions}
 
-    def watch(self, elapsed_s: float, *, training: bool, kept_elsewhere: bool) -> None:
-        samples = {}
+    def watch(self, elapsed_s: float, *, training: bool, kept_elsewhere: bool, awaited_elsewhere: bool = False) -> None:
+        samples, settings = {}, self._settings
+        replaceable = {slot.id for slot in self.slots if slot.may_be_replaced(settings.max_respawns)}
         for replica, process in ({slot.id: process for slot, process in self.live} | self.failed).items():
             vitals = process.vitals
             vitals.supervisor_beat += 1
             holds_state = bool(vitals.holds_state) and replica not in self.failed
-            samples[replica] = Sample.of(process, holds_state=holds_state)
-        evictions = self.watchdog.observe(elapsed_s, samples, training=training, kept_elsewhere=kept_elsewhere)
+            dispensable = replica in replaceable or (settings.min_replicas == 1 and not vitals.needs_everyone)
+            samples[replica] = Sample.of(process, holds_state=holds_state, view=self._view, dispensable=dispensable)
+        evictions = self.watchdog.observe(
+            elapsed_s, samples, training=training, kept_elsewhere=kept_elsewhere, awaited_elsewhere=awaited_elsewhere
+        )
         for eviction in evictions:
             if eviction.id in self.failed:
                 self._end(self.failed.pop(eviction.id))
@@ -144,7 +150,11 @@ class WorkerPool:
                 if slot.id == eviction.id:
                     stacks = {"stacks": process.stacks()} if eviction.stalled else {}
                     cause = eviction.cause + (f"; {process.caveat}" if eviction.stalled and process.caveat else "")
-                    self._lose(slot, process, cause, crashed=eviction.stalled, **stacks)
+                    self._lose(slot, process, cause, crashed=eviction.stalled and not eviction.presumed, **stacks)
+        overdue = {slot.id: limit_s for slot, _ in self.live if (limit_s := self.watchdog.overdue(slot.id))}
+        for replica in sorted(overdue.keys() - self._overdue):
+            self._reporter.overdue(replica, self.step, overdue[replica], settings.stall_timeout)
+        self._overdue = set(overdue)
 
     def signal(self, *, joiners_waiting: bool, heirs_coming: bool, stop: bool) -> None:
         for _, process in self.live:
@@ -153,7 +163,7 @@ class WorkerPool:
 
     def enter(self, view: View, *, included: bool, losses: Mapping[int, str]) -> None:
         """`included`: whether the view's members in these slots are this machine's."""
-        members = set(view.members) if included else set()
+        members, self._view = set(view.members) if included else set(), view.number
         self.release_failed(but=members)
         for slot, process in self.live:
             if slot.id in members:

@@ -132,7 +132,8 @@ class TrainingFeed:
         self._member.vitals.working_on(evaluating=False, batch=position, shard=shard)
         is_noted = self._is_reloaded and self.first_batch is None and not (position or self._streams)
         settings = {cell.name: record_of(cell.value) for cell in self.settings()} if is_noted else {}
-        parts = [self._part(index, shard, epoch, position) for index in range(len(self._sources))]
+        with self._member.vitals.timing(False):
+            parts = [self._part(index, shard, epoch, position) for index in range(len(self._sources))]
         if any(part is END for part in parts):
             return END
         batch = tree_unflatten(parts, self._combined._spec)

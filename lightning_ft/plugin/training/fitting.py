@@ -52,6 +52,8 @@ class Fitting:
         self.collectives = collectives
         self.seeds = seeds
         self._log = log
+        self._backend = backend
+        self._vitals = member.vitals
         self._restarted = bool(config.restart and config.restart.checkpoint)
         self.setup: SetupRecord | None = None
         """What a joiner has instead."""
@@ -129,7 +131,20 @@ class Fitting:
             self.checkpointer.go_back_to(phase)
 
     @contextmanager
+    def timing_steps(self) -> Iterator[None]:
+        """A kernel that hangs shows at the next wait for the device, which must not be left to untimed code."""
+        with self._vitals.timing(True):
+            yield
+            self._backend.await_own_kernels()
+
+    @contextmanager
     def validating(self) -> Iterator[None]:
+        self._backend.await_own_kernels()  # As in `timing_steps`.
+        with self._vitals.timing(False), self._validating():
+            yield
+
+    @contextmanager
+    def _validating(self) -> Iterator[None]:
         trainer, trainable = self._trainer, self.trainable
         watching = watching_validation(self.collectives, trainable.own_state, trainable.watch)
         if trainer.sanity_checking:

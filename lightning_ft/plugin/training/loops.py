@@ -146,7 +146,8 @@ class _Epoch(_TrainingEpochLoop):
             run_epoch(data_fetcher)
             self.fitting.trainable.step.confirm()  # The epoch may have ended within a step.
 
-        self.fitting.repeat(run_and_close)
+        with self.fitting.timing_steps():
+            self.fitting.repeat(run_and_close)
 
     @override
     def advance(self, data_fetcher: Any) -> None:
