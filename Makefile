@@ -12,7 +12,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 # Where PYTHONDONTWRITEBYTECODE is set, each interpreter that a test starts would compile all of this anew.
 COMPILE := $(BIN)/python -m compileall -q lightning_ft examples benchmarks simulation tests
 
-.PHONY: example test test-cluster test-oldest test-old-name test-script test-ecosystem lint format benchmark
+.PHONY: example test test-simulated-gpu test-cluster test-oldest test-old-name test-script test-ecosystem lint format benchmark
 
 example: $(VENV)/.installed
 	$(BIN)/python examples/mingpt/train.py faults=kill $(ARGS)
@@ -20,6 +20,11 @@ example: $(VENV)/.installed
 test: $(VENV)/.installed-for-development
 	$(COMPILE)
 	$(PYTEST) -m 'not slow_script' --ignore tests/cluster $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-simulated-gpu)
+
+# In a process of their own, since the devices have to be there before torch is imported.
+test-simulated-gpu: $(VENV)/.installed-for-development
+	$(BIN)/python -m tests.gpu.simulated -m pytest --numprocesses 3 --dist load tests/gpu $(ARGS)
 
 # Network namespaces as machines, and SLURM and torchrun.
 test-cluster: $(VENV)/.installed-for-development

@@ -1,4 +1,4 @@
-"""Runs on real GPUs. Replicas get one each where there are enough, and otherwise take turns on them."""
+"""Runs on GPUs, real or simulated. Replicas get one each where there are enough, and otherwise take turns on them."""
 
 import os
 from unittest import mock
@@ -13,10 +13,12 @@ from torch.utils.data import DataLoader
 
 from lightning_ft import FaultTolerantStrategy
 from lightning_ft.plugin.launch import refusals
+from tests.gpu import simulated
 from tests.harness import Net, Points, Run, WithoutNoise
 
 GPUS = torch.cuda.device_count()
-needs_a_gpu = pytest.mark.skipif(not GPUS, reason="needs a CUDA device")
+needs_a_gpu = pytest.mark.skipif(not GPUS, reason="needs a CUDA device, or `make test-simulated-gpu`")
+needs_simulated_gpus = pytest.mark.skipif(not simulated.IS_ON, reason="`make test-simulated-gpu` runs it")
 on_each_backend = pytest.mark.parametrize("backend", ["gloo", "nccl"])
 
 
@@ -52,8 +54,14 @@ class Quiet(DeterministicLoss, WithoutNoise):
     pass
 
 
+class ForkedDDP(DDPStrategy):
+    def setup_environment(self):
+        torch.set_num_threads(1)  # Or each GPU's autograd thread renews the fork's thread pool, and they race.
+        super().setup_environment()
+
+
 def ddp(**arguments):
-    return DDPStrategy(start_method="fork", find_unused_parameters=True, **arguments)
+    return ForkedDDP(**{"start_method": "fork", "find_unused_parameters": True} | arguments)
 
 
 def make_trainer(root, backend, *, replicas=3, strategy=FaultTolerantStrategy, **options):

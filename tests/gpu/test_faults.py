@@ -118,7 +118,7 @@ def test_the_backends_own_all_reduce_follows_ddp_through_a_kill(tmp_path, backen
     faults = [FaultInjector([Fault(1, 3)]), AwaitReplacements(6)]
     native = functools.partial(FaultTolerantStrategy, reduction="native")
     run = fit(tmp_path / "ours", backend, Quiet, strategy=native, callbacks=faults)
-    oracle = fit(tmp_path / "ddp", backend, Quiet, strategy=ddp)
+    oracle = fit(tmp_path / "ddp", "nccl", Quiet, strategy=ddp)
     assert_replaced(run, 1)
     torch.testing.assert_close(run.model.state_dict(), oracle.model.state_dict(), rtol=1e-3, atol=1e-4)
 

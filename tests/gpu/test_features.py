@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import MeanSquaredError
 
 from lightning_ft import GuardedDDPStrategy
+from tests.gpu import simulated
 from tests.gpu.runs import ddp, fit, needs_a_gpu, sharing_allowed
 from tests.harness import Points, assert_bit_equal, read_events
 from tests.plugin.oracles import assert_both_replaced, assert_same_weights, kills
@@ -52,7 +53,7 @@ class Fused(Convolves):
 class Compiled(Convolves):
     def __init__(self):
         super().__init__()
-        self.layers.compile()
+        self.layers.compile(backend="aot_eager" if simulated.IS_ON else "inductor")
 
 
 class Contrastive(Convolves):

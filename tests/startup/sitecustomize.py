@@ -5,6 +5,7 @@ told to leave what torch and Lightning have made as they load. All that a progra
 """
 
 import gc
+import os
 import sys
 
 
@@ -18,3 +19,8 @@ def _freeze_imports(phase, info):
 
 
 gc.callbacks.append(_freeze_imports)
+
+if "SIMULATED_GPUS" in os.environ:
+    from tests.gpu import simulated
+
+    simulated.install()
