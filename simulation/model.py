@@ -263,8 +263,9 @@ class Toy:
         for window in windows:
             self.take_over(*window)
 
-    def take_effects(self, shard: int) -> tuple[int, bool]:
-        return self._slot, self._is_time_to_stop()
+    def take_effects(self, shard: int) -> Callable[[], tuple[int, bool]]:
+        effects = self._slot, self._is_time_to_stop()
+        return lambda: effects
 
     def apply_effects(self, effects: Mapping[int, tuple[int, bool]]) -> None:
         self.present = sorted({slot for slot, _ in effects.values()})

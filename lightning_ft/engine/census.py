@@ -45,15 +45,16 @@ class Census:
         self._follows_commit = False
 
     def statement(self, *, looks: bool, thorough: bool = False) -> Statement:
+        return self.begin_statement(looks=looks, thorough=thorough)()
+
+    def begin_statement(self, *, looks: bool, thorough: bool = False) -> Callable[[], Statement]:
+        """Of how things are now. Only the function that it returns waits for a device."""
         for name in filter(self._model.is_pooled, self.dormant):
             for trait, reason in self.dormant[name].items():
                 self._policy.note(Trait[trait], reason)
-        if not looks:
-            return Statement(self._policy.news, None, self._model.bookmarks())
-        known = self.attributes.get(self._member.slot, {})
-        records = self._model.look(thorough=thorough).items()
-        changes = {name: _change(known.get(name, ()), record) for name, record in records if record != known.get(name)}
-        return Statement(self._policy.news, changes, self._model.bookmarks())
+        records = self._model.look(thorough=thorough) if looks else None
+        news, bookmarks = self._policy.news, self._model.bookmarks()
+        return lambda: Statement(news, None if records is None else self._changes(records), bookmarks)
 
     def hold(self, *, thorough: bool) -> None:
         own = self.statement(looks=True, thorough=thorough)
@@ -102,6 +103,10 @@ class Census:
         findings += [self._compare(name, old, list(statements)) for name, old in before.items()]
         self._follows_commit = of_commit and all(each.changes is not None for each in statements.values())
         self._policy.agree(*findings)
+
+    def _changes(self, records: Mapping[str, Record]) -> dict[str, _Change]:
+        known = self.attributes.get(self._member.slot, {})
+        return {name: _change(known.get(name, ()), now) for name, now in records.items() if now != known.get(name)}
 
     def _compare(self, name: str, old: Mapping[int, Record | None], present: list[int]) -> Findings:
         """Judges an attribute that has changed, and works out what it would be on the absent slots, if it can."""

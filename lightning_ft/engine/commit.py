@@ -64,21 +64,22 @@ class Gradients:
         self._used |= used
         self._weight += weight
 
-    def commit(self, purpose: str, prepare: Callable[[], T]) -> dict[int, T]:
+    def commit(self, purpose: str, prepare: Callable[[], Callable[[], T]]) -> dict[int, T]:
         """Leaves the mean of all banked gradients in the parameters, and returns what each member has attached.
 
-        `prepare` runs once for each view in which this is attempted: it may bank more, and returns the attachment.
+        `prepare` runs once for each view in which this is attempted: it may bank more. What it returns is called for
+        the attachment after the step's one wait for the device, which also completes whatever it has begun to read.
         """
         member, backend, size, layout = self._member, self._backend, self._member.size, self._layout
         if layout is None:
             raise RuntimeError("No gradient has been banked.")
 
         def attempt() -> tuple[dict[int, _Offer], list[Tensor]]:
-            attachment = prepare()
+            attach = prepare()
             subtrees = dict(layout.sums.subtrees)
             backend.await_own_kernels()
             is_finite = all_finite(self._checksums)
-            own = _Offer(layout.buckets.signature, sorted(subtrees), self._used, self._weight, attachment, is_finite)
+            own = _Offer(layout.buckets.signature, sorted(subtrees), self._used, self._weight, attach(), is_finite)
             offers = {slot: _Offer._make(offer) for slot, offer in member.exchange(purpose, tuple(own)).items()}
             if others := [slot for slot, offer in offers.items() if offer.signature != own.signature]:
                 raise CollectiveMismatch(

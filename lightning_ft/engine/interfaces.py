@@ -64,8 +64,8 @@ class Trainable(Protocol):
     def make_up(self, windows: Sequence[Window]) -> None:
         """Adds batches that earlier steps went without to this replica's own gradients and effects."""
 
-    def take_effects(self, shard: int) -> Any:
-        """Those of the shard that has just been computed."""
+    def take_effects(self, shard: int) -> Callable[[], Any]:
+        """Those of the shard that has just been computed. Only the function that it returns waits for a device."""
 
     def apply_effects(self, effects: Mapping[int, Any]) -> None:
         """Puts the committed step's, by shard in ascending order, in place of this replica's own."""
@@ -89,7 +89,10 @@ class Rewindable(Protocol):
         """A phase that is not a step begins. Returns a way back for when the run ends, which says if it got there."""
 
     def look(self, *, thorough: bool) -> Mapping[str, Record]:
-        """The attributes that have ever changed. Unless `thorough`, large ones may be out of date."""
+        """The attributes that have ever changed. Unless `thorough`, large ones may be out of date.
+
+        Only reading a record waits for a device.
+        """
 
     def matters(self, attribute: str) -> bool:
         """Whether the weights may depend on it."""

@@ -1,5 +1,6 @@
 """A training step: this replica's own batches, the takeover of lost replicas', and what a step has to go without."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lightning_ft.engine.census import Statement
@@ -68,7 +69,7 @@ class Step:
         """Ends a manual model's backward pass, after which it clips and updates."""
         self._keeps_gradients = False
         self.gradients.bank(self._member.slot)
-        present = self.gradients.commit(f"a backward pass of {self._name}", lambda: None)
+        present = self.gradients.commit(f"a backward pass of {self._name}", lambda: lambda: None)
         self._missed_a_reduction |= set(range(self._member.size)) - present.keys()
         self._unreduced = {slot: batches for slot, batches in self._unreduced.items() if slot not in present}
 
@@ -83,17 +84,22 @@ class Step:
             model.make_up(made_up)
         effects = {member.slot: model.take_effects(member.slot)}
         is_late = phases.is_whole and Trait.LATE in self.policy.traits
-        own = phases.census.statement(looks=not is_late and (self.policy.is_about_to_wait or phases.is_watched))
+        own = phases.census.begin_statement(looks=not is_late and (self.policy.is_about_to_wait or phases.is_watched))
 
-        def share() -> tuple[Any, ...]:
+        def share() -> Callable[[], tuple[Any, ...]]:
             self._take_over_lost_shards(effects)
             # What a lost replica has taken with it may be cleared on the others before the next census.
             is_short = not is_late and len(member.view.slots) < member.size
-            statement = phases.census.statement(looks=True) if is_short else own
-            return dict(effects), made_up, (self.policy.news, *statement[1:]), model.keeps_gradients
+            statement = phases.census.begin_statement(looks=True) if is_short else own
+
+            def read() -> tuple[Any, ...]:
+                values = {shard: effect() for shard, effect in effects.items()}
+                return values, made_up, (self.policy.news, *statement()[1:]), model.keeps_gradients
+
+            return read
 
         if model.is_manual:
-            sent = member.commit(f"the agreement on {self._name}", lambda: member.exchange(self._name, share()))
+            sent = member.commit(f"the agreement on {self._name}", lambda: member.exchange(self._name, share()()))
         else:
             digest = self.verifier.gradients() if self.verifier.is_due else None
             self.gradients.bank(member.slot, weight=1 + len(made_up))

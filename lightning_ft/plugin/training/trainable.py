@@ -1,7 +1,7 @@
 """A LightningModule within a step: its own batches, those of lost replicas, and what they change besides gradients."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -271,11 +271,12 @@ class LightningTrainable:
             self._compute_for(*window)
         self._buffers.rewind(own)
 
-    def take_effects(self, shard: int) -> _Effects:
+    def take_effects(self, shard: int) -> Callable[[], _Effects]:
         tally, self._tally = self._tally, {}
         # Buffers follow the first shard. Under the elastic policy, any may turn out to be the first that is left.
         buffers = self._buffers.changes() if shard == 0 or not self.step.policy.fixed else None
-        return _Effects(tally, buffers, self.batch_hooks.edited)
+        effects = _Effects(tally, buffers, self.batch_hooks.edited)
+        return lambda: effects
 
     def apply_effects(self, effects: Mapping[int, _Effects]) -> None:
         self.results.apply([each.tally for each in effects.values()])

@@ -1,8 +1,8 @@
 """CUDA devices and NCCL for a build of torch that has neither. `python -m tests.gpu.simulated` starts Python with them.
 
 They compute real numbers with the CPU's kernels, refuse tensors of the wrong device and forks of a process that has
-started CUDA, count host syncs and memory, and can be broken. They do not model streams, asynchrony, the caching
-allocator, cuDNN or Triton.
+started CUDA, count host syncs and memory, and can be broken. A copy to pinned memory is garbage until it is waited for.
+They do not model streams, other asynchrony, the caching allocator, cuDNN or Triton.
 """
 
 import os

@@ -25,6 +25,7 @@
 #include <cstring>
 #include <mutex>
 #include <set>
+#include <vector>
 
 using at::IntArrayRef, at::Tensor, c10::Device, c10::DeviceIndex, c10::IValue, c10::Stream, std::optional;
 
@@ -64,12 +65,38 @@ Gpu& use(DeviceIndex index) {
   return gpu;
 }
 
+// Copies to pinned memory that nobody has waited for. Until somebody does, their targets hold garbage.
+struct Downloads {
+  static inline std::mutex mutex;
+  static inline auto& pending = *new std::vector<std::pair<c10::Storage, std::string>>;  // with the bytes to come
+
+  static void hold_back(const c10::Storage& target) {
+    std::lock_guard lock(mutex);
+    pending.emplace_back(target, std::string(static_cast<const char*>(target.data()), target.nbytes()));
+    memset(target.mutable_data(), 0xa5, target.nbytes());
+  }
+
+  // Those to `only`, or else all. Returns whether there were any.
+  static bool complete(const void* only = nullptr) {
+    std::remove_reference_t<decltype(pending)> done, others;  // freed outside the lock, since that may take the GIL
+    std::lock_guard lock(mutex);
+    for (auto& each : pending) (!only || each.first.data() == only ? done : others).push_back(std::move(each));
+    pending.swap(others);
+    for (auto& [target, bytes] : done) memcpy(target.mutable_data(), bytes.data(), bytes.size());
+    return !done.empty();
+  }
+};
+
 void synchronize(DeviceIndex index) {
   Gpu& gpu = use(index);
   gpu.syncs++;
   if (on_sync) on_sync();
   while (gpu.is_hung) usleep(10000);
+  Downloads::complete();
 }
+
+// Whoever asks while downloads are under way is told no, once.
+bool is_idle(DeviceIndex index) { return !use(index).is_hung && !Downloads::complete(); }
 
 struct Allocator final : c10::Allocator {
   struct Allocation {
@@ -141,12 +168,12 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   Stream getNewStream(Device device, int) const override { return getStream(device); }
   Stream getStreamFromGlobalPool(Device device, bool) const override { return getStream(device); }
   Stream exchangeStream(Stream stream) const override { return stream; }
-  bool queryStream(const Stream& stream) const override { return !use(stream.device_index()).is_hung; }
+  bool queryStream(const Stream& stream) const override { return is_idle(stream.device_index()); }
   void synchronizeStream(const Stream& stream) const override { synchronize(stream.device_index()); }
   void synchronizeDevice(DeviceIndex index) const override { synchronize(index); }
   void record(void**, const Stream&, DeviceIndex, c10::EventFlag) const override {}
   void block(void*, const Stream&) const override {}
-  bool queryEvent(void*) const override { return !use(current).is_hung; }
+  bool queryEvent(void*) const override { return is_idle(current); }
   void synchronizeEvent(void*) const override { synchronize(current); }
   double elapsedTime(void*, void*, DeviceIndex) const override { return 0; }
 };
@@ -253,7 +280,12 @@ Tensor& copy_(Tensor& to, const Tensor& from, bool non_blocking) {
   use(index);
   if (to.is_cuda() != from.is_cuda() && to.numel() && !non_blocking) synchronize(index);
   at::AutoDispatchBelowADInplaceOrView no_autograd;
+  const Tensor& on_host = to.is_cuda() ? from : to;
+  bool is_pinned = on_host.is_cpu() && at::detail::getCUDAHooks().isPinnedPtr(on_host.storage().data());
+  bool was_pending = is_pinned && Downloads::complete(on_host.storage().data());  // a stream keeps copies in order
   alias_on_host(to).copy_(alias_on_host(from));
+  bool is_whole = to.nbytes() == to.storage().nbytes();  // or another part of it may be in use
+  if (was_pending || (is_pinned && non_blocking && to.is_cpu() && is_whole)) Downloads::hold_back(on_host.storage());
   return to;
 }
 
