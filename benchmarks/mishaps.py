@@ -46,9 +46,8 @@ class Board(ctypes.Structure):
     whole_steps: int
     """Counts those with every replica."""
 
-    _fields_ = tuple((name, ctypes.c_int64) for name in __annotations__)
 
-
+Board._fields_ = tuple((name, ctypes.c_int64) for name in Board.__annotations__)
 BOARD: Board = multiprocessing.RawValue(Board)
 
 

@@ -9,6 +9,8 @@ RETENTION_S = 7 * 24 * 3600
 EMPTY = b""
 VALUE_MARK = b"="
 LOCKED = b"!"
+NEW_KEYS = f"{ROOT}.new"
+"""Before torch 2.10 a TCPStore cannot list its keys, so whoever creates one adds a line here for the expiry."""
 
 
 def run_prefix(run: str) -> str:

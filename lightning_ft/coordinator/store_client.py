@@ -25,7 +25,7 @@ _READY = b"\0"
 _MAX_VALUE_BYTES = 8 * 2**20  # the server's own limit
 _KEYS_PER_REQUEST = 256  # the server parses a request anew each time that more of it arrives
 _VALIDATE, _SET, _COMPARE_SET, _ADD, _CHECK = b"\0", b"\1", b"\2", b"\4", b"\5"
-_DELETE_KEY, _MULTI_GET, _PING = bytes([8]), bytes([10]), bytes([13])
+_DELETE_KEY, _APPEND, _MULTI_GET, _PING = bytes([8]), bytes([9]), bytes([10]), bytes([13])
 
 
 class StoreClient:
@@ -55,9 +55,10 @@ class StoreClient:
             raise OSError(f"The store at {format_endpoint(self._endpoint)} no longer holds the group's records.")
         return values
 
-    def count_and_compare_set(self, counter: str, key: str, expected: bytes, value: bytes) -> bytes:
-        """`add(counter, 1)`, then `compare_set(key, expected, value)`, in one round trip."""
-        with self._answer_to(_addition(counter, 1) + _COMPARE_SET + _sized(_name(key), expected, value)):
+    def count_and_compare_set(self, counter: str, index: str, key: str, expected: bytes, value: bytes) -> bytes:
+        """In one round trip: `add(counter, 1)`, a line in `index` if the key is to be new, and `compare_set`."""
+        listing = b"" if expected else _APPEND + _sized(_name(index), f"{key}\n".encode())
+        with self._answer_to(_addition(counter, 1) + listing + _COMPARE_SET + _sized(_name(key), expected, value)):
             self._receive(_NUMBER.size)
             return self._receive_value()
 

@@ -10,7 +10,16 @@ from datetime import timedelta
 from torch.distributed import TCPStore
 
 from lightning_ft.coordinator.interface import Coordinator, CoordinatorUnavailable
-from lightning_ft.coordinator.layout import EMPTY, LOCKED, RETENTION_S, ROOT, VALUE_MARK, run_prefix, write_counter
+from lightning_ft.coordinator.layout import (
+    EMPTY,
+    LOCKED,
+    NEW_KEYS,
+    RETENTION_S,
+    ROOT,
+    VALUE_MARK,
+    run_prefix,
+    write_counter,
+)
 from lightning_ft.coordinator.store_client import StoreClient
 from lightning_ft.coordinator.url import Endpoint, format_endpoint
 from lightning_ft.deadlines import seconds_until
@@ -42,7 +51,7 @@ class TcpCoordinator:
         deadline = time.monotonic() + self._timeout
         with self._call():
             while True:
-                stored = self._client.count_and_compare_set(self._counter, self._prefix + key, old, new)
+                stored = self._client.count_and_compare_set(self._counter, NEW_KEYS, self._prefix + key, old, new)
                 if stored != LOCKED:
                     # The store answers with the expected value if the key is absent.
                     return None if stored == old else _decode(stored)
@@ -118,28 +127,25 @@ class KeyExpiry:
 
     def __init__(self, store: TCPStore) -> None:
         self._store = store
+        self._keys: dict[str, set[str]] = defaultdict(set)
         self._last_written: dict[str, tuple[bytes, float]] = {}
 
     def expire(self, now: float) -> None:
-        runs: dict[str, list[str]] = defaultdict(list)
-        for key in self._list_keys():
-            if key.startswith(ROOT):
-                runs[key.removeprefix(ROOT).partition("/")[0]].append(key)
-        self._last_written = {run: self._look_at(run, now) for run in runs}
-        for run, keys in runs.items():
-            count, since = self._last_written[run]
+        self._learn_new_keys()
+        for run, keys in list(self._keys.items()):
+            count, since = self._last_written[run] = self._look_at(run, now)
             for key in keys:
-                if key != write_counter(run):
-                    self._remove(key, self._peek(key) if now - since >= RETENTION_S else EMPTY)
+                self._remove(key, self._peek(key) if now - since >= RETENTION_S else EMPTY)
             if now - since >= RETENTION_S and self._peek(write_counter(run)) == count:
                 self._store.delete_key(write_counter(run))
-                del self._last_written[run]
+                del self._last_written[run], self._keys[run]
 
-    def _list_keys(self) -> list[str]:
-        try:
-            return self._store.list_keys()
-        except UnicodeDecodeError:  # another program's key must not end the coordinator
-            return []
+    def _learn_new_keys(self) -> None:
+        lines = self._peek(NEW_KEYS)
+        self._compare_set(NEW_KEYS, lines, EMPTY)  # If it has grown meanwhile, it is read again the next time.
+        for key in lines.decode(errors="replace").splitlines():
+            if key.startswith(ROOT):
+                self._keys[key.removeprefix(ROOT).partition("/")[0]].add(key)
 
     def _look_at(self, run: str, now: float) -> tuple[bytes, float]:
         count = self._peek(write_counter(run))

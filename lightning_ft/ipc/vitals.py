@@ -48,8 +48,6 @@ class Vitals(ctypes.Structure):
     heirs_coming: int
     stop: int
 
-    _fields_ = tuple((name, ctypes.c_int64) for name in __annotations__)
-
     def working_on(self, *, evaluating: bool, batch: int, shard: int) -> None:
         self.evaluating, self.batch, self.shard = evaluating, batch, shard
         self.progress += 1
@@ -61,6 +59,10 @@ class Vitals(ctypes.Structure):
             yield
         finally:
             self.timed = before
+
+
+# From Python 3.14 on, a class's body cannot read its own annotations.
+Vitals._fields_ = tuple((name, ctypes.c_int64) for name in Vitals.__annotations__)
 
 
 def allocate() -> int:

@@ -17,6 +17,7 @@ from lightning_ft.cli import coordinator as command
 from lightning_ft.cli.main import main
 from lightning_ft.coordinator import tcp
 from lightning_ft.coordinator.interface import CoordinatorUnavailable
+from lightning_ft.coordinator.layout import NEW_KEYS
 from lightning_ft.coordinator.store_client import StoreClient
 from lightning_ft.coordinator.tcp import KeyExpiry, StoreServer
 from tests.cluster.servers import Standalone
@@ -88,6 +89,10 @@ def test_a_rendezvous_gives_up_on_a_frozen_server():
             store.set("key", b"a")
 
 
+def holds_only(store, *keys):
+    return store.check(keys) and store.num_keys() == len(keys)
+
+
 def test_a_run_expires_seven_days_after_its_last_write(embedded):
     expiry = KeyExpiry(embedded.store)
     embedded.store.set("another program's", "x")
@@ -101,7 +106,7 @@ def test_a_run_expires_seven_days_after_its_last_write(embedded):
         expiry.expire(7 * DAY)
         assert (idle.read(["view"]), busy.read(["view"])) == ([None], [b"1"])
         expiry.expire(14 * DAY)
-    assert embedded.store.list_keys() == ["another program's"]
+    assert holds_only(embedded.store, "another program's", NEW_KEYS)
 
 
 def test_deleted_keys_are_swept_and_writes_beside_the_sweep_are_kept(embedded):
@@ -116,7 +121,8 @@ def test_deleted_keys_are_swept_and_writes_beside_the_sweep_are_kept(embedded):
         expiry.expire(0)
     expiry.expire(0)
     assert results == [(b"1", [b"1"], None)] * 300
-    assert embedded.store.list_keys() == ["lightning_ft/v1/run"]
+    assert holds_only(embedded.store, "lightning_ft/v1/run", NEW_KEYS)
+    assert embedded.store.get(NEW_KEYS) == b""
 
 
 def test_the_command_expires_keys(client, monkeypatch):

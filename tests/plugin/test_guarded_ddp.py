@@ -72,11 +72,8 @@ class Probe(Callback):
             "variables": sorted(os.environ),
             "timeout": dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout.total_seconds(),
         }
-        store = dist.distributed_c10d._get_default_store()
-        while hasattr(store, "underlying_store"):
-            store = store.underlying_store
-        (key,) = (key for key in store.list_keys() if "cpu" in key and key.endswith(f"/{trainer.global_rank}"))
-        self.notes["long_record"] = Record.parse(store.get(key)).has_sequence_numbers
+        record = dist.distributed_c10d._get_default_store().get(f"cpu//0/{trainer.global_rank}")
+        self.notes["long_record"] = Record.parse(record).has_sequence_numbers
 
     def on_train_end(self, trainer, module):
         self.root.mkdir(exist_ok=True)

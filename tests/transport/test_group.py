@@ -355,13 +355,15 @@ def test_an_interrupt_touches_nothing_else(fork, server, tmp_path):
 @pytest.mark.parametrize("full_mesh", [True, False])
 def test_delete_records_leaves_only_other_keys(fork, server, full_mesh):
     store = server.connect()
+    others = store.num_keys()
     store.set("g2/0", "another group's")
     members = [fork(lambda _, r: join(server.connect, r, 3, full_mesh=full_mesh).run(barrier), r) for r in range(3)]
     for child in members:
         child.receive()
     delete_records(store, "g", 3)
     delete_records(store, "g", 3)
-    assert store.list_keys() == ["g2/0"]
+    assert store.delete_key("g2/0")
+    assert store.num_keys() == others
 
 
 def test_without_a_host_the_interface_variable_decides(fork, server):
