@@ -91,6 +91,7 @@ class Patch(Enum):
     # Set-up
     LAUNCHER = f"{_PL}.strategies:Strategy", "_configure_launcher ._launcher", "start replicas under a supervisor"
     DDP_WRAPPER = f"{_PL}.strategies:DDPStrategy", "_setup_model setup_distributed", "guard DDP's start"
+    TF32_ADVICE = f"{_PL}.accelerators.cuda:", "_check_cuda_matmul_precision", "allow torch's newer TF32 settings"
     PREPARE_DATA = _DATA, "prepare_data", "leave it to the supervisor"
     SAMPLER = _DATA, "_prepare_dataloader", "predict whole batches"
     CALLBACKS = f"{_CONNECTORS}.callback_connector:_CallbackConnector", "_attach_model_callbacks", "attach them once"

@@ -260,7 +260,9 @@ def augmented(tmp_path_factory):
 @pytest.mark.parametrize("persistent", [False, True])
 def test_with_loader_workers_and_augmentation(tmp_path, augmented, persistent):
     callbacks = [FaultInjector([Fault(0, 5)]), AwaitReplacements(6)]
-    run = fit(tmp_path, train=noisy_loader(num_workers=2, persistent_workers=persistent), callbacks=callbacks)
+    loader = noisy_loader(num_workers=2, persistent_workers=persistent)
+    loader.worker_init_fn = lambda _: None  # Only a forked worker can have it, and Python 3.14 prefers a fork server.
+    run = fit(tmp_path, train=loader, callbacks=callbacks)
     assert_survived(run, augmented, lost=[0])
 
 

@@ -1,6 +1,8 @@
 """One call of `fit`, `validate`, `test` or `predict`: what each replica runs, and what it asks of other machines."""
 
+import multiprocessing
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +20,9 @@ from lightning_ft.ipc.link import Link
 from lightning_ft.membership.records import RunSpec
 from lightning_ft.membership.sealing import MAX_REPLICAS
 from lightning_ft.plugin.accessors import callbacks_of, snapshot_callback
+from lightning_ft.plugin.launch.fp32_precision import Fp32Precision
 from lightning_ft.plugin.launch.handback import Handback
+from lightning_ft.plugin.patches import Patch
 from lightning_ft.plugin.replica import Replica
 from lightning_ft.plugin.setup_record import Origins
 from lightning_ft.settings import Settings
@@ -45,10 +49,8 @@ class TorchSettings:
         self._dtype = torch.get_default_dtype()
         self._deterministic = torch.are_deterministic_algorithms_enabled()
         self._warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-        self._matmul_precision = torch.get_float32_matmul_precision()
         self._cudnn = {name: getattr(torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")}
-        convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-        self._cudnn["allow_tf32"] = convolutions.fp32_precision == "tf32"
+        self._fp32_precision = Fp32Precision.read()
 
     def apply(self) -> None:
         # A script that has been run again may have seeded itself by its rank.
@@ -57,9 +59,13 @@ class TorchSettings:
         torch.cuda.manual_seed_all(torch.initial_seed())  # once CUDA starts, if it ever does
         torch.set_num_threads(self._threads)
         torch.set_default_dtype(self._dtype)
-        torch.set_float32_matmul_precision(self._matmul_precision)
         for name, value in self._cudnn.items():
             setattr(torch.backends.cudnn, name, value)
+        self._fp32_precision.apply()
+        try:
+            torch.get_float32_matmul_precision()
+        except RuntimeError:
+            Patch.TF32_ADVICE.replace(lambda device: None)
         if self._deterministic:
             torch.use_deterministic_algorithms(True, warn_only=self._warn_only)
 
@@ -98,6 +104,7 @@ class Job:
         trainer, briefing, slot = self.trainer, self.briefing, config.id.slot
         os.environ.update(briefing.variables(trainer, slot))
         briefing.torch_settings.apply()
+        _keep_forking_workers()
         handback = self.handback or Handback(trainer, self.arguments)
         strategy: Any = trainer.strategy
         strategy._local_rank = briefing.local_rank(slot)
@@ -106,6 +113,12 @@ class Job:
         )
         replica.reader.weights_only = self.arguments.get("weights_only")
         replica.run(lambda: self.function(**self.arguments))
+
+
+def _keep_forking_workers() -> None:
+    """Python 3.14 prefers a fork server. A fork cannot use its parent's, and its workers outlive a killed replica."""
+    if sys.version_info >= (3, 14) and multiprocessing.get_start_method() == "forkserver":
+        multiprocessing.set_start_method("fork", force=True)
 
 
 def assignment_for(
