@@ -1,12 +1,14 @@
 """What several parts need to find in a trainer."""
 
+import math
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_only
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_ft.attributes.walk import FRAMEWORK
 from lightning_ft.plugin.callbacks.snapshot import Snapshot
@@ -34,7 +36,36 @@ def weights_of(owners: list[object]) -> list[nn.Parameter]:
 
 
 def optimizer_settings(trainer: Trainer) -> list[dict[str, Any]]:
-    return [{k: v for k, v in group.items() if type(v) in (int, float)} for group in parameter_groups(trainer)]
+    """Without flags, such as the mode that a schedule-free optimizer is put in for each validation."""
+    return [{k: v for k, v in settings_of(g).items() if type(v) is not bool} for g in parameter_groups(trainer)]
+
+
+def settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    """Its numbers and tuples of numbers. A tensor counts by its value, on whichever device it is."""
+    return {key: number for key, value in group.items() if (number := _as_number(value)) is not None}
+
+
+def set_optimizer_setting(group: dict[str, Any], key: str, value: Any) -> None:
+    """Takes a value of `settings_of`. A tensor is changed in place, as torch's schedulers do it."""
+    group[key] = _holding(group.get(key), value)
+
+
+def _as_number(value: Any) -> Any:
+    if type(value) is tuple:
+        items = tuple(map(_as_number, value))
+        return None if None in items else items
+    if isinstance(value, Tensor | np.number):
+        value = value.item() if math.prod(value.shape) == 1 else None
+    return value if type(value) in (bool, int, float) else None
+
+
+def _holding(held: Any, value: Any) -> Any:
+    if type(held) is tuple and type(value) is tuple and len(held) == len(value):
+        return tuple(map(_holding, held, value))
+    if isinstance(held, Tensor):
+        held.data.fill_(value)
+        return held
+    return value
 
 
 def monitored_keys(trainer: Trainer) -> list[str]:

@@ -5,6 +5,7 @@ import os
 import signal
 
 import pytest
+import torch
 from lightning.pytorch import Callback
 
 from lightning_ft import (
@@ -158,6 +159,23 @@ def test_the_odd_one_out_is_healed_from_the_majority(tmp_path, longer, slot, wha
     assert [event["replica"] for event in run.events("healed")] == [slot]
     assert f"replica {slot} lost (its weights or learning rates differed" in capfd.readouterr().err
     assert_bit_equal(run, longer)
+
+
+class TensorRate(Net):
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=torch.tensor(0.02))
+
+
+def test_a_rate_that_is_a_tensor_is_compared_by_its_exact_value(tmp_path):
+    class Differs(Drifts):
+        def on_train_batch_end(self, trainer, *args):
+            rate = trainer.optimizers[0].param_groups[0]["lr"]
+            torch.set_printoptions(precision=2 + trainer.global_rank % 2)  # As with "cuda:1", only the text differs.
+            if (trainer.global_rank, trainer.global_step) == (self.slot, self.step) and self.once():
+                rate.copy_(rate.nextafter(torch.ones(())))
+
+    run = fit(tmp_path, TensorRate, callbacks=[Differs(tmp_path, 2, "rate")], **LONGER)
+    assert [(event["replica"], event["step"]) for event in run.events("diverged")] == [(2, 20)]
 
 
 def test_a_leader_that_has_drifted_writes_no_snapshot_and_returns_no_model(tmp_path, reference):

@@ -120,6 +120,23 @@ def test_reduce_lr_on_plateau(tmp_path, monitor):
     assert faulty.trainer.optimizers[0].param_groups[0]["lr"] == 0.025
 
 
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_before_backward"])
+def test_settings_that_are_tensors_and_that_a_hook_changes_in_place(tmp_path, hook):
+    class Decays(Plain):
+        def configure_optimizers(self):
+            self.rate, betas = torch.tensor(0.02), (torch.tensor(0.9), torch.tensor(0.99))
+            return torch.optim.Adam(filter(lambda p: p.requires_grad, self.parameters()), self.rate, betas)
+
+    def through_the_attribute(self, *args):
+        self.rate.mul_(0.9)
+
+    def through_the_group(self, *args):
+        self.trainer.optimizers[0].param_groups[0]["betas"][0].mul_(0.9)
+
+    setattr(Decays, hook, through_the_attribute if hook == "on_train_batch_end" else through_the_group)
+    exact_through_kills(tmp_path, lambda: {"make_model": Decays})
+
+
 def test_gradient_accumulation_scheduler(tmp_path):
     def program():
         scheduler = callbacks.GradientAccumulationScheduler({0: 4, 1: 3, 2: 1})

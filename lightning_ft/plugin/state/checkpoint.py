@@ -9,6 +9,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, Timer
 from lightning.pytorch.trainer.states import RunningStage
+from torch import Tensor
 
 from lightning_ft.engine.interfaces import SECTION, Checkpoint
 from lightning_ft.errors import SnapshotError
@@ -51,6 +52,7 @@ def dump(trainer: Trainer, **more: object) -> Checkpoint:
         "pruned": export_pruned(module),
         "lottery_tickets": export_tickets(trainer),
         "optimizers": _describe_optimizers(trainer),
+        "default_tensors": _default_tensors(trainer),
         "should_stop": trainer.should_stop,
         "callback_metrics": dict(trainer._logger_connector._callback_metrics),
         "progress_bar_metrics": dict(trainer._logger_connector._progress_bar_metrics),
@@ -82,6 +84,7 @@ def load(trainer: Trainer, checkpoint: Checkpoint, *, began_with_same_optimizers
     section = section_of(checkpoint)
     if not section:
         return
+    _rebind_default_tensors(trainer, section.get("default_tensors", []))
     known_buffers = dict(module.named_modules())
     set_buffers(module, {n: b for n, b in section["buffers"].items() if n.rpartition(".")[0] in known_buffers})
     in_eval_mode, frozen = set(section["in_eval_mode"]), set(section["frozen"])
@@ -113,6 +116,27 @@ def _describe_optimizers(trainer: Trainer) -> list[tuple[str, list[list[str]]]]:
         )
         for optimizer in trainer.optimizers
     ]
+
+
+def _default_tensors(trainer: Trainer) -> list[tuple[int, int, str]]:
+    """The settings that are still the tensor that the optimizer was given. Groups share it, and a hook may hold it."""
+    return [
+        (number, index, key)
+        for number, optimizer in enumerate(trainer.optimizers)
+        for index, group in enumerate(optimizer.param_groups)
+        for key, value in group.items()
+        if isinstance(value, Tensor) and value is getattr(optimizer, "defaults", {}).get(key)
+    ]
+
+
+def _rebind_default_tensors(trainer: Trainer, places: list[tuple[int, int, str]]) -> None:
+    """`load_state_dict` has put copies in their place."""
+    for number, index, key in places:
+        optimizer = trainer.optimizers[number]
+        group, own = optimizer.param_groups[index], getattr(optimizer, "defaults", {}).get(key)
+        if isinstance(own, Tensor) and isinstance(group.get(key), Tensor) and own.shape == group[key].shape:
+            own.data.copy_(group[key])
+            group[key] = own
 
 
 def _regroup(trainer: Trainer, saved: list[tuple[str, list[list[str]]]]) -> None:

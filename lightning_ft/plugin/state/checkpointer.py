@@ -18,7 +18,7 @@ from lightning_ft.engine.interfaces import SECTION, Checkpoint, Phase, Place
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.policy import Trait
 from lightning_ft.errors import SnapshotError
-from lightning_ft.plugin.accessors import parameter_groups, set_logging_rank, user_callbacks
+from lightning_ft.plugin.accessors import parameter_groups, set_logging_rank, settings_of, user_callbacks
 from lightning_ft.plugin.collectives.live_members import Collectives
 from lightning_ft.plugin.metrics.logged_values import Tally
 from lightning_ft.plugin.state import replays
@@ -161,7 +161,7 @@ class Checkpointer:
         return self._destinations
 
     def fingerprint(self) -> str:
-        rates = [repr(group.get("lr")) for group in parameter_groups(self._trainer)]
+        rates = [settings_of({"lr": group.get("lr")}) for group in parameter_groups(self._trainer)]
         return f"{digest(self._trainer.lightning_module.parameters())}{rates}"
 
     def non_finite(self) -> str | None:

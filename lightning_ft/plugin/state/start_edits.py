@@ -11,6 +11,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_ft.engine.log import ReplicaLog
+from lightning_ft.plugin.accessors import set_optimizer_setting, settings_of
 
 Edits = list[list[Any]]
 """Each is the optimizer's index, the group's index, a key and its new value."""
@@ -33,7 +34,7 @@ class StartEdits:
     def make_again(self, earlier: Edits) -> None:
         """Those that are not among the `earlier` ones, which the checkpoint has been through."""
         for optimizer, group, key, value in (edit for edit in self.edits if edit not in earlier):
-            self._trainer.optimizers[optimizer].param_groups[group][key] = value
+            set_optimizer_setting(self._trainer.optimizers[optimizer].param_groups[group], key, value)
             self._log.announce(f"on_train_start has set {key} to {value}")
 
     def _settings(self) -> dict[tuple[int, int, str], object]:
@@ -41,6 +42,5 @@ class StartEdits:
             (optimizer_index, group_index, key): value
             for optimizer_index, optimizer in enumerate(self._trainer.optimizers)
             for group_index, group in enumerate(optimizer.param_groups)
-            for key, value in group.items()
-            if all(type(item) in (bool, int, float) for item in (value if type(value) is tuple else (value,)))
+            for key, value in settings_of(group).items()
         }

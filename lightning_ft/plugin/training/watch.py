@@ -13,7 +13,7 @@ from lightning_ft.data.rank_reads import RankReads
 from lightning_ft.engine.interfaces import Phase
 from lightning_ft.engine.phases import Phases
 from lightning_ft.engine.policy import Policy, Trait
-from lightning_ft.plugin.accessors import optimizer_settings, parameter_groups
+from lightning_ft.plugin.accessors import optimizer_settings, parameter_groups, set_optimizer_setting
 from lightning_ft.plugin.state.own_state import OwnState
 
 Copies = dict[str, Callable[[], None]]
@@ -118,7 +118,8 @@ class StepWatch:
         if settings != self._settings():
             unlike.add(_SETTINGS)
             for group, values in zip(parameter_groups(self._trainer), settings, strict=True):
-                group.update(values)
+                for key, value in values.items():
+                    set_optimizer_setting(group, key, value)
         causes = [f"changed {name}" for name in sorted(unlike) if state.matters(name)]
         if for_good and (causes := causes + ["read the rank"] * RankReads.take()):
             self._policy.note(Trait.INEXACT, f"a lost replica's batch has {causes[0]} on the one that took it over")
