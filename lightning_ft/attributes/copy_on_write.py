@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from lightning_ft.attributes.undo import remember_tensor
 from lightning_ft.attributes.walk import version_of
 from lightning_ft.codec import is_plain_tensor
+from lightning_ft.codec.readback import Readback
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 _MAY_WRITE = frozenset({"__setitem__", "numpy", "__array__", "__dlpack__", *(f"__i{name}__" for name in _OPERATORS)})
@@ -26,16 +27,17 @@ class CopyOnWrite:
 
     def __init__(self, weights: Iterable[Tensor]) -> None:
         self._restores: list[Callable[[], None]] = []
+        self._readback = Readback()
         self._uncopied: defaultdict[int, list[tuple[Tensor, Tensor, int]]] = defaultdict(list)
         for weight in weights:
             if is_plain_tensor(weight):
                 self._uncopied[_address(weight)].append((weight, weight.data, version_of(weight)))
             else:
-                self._restores.append(remember_tensor(weight, on_host=True))
+                self._restores.append(remember_tensor(weight, self._readback))
         self.live.add(self)
 
     def before_write(self, address: int) -> None:
-        self._restores += [remember_tensor(w, data, on_host=True) for w, data, _ in self._uncopied.pop(address, ())]
+        self._restores += [remember_tensor(w, self._readback, data) for w, data, _ in self._uncopied.pop(address, ())]
 
     def undo(self) -> bool:
         """Returns false if a write has gone unseen, and so stays."""

@@ -3,6 +3,7 @@
 import functools
 import random
 from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
@@ -13,10 +14,14 @@ from torch import Tensor
 from xxhash import xxh3_64_hexdigest
 
 from lightning_ft.codec import Codec
+from lightning_ft.codec.plain import begin_dumps
+from lightning_ft.codec.readback import Readback
 from lightning_ft.errors import ConfigurationError
 
 Record = tuple[bytes, ...]
 """A kind, and then the pieces. A list has one for each item, so that one which grows is sent item by item."""
+Reading = Record | Callable[[], Record]
+"""A record, or for a value with tensors on a GPU, a function that waits for them and gives it."""
 
 MOST_BYTES = 8 << 20
 """In a record. Every member keeps every slot's."""
@@ -29,8 +34,33 @@ _DATA, _BLANK, _LIST, _GENERATOR, _OBJECT = b"data", b"blank", b"list", b"genera
 _PLAIN = Codec(None)
 
 
-def record_of(value: Any, earlier: Record = (), kept: int = 0) -> Record:
+class Records(Mapping[str, Record]):
+    """By name. Nothing waits for a GPU until one is read."""
+
+    def __init__(self, readings: dict[str, Reading]) -> None:
+        self.readings = readings
+
+    def __getitem__(self, name: str) -> Record:
+        return finish(self.readings[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.readings)
+
+    def __len__(self) -> int:
+        return len(self.readings)
+
+
+def finish(reading: Reading) -> Record:
+    return reading() if callable(reading) else reading
+
+
+def record_of(value: Any) -> Record:
+    return finish(begin_record(value))
+
+
+def begin_record(value: Any, earlier: Record = (), kept: int = 0) -> Reading:
     """`kept`: how many of a list's first items are as they were when `earlier` was made."""
+    readback, pieces = Readback(), tuple[Any, ...]()
     with suppress(ConfigurationError, NotImplementedError):  # It is not plain data, or is the system's generator.
         if isinstance(value, GENERATORS):
             return _GENERATOR, _PLAIN.dumps(generator_state(value))
@@ -38,14 +68,29 @@ def record_of(value: Any, earlier: Record = (), kept: int = 0) -> Record:
             return stand_in_for(value)
         if type(value) is list and value:
             start = earlier[: kept + 1] if kept and earlier[0] == _LIST else (_LIST,)
-            record = start + tuple(map(_PLAIN.dumps, value[len(start) - 1 :]))
+            pieces = start + tuple([begin_dumps(item, readback) for item in value[len(start) - 1 :]])
         elif is_large(value):
             return stand_in_for(value)
         else:
-            record = _BLANK if _is_blank(value) else _DATA, _PLAIN.dumps(value)
-        if sum(map(len, record)) <= MOST_BYTES:
-            return record
+            pieces = _begin_kind(value, readback), begin_dumps(value, readback)
+        if readback.count:
+            return functools.cache(functools.partial(_complete, pieces, readback, stand_in_for(value)))
+        if sum(map(len, pieces)) <= MOST_BYTES:
+            return pieces
     return stand_in_for(value)
+
+
+def _begin_kind(value: Any, readback: Readback) -> bytes | Callable[[], bytes]:
+    if isinstance(value, Tensor) and value.is_cuda and value.layout == torch.strided:
+        is_filled = readback.start(value.any())
+        return lambda: _DATA if is_filled else _BLANK
+    return _BLANK if _is_blank(value) else _DATA
+
+
+def _complete(pieces: tuple[Any, ...], readback: Readback, stand_in: Record) -> Record:
+    readback.wait()
+    record = tuple(piece() if callable(piece) else piece for piece in pieces)
+    return record if sum(map(len, record)) <= MOST_BYTES else stand_in
 
 
 def stand_in_for(value: Any) -> Record:
@@ -96,7 +141,8 @@ def rebuild(record: Record, current: Any = None) -> Any:
         if isinstance(value, np.ndarray) and current.flags.writeable:
             current[...] = value
             return current
-        if isinstance(value, Tensor) and not value.is_sparse and current.is_leaf and current.is_contiguous():
+        fits = isinstance(value, Tensor) and not value.is_sparse and value.is_cuda == current.is_cuda
+        if fits and current.is_leaf and current.is_contiguous():
             with torch.inference_mode(current.is_inference()), torch.no_grad():
                 return current.copy_(value)
     return value

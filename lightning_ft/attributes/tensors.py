@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from torch import Tensor
 
 from lightning_ft.attributes.undo import remember_tensor
-from lightning_ft.transport.digests import digest
+from lightning_ft.codec.readback import Readback
+from lightning_ft.transport.digests import digests
 
 
 class LargeTensors:
@@ -31,11 +32,12 @@ class LargeTensors:
 
 
 def digests_of(tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    return {name: digest([tensor]) for name, tensor in tensors.items()}
+    return dict(zip(tensors, digests(tensors.values()), strict=True))
 
 
 def copies_of(
-    tensors: Mapping[str, Tensor], names: Iterable[str], *, on_host: bool = False
+    tensors: Mapping[str, Tensor], names: Iterable[str], *, recurs: bool = False
 ) -> dict[str, Callable[[], None]]:
     """For each, a function that puts its present values back."""
-    return {name: remember_tensor(tensors[name], on_host=on_host) for name in names if name in tensors}
+    readback = Readback(recurs=recurs)
+    return {name: remember_tensor(tensors[name], readback) for name in names if name in tensors}

@@ -6,8 +6,21 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from lightning_ft.attributes.records import ABSENT, CONTAINERS, Record, is_stand_in, rebuild, record_of, stand_in_for
+from lightning_ft.attributes.records import (
+    ABSENT,
+    CONTAINERS,
+    Reading,
+    Record,
+    Records,
+    begin_record,
+    finish,
+    is_stand_in,
+    rebuild,
+    record_of,
+    stand_in_for,
+)
 from lightning_ft.attributes.undo import refill
 from lightning_ft.attributes.walk import SCALARS, Cell, version_of
 
@@ -18,10 +31,16 @@ class _Sight(NamedTuple):
     """A cell as it was last seen."""
 
     cell: Cell
-    record: Record
+    reading: Reading
     contents: Any = None
     """A container's items, by reference."""
     version: int = 0
+    leaves: list[tuple[object, int]] | None = None
+    """Of a container of tensors on a GPU, with their versions."""
+
+    @property
+    def record(self) -> Record:
+        return finish(self.reading)
 
 
 Sights = Mapping[str, _Sight]
@@ -36,28 +55,35 @@ class Tracker:
         self._has_looked = False
 
     @property
-    def records(self) -> dict[str, Record]:
-        return {name: self._sights[name].record for name in sorted(self.changed)}
+    def records(self) -> Records:
+        return Records({name: self._sights[name].reading for name in sorted(self.changed)})
 
     @property
     def sights(self) -> Sights:
         return dict(self._sights)
 
     def look(self, cells: Iterable[Cell], *, thorough: bool) -> set[str]:
-        """Returns what has changed since the last look. Unless `thorough`, `cells` need not be all."""
+        """Returns what has changed since the last look. Unless `thorough`, `cells` need not be all.
+
+        Nor is a GPU then awaited for what has changed before, which is taken to have changed again.
+        """
         sights, news, seen = self._sights, set[str](), set[str]()
+        unread: list[tuple[_Sight, _Sight]] = []
         for cell in cells:
             seen.add(cell.name)
             last = sights.get(cell.name)
             if last is not None and last.cell.value is cell.value and last.cell.holder is cell.holder:
                 is_still = not thorough and cell.name not in self.changed and _looks_untouched(last)
-                if is_still or (type(cell.value) in SCALARS and last.record is not ABSENT):
+                if is_still or (type(cell.value) in SCALARS and last.reading is not ABSENT):
                     continue
             sight = sights[cell.name] = _see(cell, last, trusts_items=not thorough or cell.name in self.changed)
-            if last is None or last.record != sight.record:
+            if last is not None and callable(sight.reading) and (thorough or cell.name not in self.changed):
+                unread.append((last, sight))
+            elif last is None or (last.record if thorough else last.reading) != sight.reading:
                 news.add(cell.name)
-        for name, (cell, record, _, _) in list(sights.items()):
-            if name not in seen and record is not ABSENT and _is_gone(cell, thorough):
+        news.update(sight.cell.name for last, sight in unread if last.record != sight.record)
+        for name, (cell, reading, _, _, _) in list(sights.items()):
+            if name not in seen and reading is not ABSENT and _is_gone(cell, thorough):
                 sights[name] = _Sight(cell._replace(value=None), ABSENT)
                 news.add(name)
         if not self._has_looked:
@@ -135,14 +161,25 @@ def _see(cell: Cell, last: _Sight | None, *, trusts_items: bool) -> _Sight:
         contents = dict(value) if isinstance(value, dict) else list(value)
     if cell.is_opened or cell.is_weight:
         return _Sight(cell, stand_in_for(value), contents)
-    earlier, kept = last.record if last else (), 0
+    earlier: Record = ()
+    kept = 0
     # A log that grows with each step would cost ever more. A list of a fixed length may be changed in place.
     is_log = trusts_items and last is not None and type(value) is type(last.contents) is list
     if is_log and last is not None and (len(value) > len(last.contents) or last.version):
         kept = len(last.contents) if len(value) >= len(last.contents) and _begins_with(value, last.contents) else 0
+        earlier = last.record if kept else ()
     if kept and is_stand_in(earlier):
         return _Sight(cell, stand_in_for(value), contents, 1)
-    return _Sight(cell, record_of(value, earlier, kept), contents, 1 if kept else version_of(value))
+    reading = begin_record(value, earlier, kept)
+    leaves = _leaves_of(value) if callable(reading) and not kept else None
+    return _Sight(cell, reading, contents, 1 if kept else version_of(value), leaves)
+
+
+def _leaves_of(value: Any) -> list[tuple[object, int]] | None:
+    """None if one of them could change unseen."""
+    leaves = tree_leaves(value)
+    is_traceable = all(type(leaf) in SCALARS or isinstance(leaf, Tensor) for leaf in leaves)
+    return [(leaf, version_of(leaf)) for leaf in leaves] if is_traceable else None
 
 
 def _is_gone(cell: Cell, is_look_thorough: bool) -> bool:
@@ -162,6 +199,10 @@ def _looks_untouched(last: _Sight) -> bool:
     value = last.cell.value
     if last.cell.is_opened or last.record is ABSENT:
         return False
+    if last.leaves is not None:
+        now = _leaves_of(value) or []
+        if [(id(leaf), version) for leaf, version in now] == [(id(leaf), version) for leaf, version in last.leaves]:
+            return True
     is_costly = is_stand_in(last.record) or len(last.record) > 100 or len(last.record[-1]) > _SMALL_BYTES
     if isinstance(value, Tensor):
         return (is_costly or not value.is_cpu) and version_of(value) == last.version

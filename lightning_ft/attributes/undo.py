@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_ft.attributes.walk import FRAMEWORK, is_installed, package_of
+from lightning_ft.codec.readback import Readback
 
 _DEEPEST_NESTING = 4
 
@@ -21,8 +22,9 @@ class Undo:
     Unlike a `Tracker`, it keeps the very objects, and copies all of them each time.
     """
 
-    def __init__(self, owners: Iterable[object], *, besides: Iterable[Tensor] = (), on_host: bool = False) -> None:
-        self._on_host = on_host
+    def __init__(self, owners: Iterable[object], *, besides: Iterable[Tensor] = (), recurs: bool = False) -> None:
+        """`recurs`: one is made in each step."""
+        self._readback = Readback(recurs=recurs)
         self._steps: list[Callable[[], None]] = []
         self._seen = set(map(id, besides))
         self._packages: set[str] = set()
@@ -40,7 +42,7 @@ class Undo:
         self._seen.add(id(value))
         if isinstance(value, Tensor):
             if value.layout == torch.strided and not (value.is_meta or value.is_nested):
-                self._steps.append(remember_tensor(value, on_host=self._on_host))
+                self._steps.append(remember_tensor(value, self._readback))
         elif isinstance(value, np.ndarray):
             if value.flags.writeable and not isinstance(value, np.memmap):
                 self._steps.append(functools.partial(np.copyto, value, value.copy()))
@@ -63,17 +65,21 @@ class Undo:
         return package in self._packages or not is_installed(package)
 
 
-def remember_tensor(tensor: Tensor, memory: Tensor | None = None, *, on_host: bool = False) -> Callable[[], None]:
-    """Returns a function that puts the tensor's memory and values back: its own, or an earlier `.data`."""
+def remember_tensor(tensor: Tensor, readback: Readback, memory: Tensor | None = None) -> Callable[[], None]:
+    """Returns a function that puts the tensor's memory and values back: its own, or an earlier `.data`.
+
+    The values are kept on the host, since a run may fill its GPUs.
+    """
     data = tensor.data if memory is None else memory
-    values = data.to("cpu", copy=True) if on_host else data.clone()
+    values = readback.start(data) if data.is_cuda else data.clone()
 
     def restore() -> None:
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             if tensor.data_ptr() != data.data_ptr():
                 tensor.data = data
-            if not torch.equal(data, on_device := values.to(data.device)):
-                data.copy_(on_device)
+            readback.wait()
+            if not torch.equal(data.to(values.device), values):
+                data.copy_(values)
 
     return restore
 

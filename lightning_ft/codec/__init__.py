@@ -20,6 +20,7 @@ class Codec:
     """Writes and opens the messages between replicas: signed pickles if it has a key, and plain data if not.
 
     Tensors inside a message arrive detached and contiguous: on the CPU, or from a GPU on the receiver's own.
+    Writing a message waits for the GPU once, and opening one not at all.
     """
 
     def __init__(self, key: bytes | None) -> None:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from lightning_ft.codec import classes, configs, raw
 from lightning_ft.codec.classes import Unsendable
+from lightning_ft.codec.readback import Readback
 
 SCALARS = frozenset({NoneType, bool, int, float, str})
 _MOST_CHUNK_BYTES = 2**32 - 1  # MessagePack's limit.
@@ -84,9 +85,13 @@ def _take_array_apart(value: np.ndarray | np.generic) -> Node:
     return _bytes(raw.array_data(array), dtype_name, *array.shape)
 
 
-def _take_tensor_apart(tensor: Tensor) -> Node:
-    if raw.is_plain_tensor(tensor):
-        return _bytes(raw.tensor_data(tensor), raw.tensor_type(tensor), *tensor.shape)
+def take_plain_tensor_apart(tensor: Tensor, readback: Readback) -> Node:
+    node = _bytes(raw.tensor_data(tensor, readback), raw.tensor_type(tensor), *tensor.shape)
+    node.class_name = Tensor.__name__
+    return node
+
+
+def _take_other_tensor_apart(tensor: Tensor) -> Node:
     if tensor.layout != torch.sparse_coo:
         raise Unsendable(tensor, "is neither dense nor sparse COO, or is quantized, nested or without data")
     return Node([tensor._indices(), tensor._values(), tensor.is_coalesced(), *tensor.shape])
@@ -154,7 +159,7 @@ _TABLE: dict[tuple[type | str, ...], Kind] = {
     (np.ndarray,): Kind(_take_array_apart, lambda cls, node: raw.array_from(node.data, *node.args)),
     (np.generic,): Kind(_take_array_apart, lambda cls, node: raw.array_from(node.data, *node.args)[()]),
     (np.dtype,): Kind(lambda it: Node([_dtype_name(it, it)]), lambda cls, node: raw.numpy_dtype_from(*node.args)),
-    (Tensor,): Kind(_take_tensor_apart, _rebuild_tensor, {str, int, bool, Tensor}),
+    (Tensor,): Kind(_take_other_tensor_apart, _rebuild_tensor, {str, int, bool, Tensor}),
     (torch.nn.Parameter,): Kind(lambda it: Node([it.data, it.requires_grad]), _call, {Tensor, bool}),
     (torch.dtype,): Kind(lambda it: Node([str(it)]), lambda cls, node: raw.DTYPES[node.args[0]]),
     (torch.Size,): Kind(lambda it: Node(it), lambda cls, node: torch.Size(node.args)),

@@ -5,8 +5,9 @@ Containers are nodes too, since msgspec would send a tuple or a set as a list, a
 Nothing refers back, so a message cannot describe much more than it holds, and an object sent twice arrives as two.
 """
 
+import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -15,12 +16,15 @@ from torch import Tensor
 from lightning_ft.codec import kinds
 from lightning_ft.codec.classes import UnknownClass, Unsendable, inert_keys
 from lightning_ft.codec.kinds import SCALARS, Node
-from lightning_ft.codec.raw import SetAside, is_plain_tensor
+from lightning_ft.codec.raw import ON_GPU, SetAside, is_plain_tensor
+from lightning_ft.codec.readback import Readback
 from lightning_ft.errors import ConfigurationError, FaultToleranceError
 
 MOST_LEVELS = 100
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ASIDE = "aside"
+_Tensors = SetAside | Readback
+"""What becomes of plain tensors."""
 
 
 def _tree_type() -> Any:
@@ -38,12 +42,31 @@ _DECODER = msgspec.msgpack.Decoder(_tree_type())
 
 
 def dumps(value: object, set_aside: SetAside | None, name: str) -> bytes:
-    return msgspec.msgpack.encode(tree_of(value, set_aside, name))
+    readback = Readback()
+    tree = tree_of(value, readback if set_aside is None else set_aside, name)
+    readback.wait()
+    return msgspec.msgpack.encode(tree)
 
 
-def tree_of(value: object, set_aside: SetAside | None, name: str) -> object:
+def begin_dumps(value: object, readback: Readback) -> bytes | Callable[[], bytes]:
+    """If the value has tensors on a GPU, a function that gives its present bytes once `readback` has been awaited."""
+    count, tree = readback.count, tree_of(value, readback, "value")
+    if readback.count == count:
+        return msgspec.msgpack.encode(tree)
+    _copy_live_memory(tree)
+    return functools.partial(msgspec.msgpack.encode, tree)
+
+
+def _copy_live_memory(tree: Any) -> None:
+    if isinstance(tree, Node) and not (tree.class_name == Tensor.__name__ and str(tree.args[0]).endswith(ON_GPU)):
+        tree.chunks = [memoryview(bytes(chunk)) for chunk in tree.chunks]
+        for part in (*tree.args, *tree.keys, *tree.items):
+            _copy_live_memory(part)
+
+
+def tree_of(value: object, tensors: _Tensors, name: str) -> object:
     try:
-        return _trees([value], set_aside, 0, "")[0]
+        return _trees([value], tensors, 0, "")[0]
     except Unsendable as error:
         steps = [step for step in reversed(error.steps) if step]
         place = name + "".join(steps if len(steps) <= 16 else [*steps[:16], "..."])
@@ -69,7 +92,7 @@ def loads(message: bytes, tensors: Sequence[Tensor]) -> Any:
         ) from error
 
 
-def _trees(values: Iterable[Any], set_aside: SetAside | None, level: int, step: str, keys: Iterable[Any] = ()) -> list:
+def _trees(values: Iterable[Any], tensors: _Tensors, level: int, step: str, keys: Iterable[Any] = ()) -> list:
     """`step` spells the way to one of the values for an error, from its key if there are keys, or else its index."""
     trees = []
     try:
@@ -79,23 +102,25 @@ def _trees(values: Iterable[Any], set_aside: SetAside | None, level: int, step: 
                 is_scalar = value.isascii() or not _SURROGATE.search(value)
             else:
                 is_scalar = -(2**63) <= value < 2**63 if cls is int else cls in SCALARS
-            trees.append(value if is_scalar else _node(value, set_aside, level))
+            trees.append(value if is_scalar else _node(value, tensors, level))
     except Unsendable as error:
         error.steps.append(step.format(list(keys)[len(trees)] if keys else len(trees)))
         raise
     return trees
 
 
-def _node(value: Any, set_aside: SetAside | None, level: int) -> Node:
+def _node(value: Any, tensors: _Tensors, level: int) -> Node:
     if level >= MOST_LEVELS:
         raise Unsendable(value, f"is nested more than {MOST_LEVELS} levels deep, or contains itself")
-    if set_aside is not None and type(value) is Tensor and is_plain_tensor(value):
-        return Node([set_aside(value)], class_name=_ASIDE)
+    if type(value) is Tensor and is_plain_tensor(value):
+        if isinstance(tensors, Readback):
+            return kinds.take_plain_tensor_apart(value, tensors)
+        return Node([tensors(value)], class_name=_ASIDE)
     name, kind = kinds.BY_CLASS.get(type(value)) or kinds.by_family(value)
     node = kind.take_apart(value)
-    args = _trees(node.args, set_aside, level + 1, kind.arg_step) if node.args else ()
-    keys = _trees(inert_keys(node.keys), set_aside, level + 1, ".keys()" if node.items else "") if node.keys else ()
-    items = _trees(node.items, set_aside, level + 1, kind.item_step, node.keys) if node.items else ()
+    args = _trees(node.args, tensors, level + 1, kind.arg_step) if node.args else ()
+    keys = _trees(inert_keys(node.keys), tensors, level + 1, ".keys()" if node.items else "") if node.keys else ()
+    items = _trees(node.items, tensors, level + 1, kind.item_step, node.keys) if node.items else ()
     return Node(args, keys, items, node.chunks, name)
 
 

@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_ft.codec.readback import Readback, upload
+
 SetAside = Callable[[Tensor], int]
 
 DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
-_ON_GPU = " on cuda"
+ON_GPU = " on cuda"
 _QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
 # Numbers, text and times: no objects, whose bytes are pointers, and no records, which may hold objects.
 _NUMPY_DTYPE = re.compile(r"[<>|][biufcSUmM]\d{1,9}(\[\d{0,9}[a-zA-Z]{1,2}\])?")
@@ -39,8 +41,8 @@ def bytes_of(tensor: Tensor) -> Tensor:
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
 
 
-def tensor_data(tensor: Tensor) -> memoryview:
-    return bytes_of(tensor).cpu().numpy().data
+def tensor_data(tensor: Tensor, readback: Readback) -> memoryview:
+    return readback.start(bytes_of(tensor)).numpy().data
 
 
 def array_data(array: np.ndarray) -> memoryview:
@@ -48,11 +50,11 @@ def array_data(array: np.ndarray) -> memoryview:
 
 
 def tensor_type(tensor: Tensor) -> str:
-    return f"{tensor.dtype}{_ON_GPU if tensor.is_cuda else ''}"
+    return f"{tensor.dtype}{ON_GPU if tensor.is_cuda else ''}"
 
 
 def tensor_from(data: memoryview, type_name: str, *shape: int) -> Tensor:
-    dtype = DTYPES[type_name.removesuffix(_ON_GPU)]
+    dtype = DTYPES[type_name.removesuffix(ON_GPU)]
     if dtype in _QUANTIZED:
         raise ValueError(f"{dtype} is not a plain dtype")
     if len(shape) > 64 or not all(type(size) is int and 0 <= size < 2**63 for size in shape):
@@ -64,7 +66,7 @@ def tensor_from(data: memoryview, type_name: str, *shape: int) -> Tensor:
         # Not through numpy(), which would leave the tensor unable to resize.
         ctypes.memmove(tensor.data_ptr(), np.frombuffer(data, np.uint8).ctypes.data, len(data))
     # A supervisor, which has no GPU of its own, must not take memory on one.
-    return tensor.cuda() if type_name.endswith(_ON_GPU) and torch.cuda.is_initialized() else tensor
+    return upload(tensor, "cuda") if type_name.endswith(ON_GPU) and torch.cuda.is_initialized() else tensor
 
 
 def numpy_dtype_from(name: str) -> np.dtype:

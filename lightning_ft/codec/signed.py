@@ -19,6 +19,7 @@ import xxhash
 from torch import Tensor
 
 from lightning_ft.codec import raw
+from lightning_ft.codec.readback import Readback
 from lightning_ft.errors import FaultToleranceError
 
 MARK = b"FTS1"
@@ -31,6 +32,7 @@ def dumps(value: object, set_aside: raw.SetAside | None, key: bytes) -> bytes:
     buffer = io.BytesIO()
     pickler = _Pickler(buffer, set_aside)
     pickler.dump(value)
+    pickler.readback.wait()
     checksum = xxhash.xxh3_64()
     for data in pickler.bulk:
         checksum.update(data)
@@ -70,6 +72,7 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, set_aside: raw.SetAside | None) -> None:
         super().__init__(file)
         self.bulk: list[memoryview] = []
+        self.readback = Readback()
         self._bulk_size = 0
         self._set_aside = set_aside
 
@@ -78,7 +81,7 @@ class _Pickler(cloudpickle.Pickler):
         if type(obj) is Tensor and raw.is_plain_tensor(obj):
             if self._set_aside is not None:
                 return _outside, ("aside", self._set_aside(obj))
-            return self._in_bulk("tensor", raw.tensor_type(obj), raw.tensor_data(obj), obj.shape)
+            return self._in_bulk("tensor", raw.tensor_type(obj), raw.tensor_data(obj, self.readback), obj.shape)
         if type(obj) is np.ndarray and raw.is_plain_numpy_dtype(obj.dtype):
             return self._in_bulk("array", obj.dtype.str, raw.array_data(obj), obj.shape)
         return NotImplemented if obj is _outside else super().reducer_override(obj)

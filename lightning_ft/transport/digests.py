@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from types import FunctionType
 from typing import Any
@@ -12,16 +12,21 @@ import xxhash
 from torch import Tensor
 
 from lightning_ft.codec import bytes_of
+from lightning_ft.codec.readback import Readback
 
 _ROW_WORDS = 2048
 _SQUARE_BYTES = 4 * _ROW_WORDS**2
 
 
 class Digest:
-    """Comparable only between tensors on the same kind of device."""
+    """Comparable only between tensors on the same kind of device. Only reading it waits for a GPU."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, as_on_a_gpu: bool = False) -> None:
+        """With `as_on_a_gpu`, it does not matter where the tensors are."""
         self._checksum = xxhash.xxh3_128()
+        self._as_on_a_gpu = as_on_a_gpu
+        self._readback = Readback()
+        self._folds: list[Tensor] = []
 
     def add(self, tensor: Tensor) -> None:
         self._checksum.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
@@ -31,10 +36,17 @@ class Digest:
             self.add(sparse.values())
             return
         data = bytes_of(tensor)
-        self._checksum.update((data if data.is_cpu else fold(data).cpu()).numpy().data)
+        if data.is_cpu and not self._as_on_a_gpu:
+            self._checksum.update(data.numpy().data)
+        else:
+            self._folds.append(self._readback.start(fold(data)))
 
     def __str__(self) -> str:
-        return self._checksum.hexdigest()
+        self._readback.wait()
+        checksum = self._checksum.copy()
+        for folded in self._folds:
+            checksum.update(folded.numpy().data)
+        return checksum.hexdigest()
 
 
 def digest(tensors: Iterable[Tensor]) -> str:
@@ -42,6 +54,15 @@ def digest(tensors: Iterable[Tensor]) -> str:
     for tensor in tensors:
         total.add(tensor)
     return str(total)
+
+
+def digests(tensors: Iterable[Tensor]) -> list[str]:
+    """One for each."""
+    begun = []
+    for tensor in tensors:
+        begun.append(Digest())
+        begun[-1].add(tensor)
+    return list(map(str, begun))
 
 
 def fold(data: Tensor) -> Tensor:
@@ -76,13 +97,18 @@ class _ByValue(pickle.Pickler):
         return None
 
 
-def fingerprint(batch: Any) -> str | None:
-    """Equal for equal batches. None if the batch holds something that cannot be compared."""
-    digests: dict[int, tuple[object, str]] = {}
+def fingerprint(batch: Any, tensors: Sequence[Tensor] = ()) -> str | None:
+    """Equal for equal batches. None if the batch holds something that cannot be compared.
+
+    `tensors`: some that it holds, for which a GPU is then awaited only once.
+    """
+    known: dict[int, tuple[object, str]] = {}
+    with suppress(Exception):
+        known = {id(tensor): (tensor, own) for tensor, own in zip(tensors, digests(tensors), strict=True)}
     # Snapshots store fingerprints, so the second way is only for batches that refer to themselves, such as graphs.
     for cuts_cycles in (False, True):
         buffer = io.BytesIO()
         with suppress(Exception):
-            _ByValue(buffer, digests, cuts_cycles=cuts_cycles).dump(batch)
+            _ByValue(buffer, known, cuts_cycles=cuts_cycles).dump(batch)
             return xxhash.xxh3_128_hexdigest(buffer.getbuffer())
     return None

@@ -87,8 +87,8 @@ def test_a_growing_list_is_encoded_item_by_item(monkeypatch):
     followed, encoded = Followed(), []
     followed.layer.log += range(1000, 2000)
     followed.look()
-    stock = records._PLAIN.dumps
-    monkeypatch.setattr(records._PLAIN, "dumps", lambda value: encoded.append(value) or stock(value))
+    stock = records.begin_dumps
+    monkeypatch.setattr(records, "begin_dumps", lambda value, *more: encoded.append(value) or stock(value, *more))
     followed.layer.log.append(2000)
     assert followed.look(thorough=False) == {"self.log"}
     assert [value for value in encoded if type(value) is int] == [2000]

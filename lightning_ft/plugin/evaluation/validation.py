@@ -160,7 +160,7 @@ class _Evaluation(_EvaluationLoop):
                 self.current_pass.enter_batch(index, position, shard)
                 self.batch_progress.is_last_batch = position + 1 == self.max_batches[index]
                 self._evaluation_step(batch, position, index, None)
-        return scores
+        return self._results.read(scores[0])(), scores[1]
 
     def _batches(self, index: int, shard: int) -> Iterator[Any]:
         def limited(leaf: int, shard: int = shard) -> Iterator[Any]:

@@ -4,6 +4,7 @@ Values logged while a shard is computed are tallied for that shard, travel with 
 combined in shard order. So every member holds the whole epoch's sums, and none are lost with a replica.
 """
 
+import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ import torch
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection, _ResultMetric
 from torch import Tensor
 
+from lightning_ft.codec.readback import Readback, upload
 from lightning_ft.plugin.accessors import monitored_keys
 from lightning_ft.plugin.collectives.live_members import Collectives
 
@@ -24,17 +26,26 @@ _FOLDS: dict[str, Callable[[Sequence[float]], float]] = {
     "min": lambda values: math.nan if any(map(math.isnan, values)) else min(values),
     "max": lambda values: math.nan if any(map(math.isnan, values)) else max(values),
 }
+_KERNELS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "mean": torch.add,
+    "sum": torch.add,
+    "min": torch.minimum,
+    "max": torch.maximum,
+}
 _SUFFIXES = r"(_step|_epoch)?(/dataloader_idx_\d+)?"
 """Those that Lightning adds to a logged name."""
 
 
 class Logged(TypedDict):
-    """One key's values from one source. Plain types only, since snapshots store it."""
+    """One key's values from one source. Plain types only, since snapshots store it.
+
+    Until its tally has been `read`, the numbers may be tensors on a GPU.
+    """
 
     call: dict[str, Any]
     synced: bool
-    total: float
-    weight: int
+    total: Any
+    weight: Any
     last: Any
 
 
@@ -64,6 +75,7 @@ class SharedResults(_ResultCollection):
         super().__init__(training)
         self._collectives = collectives
         self._module = collectives.trainer.lightning_module
+        self._device = collectives.trainer.strategy.root_device
         self._tally: Tally | None = None
         self._calls: dict[str, tuple[dict[str, Any], bool]] = {}
         self._hook_keys: set[str] = set()
@@ -77,6 +89,24 @@ class SharedResults(_ResultCollection):
             yield
         finally:
             self._tally = None
+
+    def read(self, tally: Tally) -> Callable[[], Tally]:
+        """Returns a function that gives the tally as it is now, without anything on a GPU. Only that waits for it."""
+        readback, read = Readback(), dict(tally)
+        copies: list[tuple[Any, str, Tensor, bool]] = []
+        for key, logged in tally.items() if torch.cuda.is_initialized() else ():
+            read[key] = logged.copy()
+            for field, value in logged.items():
+                if isinstance(value, Tensor) and not value.is_cpu:
+                    copies.append((read[key], field, readback.start(value), self[key].is_tensor))
+
+        def finish() -> Tally:
+            readback.wait()
+            for logged, field, copy, is_number in copies:
+                logged[field] = copy.item() if is_number else copy
+            return read
+
+        return finish
 
     @torch.compiler.disable
     def log(self, fx: str, name: str, value: Any, **options: Any) -> None:
@@ -128,7 +158,7 @@ class SharedResults(_ResultCollection):
             return
         result: _ResultMetric = self[key]
         if key not in self._calls:
-            self._calls[key] = (self._current[0] | _kind_of(result), self._current[1])
+            self._calls[key] = (self._current[0] | _kind_of(result, self._device), self._current[1])
         call, synced = self._calls[key]
         if self._tally is None or not result.is_tensor:
             super().update_metrics(key, value, batch_size)
@@ -151,12 +181,13 @@ class SharedResults(_ResultCollection):
             call = parts[0]["call"]
             result = self._ensure(key, parts[0])
             if not result.is_tensor:
-                result._forward_cache = parts[0]["last"]
+                last = parts[0]["last"]
+                result._forward_cache = None if last is None else upload(last, result.value.device)
                 continue
             reduction = call["reduce_fx"]
             if call["on_epoch"]:
-                totals = [result.value.item(), *(part["total"] for part in parts)]
-                result.value = _like(result, _FOLDS[reduction](totals))
+                totals = [_number(result.value), *(part["total"] for part in parts)]
+                result.value = _like(result, _fold(reduction, totals))
                 if reduction == "mean":
                     result.cumulated_batch_size = result.cumulated_batch_size + sum(part["weight"] for part in parts)
             if call["on_step"]:
@@ -248,10 +279,10 @@ class SharedResults(_ResultCollection):
         for key in keys:
             result, (call, synced) = self[key], self._calls[key]
             if result.is_tensor and call["on_epoch"] and not result.has_reset and result.update_called:
-                weight = int(result.cumulated_batch_size) if call["reduce_fx"] == "mean" else 0
-                last = float("nan") if result._forward_cache is None else result._forward_cache.item()
-                tally[key] = Logged(call=call, synced=synced, total=result.value.item(), weight=weight, last=last)
-        return tally
+                weight = _number(result.cumulated_batch_size) if call["reduce_fx"] == "mean" else 0
+                last = float("nan") if result._forward_cache is None else _number(result._forward_cache)
+                tally[key] = Logged(call=call, synced=synced, total=_number(result.value), weight=weight, last=last)
+        return self.read(tally)()
 
     def _add_to_tally(self, tally: Tally, key: str, value: Any, batch_size: int) -> None:
         result, (call, synced) = self[key], self._calls[key]
@@ -260,11 +291,11 @@ class SharedResults(_ResultCollection):
             last = None if last is None else last.detach()
             tally[key] = Logged(call=call, synced=False, total=0.0, weight=0, last=last)
             return
-        number = float(value.detach())
+        number = float(value.detach()) if value.is_cpu else value.detach().double()
         total = number * batch_size if call["reduce_fx"] == "mean" else number
         weight = batch_size
         if earlier := tally.get(key):
-            total, weight = _FOLDS[call["reduce_fx"]]([earlier["total"], total]), earlier["weight"] + weight
+            total, weight = _fold(call["reduce_fx"], [earlier["total"], total]), earlier["weight"] + weight
         tally[key] = Logged(call=call, synced=synced, total=total, weight=weight, last=number)
         if call["on_step"]:
             # Hooks that run before the shards are combined see this replica's own value.
@@ -276,7 +307,8 @@ class SharedResults(_ResultCollection):
         if key not in self:
             options = dict(logged["call"])
             fx, name, attribute = options.pop("fx"), options.pop("name"), options["metric_attribute"]
-            value = self._module.get_submodule(attribute) if attribute else torch.zeros(())
+            device = "cpu" if options.pop("stays_on_host", False) else self._device
+            value = self._module.get_submodule(attribute) if attribute else torch.zeros((), device=device)
             is_double = options.pop("is_double", False)
             own_index, self.dataloader_idx = self.dataloader_idx, options.pop("dataloader_idx")
             super().log(fx, name, value, batch_size=1, **options)
@@ -293,15 +325,36 @@ class SharedResults(_ResultCollection):
         return result
 
 
-def _kind_of(result: _ResultMetric) -> dict[str, Any]:
+def _kind_of(result: _ResultMetric, device: torch.device) -> dict[str, Any]:
     """Under `64-true`, an entry is double only if it is made within a step."""
     is_double = result.is_tensor and result.value.dtype == torch.float64
-    return {"reduce_fx": result.meta.reduce_fx.__name__, "is_double": is_double}
+    kind = {"reduce_fx": result.meta.reduce_fx.__name__, "is_double": is_double}
+    return kind | {"stays_on_host": True} if result.is_tensor and result.value.is_cpu and device.type != "cpu" else kind
+
+
+def _number(value: Tensor) -> Any:
+    """One on a GPU stays there, since reading it would wait for the device."""
+    if value.is_cpu:
+        return value.item()
+    return value.detach().double() if value.is_floating_point() else value
+
+
+def _fold(reduction: str, values: Sequence[Any]) -> Any:
+    """Of `_number`s."""
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    if not tensors:
+        return _FOLDS[reduction](values)
+    if numbers := [value for value in values if not isinstance(value, Tensor)]:
+        tensors.append(torch.full_like(tensors[0], _FOLDS[reduction](numbers)))
+    return functools.reduce(_KERNELS[reduction], tensors)
 
 
 def _across(reduction: str, values: Sequence[float]) -> float:
     return _FOLDS[reduction](values) / (len(values) if reduction == "mean" else 1)
 
 
-def _like(result: _ResultMetric, number: float) -> Tensor:
-    return torch.tensor(number, dtype=result.value.dtype)
+def _like(result: _ResultMetric, number: float | Tensor) -> Tensor:
+    if isinstance(number, Tensor):
+        return number.to(result.value.dtype)
+    rounded = torch.tensor(number, dtype=result.value.dtype, device="cpu")
+    return rounded if result.value.is_cpu else torch.full_like(result.value, rounded.item())

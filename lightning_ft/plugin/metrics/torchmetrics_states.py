@@ -21,6 +21,7 @@ SHARD_RECORD = "_lightning_ft_shards"
 @dataclass(frozen=True)
 class _Record:
     shards: Mapping[int, State]
+    updates: int
     fingerprint: str
 
 
@@ -70,12 +71,19 @@ def keep_shard_states(metric: Metric, shards: Mapping[int, State] | None) -> Non
     """Keeps every shard's state beside this member's own, for as long as that stays as it is now."""
     vars(metric).pop(SHARD_RECORD, None)
     if shards is not None:
-        vars(metric)[SHARD_RECORD] = _Record(dict(sorted(shards.items())), fingerprint(metric))
+        vars(metric)[SHARD_RECORD] = _Record(dict(sorted(shards.items())), metric._update_count, fingerprint(metric))
 
 
 def shard_states(metric: Metric) -> Mapping[int, State] | None:
     record: _Record | None = vars(metric).get(SHARD_RECORD)
-    return record.shards if record and record.fingerprint == fingerprint(metric) else None
+    is_current = record and record.updates == metric._update_count and record.fingerprint == fingerprint(metric)
+    return record.shards if record and is_current else None
+
+
+def seems_sharded_on_a_gpu(part: Any) -> bool:
+    """Whether it is a metric that has `shard_states`, as far as can be told without waiting for its device."""
+    record: _Record | None = vars(part).get(SHARD_RECORD)
+    return record is not None and record.updates == part._update_count and part.device.type == "cuda"
 
 
 def fingerprint(metric: Metric) -> str:

@@ -204,8 +204,8 @@ class Checkpointer:
             return dump(trainer, **more)
         owners = [trainer.lightning_module, *user_callbacks(trainer), *parameter_groups(trainer)]
         weights = state.weights()
-        undo = Undo(owners, besides=weights.values(), on_host=True)
-        copies = copies_of(weights, weights.keys() - state.untrained().keys(), on_host=True)
+        undo = Undo(owners, besides=weights.values())
+        copies = copies_of(weights, weights.keys() - state.untrained().keys())
         try:
             return dump(trainer, **more)
         finally:  # The run outlives a hook that fails in the trial at its start.

@@ -19,13 +19,13 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 from xxhash import xxh3_64_hexdigest
 
-from lightning_ft.attributes.records import Record, is_large
+from lightning_ft.attributes.records import Record, Records, is_large
 from lightning_ft.attributes.tensors import LargeTensors
 from lightning_ft.attributes.tracker import Tracker
 from lightning_ft.attributes.walk import SCALARS, Cell, Walk, settings_in
 from lightning_ft.codec import is_plain_tensor
 from lightning_ft.plugin.accessors import parameter_groups, user_callbacks
-from lightning_ft.plugin.metrics.torchmetrics_states import SHARD_RECORD, shard_states
+from lightning_ft.plugin.metrics.torchmetrics_states import SHARD_RECORD, seems_sharded_on_a_gpu, shard_states
 from lightning_ft.plugin.state.data_settings import DataSettings
 
 _VALUES = "'s content"
@@ -82,9 +82,10 @@ class OwnState:
         return self._callbacks().get(name.partition(".")[0]) if name.startswith("callback ") else None
 
     @property
-    def records(self) -> dict[str, Record]:
+    def records(self) -> Records:
         digests, names = self.tensors.digests, self.tensors.made.union(self._shared)
-        return self.tracker.records | {n + _VALUES: (b"digest", digests[n].encode()) for n in names if n in digests}
+        large = {name + _VALUES: (b"digest", digests[name].encode()) for name in names if name in digests}
+        return Records(self.tracker.records.readings | large)
 
     @property
     def drawn(self) -> list[str]:
@@ -130,7 +131,8 @@ class OwnState:
         busy = set() if thorough else {name.rpartition(".")[0] for name in self.tracker.changed}
 
         def skips(name: str, part: nn.Module) -> bool:
-            return not thorough and type(part).__module__.startswith("torch.nn.modules.") and name not in busy
+            is_idle = type(part).__module__.startswith("torch.nn.modules.") or seems_sharded_on_a_gpu(part)
+            return not thorough and is_idle and name not in busy
 
         def enters_bulk(name: str) -> bool:
             return thorough or any(each.startswith(name) for each in (*self.tracker.changed, *self.tensors.changed))

@@ -27,7 +27,8 @@ class Reloads:
         trainable = self._trainable
         if self._collectives.is_training:
             trainable.own_state.look(thorough=True)
-            self._attributes = dict.fromkeys(range(self._trainer.world_size), trainable.own_state.tracker.records)
+            own = dict(trainable.own_state.tracker.records)
+            self._attributes = dict.fromkeys(range(self._trainer.world_size), own)
             if trainable.step.policy.waits:
                 self._attributes = copy_attributes(trainable.phases.census.attributes)
 

@@ -46,7 +46,7 @@ def replay_start_hooks(collectives: Collectives, *, together: bool) -> None:
         hook = hook if owner is module else functools.partial(hook, trainer, module)
         may_broadcast = together and is_overridden(_HOOK, owner, LightningModule if owner is module else Callback)
         owners = [owner, module, *({"groups": each.param_groups} for each in trainer.optimizers)]
-        undo = Undo(owners if may_broadcast else [], besides=module.parameters(), on_host=True)
+        undo = Undo(owners if may_broadcast else [], besides=module.parameters())
         try:
             with collectives.without_rank_zero():
                 hook()

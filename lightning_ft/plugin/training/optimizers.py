@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.core.optimizer import LightningOptimizer
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
@@ -70,7 +71,8 @@ class Moments:
 
     def _look(self) -> object:
         values = tree_leaves([list(each.state.values()) for each in self._optimizers])
-        return (self._by_value and fingerprint(values)) or list(map(version_of, values))
+        tensors = [value for value in values if isinstance(value, Tensor)] if self._by_value else []
+        return (self._by_value and fingerprint(values, tensors)) or list(map(version_of, values))
 
 
 def _among(attributes: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from lightning_ft.attributes.copy_on_write import CopyOnWrite
 from lightning_ft.attributes.records import Record
 from lightning_ft.attributes.tensors import copies_of, digests_of
 from lightning_ft.attributes.undo import Undo, refill
+from lightning_ft.codec.readback import Readback
 from lightning_ft.engine.interfaces import Phase
 from lightning_ft.engine.phases import Phases
 from lightning_ft.engine.policy import Policy, Trait
@@ -158,13 +159,12 @@ class Rewinder:
         self._steps.append(functools.partial(StepBuffers(module).rewind, {}))
         is_first = phase is Phase.STEP and not phases.steps
         tensors = state.everything() if is_first or state.tensors.changed or phase is not Phase.STEP else {}
-        self._copies = copies_of(tensors, state.tensors.changed)
+        self._copies = copies_of(tensors, state.tensors.changed, recurs=True)
         if phase is Phase.VALIDATION:
             self._steps.append(functools.partial(self._undo_writes, CopyOnWrite(module.parameters())))
         elif is_first or phase is not Phase.STEP:
-            # These come seldom, and must not take a device's memory.
             names = tensors.keys() - (() if is_first else state.untrained().keys()) - self._copies.keys()
-            self._copies |= copies_of(tensors, names, on_host=True)
+            self._copies |= copies_of(tensors, names)
         self._steps += self._copies.values()
         if phase is Phase.STEP and not self._updates_in_step:
             self._versions = _versions_of(state.weights())
@@ -195,17 +195,16 @@ class Rewinder:
             owners = [module, *callbacks, loop.val_loop._seen_batches_per_dataloader]
         owners += [{"groups": optimizer.param_groups} for optimizer in optimizers_in(trainer)]
         owners += [part for config in trainer.lr_scheduler_configs for part in _schedulers_in(config.scheduler)]
-        return [*steps, remember_bindings(trainer), Undo(owners, besides=weights, on_host=phase is not Phase.STEP)]
+        return [*steps, remember_bindings(trainer), Undo(owners, besides=weights, recurs=phase is Phase.STEP)]
 
     def _mark_optimizers(self) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
         owners: list[object] = [{"state": each.state, "groups": each.param_groups} for each in optimizers_in(trainer)]
         if (scaler := getattr(trainer.precision_plugin, "scaler", None)) is not None:
             owners.append(scaler)
-        self._steps.append(Undo(owners, on_host=not self._stepper.phases.is_whole))
+        self._steps.append(Undo(owners, recurs=self._stepper.phases.is_whole))
         if self._stepper.is_manual:
-            gradients = [(p, None if p.grad is None else p.grad.clone()) for p in module.parameters()]
-            self._steps.append(functools.partial(_set_gradients, gradients))
+            self._steps.append(_remember_gradients(module.parameters(), recurs=self._stepper.phases.is_whole))
             self._steps.append(functools.partial(setattr, module, "_param_requires_grad_state", {}))
 
     def _unsaved_change(self) -> str | None:
@@ -254,6 +253,16 @@ def _set_modes(modes: list[tuple[Any, bool]], flags: list[tuple[Parameter, bool]
         parameter.requires_grad_(requires_grad)
 
 
-def _set_gradients(gradients: list[tuple[Parameter, Tensor | None]]) -> None:
-    for parameter, gradient in gradients:
-        parameter.grad = gradient
+def _remember_gradients(parameters: Iterable[Parameter], *, recurs: bool) -> Callable[[], None]:
+    readback = Readback(recurs=recurs)
+    gradients = [
+        (p, None if p.grad is None else readback.start(p.grad) if p.is_cuda else p.grad.clone()) for p in parameters
+    ]
+
+    def restore() -> None:
+        readback.wait()
+        for parameter, gradient in gradients:
+            parameter.grad = None  # first, to make room
+            parameter.grad = None if gradient is None else gradient.to(parameter.device)
+
+    return restore

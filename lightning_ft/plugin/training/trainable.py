@@ -272,11 +272,10 @@ class LightningTrainable:
         self._buffers.rewind(own)
 
     def take_effects(self, shard: int) -> Callable[[], _Effects]:
-        tally, self._tally = self._tally, {}
+        tally, self._tally, edited = self.results.read(self._tally), {}, self.batch_hooks.edited
         # Buffers follow the first shard. Under the elastic policy, any may turn out to be the first that is left.
-        buffers = self._buffers.changes() if shard == 0 or not self.step.policy.fixed else None
-        effects = _Effects(tally, buffers, self.batch_hooks.edited)
-        return lambda: effects
+        buffers = self._buffers.end_shard(sends=shard == 0 or not self.step.policy.fixed)
+        return lambda: _Effects(tally(), buffers(), edited)
 
     def apply_effects(self, effects: Mapping[int, _Effects]) -> None:
         self.results.apply([each.tally for each in effects.values()])

@@ -77,7 +77,10 @@ class StepWatch:
         state.tensors.changed |= self._changed_tensors()
         if stands_in and (self.computed or self._phases.is_watched):
             state.look()
-            self._start = state.tracker.sights, self._first_copies | copies_of(state.everything(), self.computed)
+            self._start = (
+                state.tracker.sights,
+                self._first_copies | copies_of(state.everything(), self.computed, recurs=True),
+            )
 
     def after_computing(self, *, is_last: bool, updates: bool) -> None:
         """`updates`: whether optimizers have run meanwhile."""
