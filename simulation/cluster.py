@@ -9,6 +9,7 @@ from lightning_ft.membership.sealing import Sealer
 from lightning_ft.membership.views import ReplicaId, View
 from simulation.ambushes import Ambushes
 from simulation.coordinator import Client, Store, TicketSealer
+from simulation.devices import Symptom
 from simulation.disks import Disk, Files
 from simulation.groups import Fabric
 from simulation.kernel import Kernel, Process
@@ -35,6 +36,8 @@ class Cluster:
         """Those that last, with where they strike."""
         disks = [Disk(Files(self._dawdle, lambda: self.troubles[Kind.FULL_DISK, None] > 0)) for _ in self.computers]
         self.disks = [disks[0]] * len(disks) if scenario.shared_disk else disks
+        self.bad_devices: list[dict[int, Symptom]] = [{} for _ in self.computers]
+        """By node and local rank."""
         self._ids = itertools.count()
 
     def new_id(self) -> str:

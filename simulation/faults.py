@@ -7,6 +7,7 @@ from functools import partial
 
 from simulation.ambushes import LONGEST_AMBUSH_S
 from simulation.cluster import Cluster
+from simulation.devices import Symptom
 from simulation.kernel import Process
 from simulation.network import Computer
 from simulation.oracle import Oracle
@@ -27,8 +28,27 @@ class Faults:
         self._progress = progress
         self._kernel, self._rng = cluster.kernel, cluster.kernel.rng
         for fault in cluster.scenario.faults:
-            self._kernel.later(fault.at, partial(cluster.ambushes.arm, fault, self._strike))
+            if fault.kind in (Kind.BAD_FROM_THE_START, Kind.BAD_SPARE):
+                self._spoil_devices(fault)
+            else:
+                self._kernel.later(fault.at, partial(cluster.ambushes.arm, fault, self._strike))
             self.calm_from = max(self.calm_from, fault.at + LONGEST_AMBUSH_S + fault.duration_s)
+
+    def _spoil_devices(self, fault: Fault) -> None:
+        """Before anything is launched."""
+        scenario, rng = self._cluster.scenario, self._rng
+        if fault.kind is Kind.BAD_FROM_THE_START:
+            node, ranks = rng.randrange(scenario.machines), [rng.randrange(scenario.block_size)]
+        elif scenario.spares:
+            node, ranks = scenario.machines, [rank for rank in range(scenario.block_size) if rng.random() < 0.8]
+        else:
+            return
+        self._kernel.note(f"FAULT {fault.kind.value}: m{node}, {ranks}")
+        self._progress.before_fault(fault)
+        self._cluster.bad_devices[node] |= dict.fromkeys(ranks, rng.choice(list(Symptom)))
+        self.fired[fault.kind.value] += 1
+        self._oracle.exactness.is_struck(fault, 0)
+        self._oracle.suffered.append(fault)
 
     def _strike(self, fault: Fault, passer: Process | None, point: Point | None) -> None:
         sites = [site for site in self._scheduler.sites if site.alive]
@@ -71,6 +91,8 @@ class Faults:
                 replica.will_miscompute = True
             case Kind.RAISE:
                 replica.will_raise = True
+            case Kind.LOST_DEVICE:
+                self._cluster.bad_devices[replica.site.node][replica.local_rank] = self._rng.choice(list(Symptom))
             case Kind.POISON:
                 replica.will_poison = True
             case Kind.BUG | Kind.LEADERS_BUG | Kind.LEADERS_DIE | Kind.FULL_DISK:

@@ -95,6 +95,8 @@ class Oracle:
             self._go_back(history, state.current_view)
         if state.current_view and history.decided and not history.decided.current_view:
             self._expect_all_at_once(state)
+        self.seen["states with slots in an annex"] += bool(state.guests)
+        self.seen["states with a machine that leaves for a lost device"] += bool(state.leavers)
         history.dropped |= set(state.vacant.values()) if state.too_few else set()
         history.decided, history.stored_in = state, self._cluster.store.values
         if view := state.current_view:
@@ -248,14 +250,14 @@ class Oracle:
         view = history.decided.current_view if history.decided else None
         if view is None or history.decided is None:
             return []
-        hosts, block = history.decided.hosts, self._cluster.scenario.block_size
+        state = history.decided
         return [
             replica
             for replica in self._holders
             if self._history_of[replica] is history
             and replica.id in view.members
             and replica.site.host.id not in history.dropped
-            and hosts[replica.id.slot // block] == replica.site.host
+            and state.hosts[state.block_of(replica.id.slot)] == replica.site.host
         ]
 
     def _may_be_given_up(self, replica: ReplicaProcess) -> bool:

@@ -25,6 +25,7 @@ from lightning_ft.membership.records import Start
 from lightning_ft.snapshots.schedule import SnapshotSchedule
 from lightning_ft.supervisor.starting.entry import describe_exception
 from lightning_ft.transport.backend import GradientBackend
+from simulation.devices import Symptom
 from simulation.loop import Loop
 from simulation.model import Toy
 from simulation.oracle import Oracle
@@ -94,6 +95,7 @@ class Program:
     def main(self) -> None:
         work, training = (self._evaluate, None) if self._site.call else (self._fit, self._training)
         try:
+            self._replica.touch_device(Symptom.LAUNCH)
             self._member.result = lambda: [self._model.version.to_bytes()]
             take_part(self._member, work, lambda: None, training)
         except _FAILURES as error:
@@ -112,6 +114,7 @@ class Program:
             self._oracle.holds(self._replica, self._model.version)
             self._oracle.seen[f"joiners before {self._model.phase.value}"] += 1
             self._cluster.passes(Point.HEALED)
+            self._replica.touch_device(Symptom.HEALED)
         elif event == "miscomputed":
             self._oracle.names(self._replica, details["culprit"])
         elif event == "snapshot_failed":
@@ -137,6 +140,7 @@ class Program:
         member, restart, newest = self._member, self._config.restart, self._site.newest_at_launch
         if member.healed:
             member.ask_leader("the pre-barrier", lambda: None)
+            self._replica.touch_device(Symptom.SET_UP)
             sync_initial_state(member, self._model.parameters(), self._config.settings.init_sync)
             if path := (restart and restart.checkpoint) or (newest and newest.name):
                 self._training.resume(self._site.disk.read(path), after_losing_all=bool(restart and restart.checkpoint))
@@ -144,6 +148,7 @@ class Program:
             self._oracle.founds(self._replica, self._model.version)
         else:
             self._replica.fetch_setup(self._config.setup)
+            self._replica.touch_device(Symptom.SET_UP)
             self._training.join()
         snapshots = (self._schedule.run, self._schedule.generation) if self._schedule else ()
         member.tell_supervisor(Started(Start(self._model.global_step, *snapshots), _SETUP))
@@ -164,6 +169,7 @@ class Program:
         if replica.miscomputes:
             self._oracle.exactness.miscomputes(replica, self._model.global_step)
         self._cluster.passes(Point.COMPUTING)
+        replica.touch_device(Symptom.COMPUTING)
         if not evaluating:
             replica.may_stumble(Point.COMPUTING)
         replica.is_stalled, stall_s, replica.stall_s = replica.stall_s > 0, replica.stall_s, 0.0

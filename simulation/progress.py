@@ -1,6 +1,9 @@
 """Checks that the run recovers promptly from one fault, gives up only for a reason, and finishes once faults stop."""
 
+import math
+
 from simulation.cluster import Cluster, SupervisorProcess
+from simulation.devices import OF_DEVICES, REFILL_S
 from simulation.oracle import Oracle
 from simulation.scenario import HEARTBEAT_TIMEOUT_S, OUTAGES, QUORUM_TIMEOUT_S, Fault, Kind
 
@@ -26,6 +29,9 @@ class Progress:
     def before_fault(self, fault: Fault) -> None:
         """A whole and healthy run has to go on well before the fault is over."""
         cluster, kernel, oracle = self._cluster, self._cluster.kernel, self._oracle
+        if fault.kind in OF_DEVICES:
+            self._calm_from = math.inf
+            kernel.later(REFILL_S, self._expect_all_slots)
         was_calm = kernel.now >= self._calm_from
         self._calm_from = max(self._calm_from, kernel.now + 2 * fault.duration_s + HEARTBEAT_TIMEOUT_S)
         cost, size = self._cost_of(fault), cluster.scenario.size
@@ -50,6 +56,8 @@ class Progress:
         self._has_lost_the_first_machine |= site.node == 0 and how == "too late"
         if how in ("stopped", "failed") and (site.call or not oracle.is_finished) and self._should_have_survived():
             cluster.kernel.fail(f"progress: {site.name} has {how}, though no fault called for that")
+        if how == "failed" and not oracle.is_finished and self._a_spare_should_have_helped(site):
+            cluster.kernel.fail(f"progress: {site.name} has failed for a lost device, though a spare was there")
         if how == "too late" and not oracle.has_trained:
             cluster.kernel.fail(f"progress: {site.name} takes the run for finished")
 
@@ -57,6 +65,23 @@ class Progress:
         running = [site.name for site in self._cluster.supervisors if site.alive]
         what = f"{running} have not ended" if self._oracle.is_finished else "the run has not finished"
         self._cluster.kernel.fail(f"progress: {what}, {PATIENCE_S:g} s after the last fault")
+
+    def _expect_all_slots(self) -> None:
+        """After the loss of one device, if a sound spare was there, or the machine was to be replaced."""
+        scenario, oracle = self._cluster.scenario, self._oracle
+        kinds = [fault.kind for fault in scenario.faults if fault.kind is not Kind.BAD_SPARE]
+        if len(kinds) != 1 or self._cluster.kernel.now < REFILL_S + scenario.faults[0].at or oracle.has_trained:
+            return
+        can_leave = scenario.settings.on_lost_device == "leave" and (scenario.snapshot_every or scenario.machines > 1)
+        if self._has_a_sound_spare or can_leave:
+            oracle.seen["slots that had to be refilled"] += 1
+            if not oracle.is_whole and self._cluster.kernel.now < scenario.train_until:
+                self._cluster.kernel.fail(f"progress: a slot is still empty, {REFILL_S:g} s after its device was lost")
+
+    @property
+    def _has_a_sound_spare(self) -> bool:
+        scenario = self._cluster.scenario
+        return scenario.spares > sum(fault.kind is Kind.BAD_SPARE for fault in scenario.faults)
 
     def _cost_of(self, fault: Fault) -> int | None:
         """How many replicas it may take from a healthy run. None: anything may happen."""
@@ -80,6 +105,14 @@ class Progress:
         has_snapshots_or_survivors = scenario.snapshot_every or len(kinds) < scenario.size
         others = [kind for kind in kinds if kind is not Kind.KILL_REPLICA]
         return bool(is_replaced and has_snapshots_or_survivors) and others == [Kind.SIGTERM_REPLICA]
+
+    def _a_spare_should_have_helped(self, site: SupervisorProcess) -> bool:
+        """A machine without any working device may go."""
+        cluster, scenario = self._cluster, self._cluster.scenario
+        is_alone = len(scenario.faults) == 1 and scenario.faults[0].kind in OF_DEVICES
+        were_on_time = all(each.launched_at < 0.1 for each in cluster.supervisors)
+        has_devices = len(cluster.bad_devices[site.node]) < scenario.block_size
+        return is_alone and were_on_time and has_devices and self._has_a_sound_spare
 
     def _should_have_survived(self) -> bool:
         scenario, suffered = self._cluster.scenario, self._oracle.suffered

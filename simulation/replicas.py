@@ -13,6 +13,7 @@ from lightning_ft.ipc.messages import Abandon, Done, Interrupt
 from lightning_ft.ipc.vitals import Vitals
 from lightning_ft.membership.views import Report, View
 from simulation.cluster import ReplicaProcess, SupervisorProcess
+from simulation.devices import Symptom
 from simulation.groups import Group
 from simulation.kernel import Thread
 from simulation.oracle import Oracle
@@ -20,6 +21,10 @@ from simulation.scenario import Kind, Point
 
 
 class ProgramError(Exception):
+    pass
+
+
+class DeviceError(ProgramError):
     pass
 
 
@@ -63,6 +68,15 @@ class Replica(ReplicaProcess):
             if self.group:
                 self.group.shut()
             self.site.rouse()
+
+    @property
+    def local_rank(self) -> int:
+        return self.id.slot % self.site.cluster.scenario.block_size
+
+    def touch_device(self, reached: Symptom) -> None:
+        symptom = self.site.cluster.bad_devices[self.site.node].get(self.local_rank)
+        if symptom is not None and symptom.value <= reached.value:
+            raise DeviceError("CUDA error: uncorrectable ECC error encountered")
 
     def may_stumble(self, point: Point) -> None:
         cluster, leads = self.site.cluster, self.view is not None and self.view.leader == self.id.slot

@@ -67,6 +67,9 @@ class Kind(Enum):
     LEADERS_DIE = "every leader is killed"
     FULL_DISK = "no snapshot can be written"
     POISON = "a gradient is not finite"
+    LOST_DEVICE = "a device is gone for good"
+    BAD_FROM_THE_START = "a device is bad from the start"
+    BAD_SPARE = "a spare's devices are bad"
 
 
 STUMBLING_BLOCKS = (Point.COMPUTING, Point.COMMITTED, Point.HOOKS)
@@ -137,6 +140,7 @@ class Scenario:
 
 _WEIGHTS = {Kind.KILL_REPLICA: 3.0, Kind.EMPTY_COORDINATOR: 2.5, Kind.POWER_OFF_ALL: 0.4, Kind.STOP_SIGNAL: 0.3}
 _WEIGHTS[Kind.DRIFT] = _WEIGHTS[Kind.MISCOMPUTE] = 0.0
+_WEIGHTS[Kind.LOST_DEVICE] = _WEIGHTS[Kind.BAD_FROM_THE_START] = _WEIGHTS[Kind.BAD_SPARE] = 0.0
 _OF_HABITS = (Point.PLAIN_TRANSFER, Point.BETWEEN_UPDATES, Point.HOOKS)
 _POINTS = (*(point for point in Point if point not in _OF_HABITS), Point.TRANSFER, Point.HEALED, Point.CONNECTING)
 _THEMES = (

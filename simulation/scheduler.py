@@ -73,6 +73,7 @@ class Scheduler:
         self._kernel.note(f"exits: {how}")
         self._progress.exits(site, how)
         site.end()
+        self._cluster.bad_devices[site.node].clear()  # It is started again on another computer.
         self._is_finished |= how in ("completed", "too late")
         if self._is_finished:
             self._kernel.later(0.0, lambda: None)  # The kernel then looks whether all is over.

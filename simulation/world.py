@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from random import Random
 
 from simulation.cluster import Cluster
+from simulation.devices import with_bad_devices
 from simulation.faults import Faults
 from simulation.kernel import Kernel
 from simulation.oracle import Oracle
@@ -26,7 +27,7 @@ class Outcome:
 
 def simulate(seed: int, *, tracing: bool = False, scenario: Scenario | None = None) -> Outcome:
     kernel = Kernel(Random(seed), tracing=tracing)
-    cluster = Cluster(kernel, scenario or draw(kernel.rng))
+    cluster = Cluster(kernel, scenario or with_bad_devices(draw(kernel.rng)))
     kernel.note(repr(cluster.scenario))
     oracle = Oracle(cluster)
     progress = Progress(cluster, oracle)

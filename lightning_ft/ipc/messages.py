@@ -45,6 +45,8 @@ class Failed(Struct, frozen=True):
     fatal: bool
     """Whether any replacement would fail alike."""
     turned_away: bool = False
+    is_from_device: bool = False
+    """Whether CUDA has reported it."""
 
 
 class Done(Struct, frozen=True):

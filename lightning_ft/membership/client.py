@@ -47,6 +47,7 @@ class MembershipClient:
         node: int,
         needed: int,
         new_id: Callable[[], str],
+        is_private: bool = False,
     ) -> None:
         self.state: State | None = None
         """As of the last exchange. None if the coordinator holds none for this call."""
@@ -55,7 +56,7 @@ class MembershipClient:
         self._host = host
         self._spec = spec
         self._settings = settings
-        self._new_controller = lambda: Controller(spec, settings, needed, new_id)
+        self._new_controller = lambda: Controller(spec, settings, needed, new_id, is_private=is_private)
         self._controller: Controller | None = None
         self._stored_state: bytes | None = None
         self._control_watch = Watch()
@@ -85,10 +86,12 @@ class MembershipClient:
                 return False
             if memory and any(answers.get(host.id) is Answer.ANSWERED for host in memory.hosts.values()):
                 self._seen_alive = memory.lineage
+            self._lease.move_on(self.state, describe)
             if self.block is None:
                 self._lease.seek(self.state, memory, answers, elapsed_s)
             if self.block is not None:
                 record = describe(self.block)
+                self._lease.lost_devices = [place for place, s in enumerate(record.statuses) if s.is_given_up]
                 if record.lineage is not None and record.lineage == self._seen_alive and not record.veteran:
                     # It is no restart of the job, and the checkpoint that it was launched with may be old by now.
                     record = replace(record, veteran=True)
@@ -104,7 +107,7 @@ class MembershipClient:
 
     def others(self) -> list[Machine]:
         """The machines that have not left."""
-        records = self._records.read_machines()[1]
+        records = self._records.read_machines(self.state)[1]
         return [machine for machine in records.values() if machine.host.id != self._host.id and not machine.gone]
 
     def depart(self, last_words: Machine | None) -> None:
@@ -185,7 +188,7 @@ class MembershipClient:
             raise CallIsOver(state.spec, completed=outcome == "completed", ending=missed)
 
     def _decide(self, controller: Controller, memory: State | None, elapsed_s: float) -> None:
-        stored, machines = self._records.read_machines()
+        stored, machines = self._records.read_machines(self.state)
         if stored != self._stored_state:
             # The records may have been read before this state was written.
             self._take_state(stored, memory)

@@ -9,9 +9,9 @@ from collections.abc import Callable, Collection, Mapping
 
 from msgspec.structs import replace
 
-from lightning_ft.membership import endings, last_snapshot, recovery, rules
+from lightning_ft.membership import endings, last_snapshot, recovery, rules, spares
 from lightning_ft.membership.failure_detector import FailureDetector
-from lightning_ft.membership.records import Ending, Failure, Machine, Machines, RunSpec, State
+from lightning_ft.membership.records import LOST_DEVICE, Ending, Failure, Machine, Machines, Retirement, RunSpec, State
 from lightning_ft.membership.rules import Obstacle, Wait, follows, next_view, waiting_joiners
 from lightning_ft.membership.views import Statuses, View
 from lightning_ft.settings import Settings
@@ -20,7 +20,11 @@ from lightning_ft.settings import Settings
 class Controller:
     """Decides the roll call, each next view, a restart from snapshots, and the end."""
 
-    def __init__(self, spec: RunSpec, settings: Settings, needed: int, new_id: Callable[[], str]) -> None:
+    def __init__(
+        self, spec: RunSpec, settings: Settings, needed: int, new_id: Callable[[], str], *, is_private: bool = False
+    ) -> None:
+        """`is_private`: whether no other machine, and so no spare, can take part."""
+        self._spare_wait_s = 0.0 if is_private else settings.pace
         self.detector = FailureDetector(settings)
         self._spec = spec
         self._settings = settings
@@ -34,7 +38,7 @@ class Controller:
 
     def decide(self, state: State | None, machines: Machines, elapsed_s: float) -> State | None:
         """`machines` must have been read after `state` was. Returns `state` itself if nothing is to change."""
-        self.detector.observe(self._spec.blocks, machines, elapsed_s)
+        self.detector.observe(range(self._spec.annexes.stop), machines, elapsed_s)
         self._machines, self._live, self._elapsed_s = machines, self.detector.live(), elapsed_s
         self._clocks, self._running = self._running, {}
         has_no_history = state is None or (state.view is None and state.ending is None)
@@ -44,13 +48,14 @@ class Controller:
             return self.begin(state)
         if state.ending:
             return state
-        present = {block: machine for block, machine in self._live.items() if follows(machine, state)}
+        present = self._present(state)
         if state.pending and present and not any(machine.veteran for machine in present.values()):
             return self.begin(state)  # The job was killed as it saved, and has been started again.
         if state.pending:
             successor = last_snapshot.advance(state, state.pending, present)
         else:
-            successor = last_snapshot.hold_back(self._advance(state, present))
+            assigned = self._assign_slots(state)
+            successor = last_snapshot.hold_back(self._advance(assigned, self._present(state)))
         if successor.lineage != state.lineage:
             return successor
         return state if successor == state else replace(successor, version=state.version + 1)
@@ -62,6 +67,22 @@ class Controller:
         """For how long each decision in a row has asked this."""
         self._running[condition] = self._clocks[condition] + self._elapsed_s if condition in self._clocks else 0.0
         return self._running[condition]
+
+    def _present(self, state: State) -> Machines:
+        return {block: machine for block, machine in self._live.items() if follows(machine, state)}
+
+    def _assign_slots(self, state: State) -> State:
+        """For the rest of this decision, each record tells of its machine's own slots alone."""
+
+        def has_waited(retirement: Retirement) -> bool:
+            return self._timed("a spare", retirement) >= self._spare_wait_s
+
+        state = spares.reassign(state, {b: m for b, m in self._live.items() if m.lineage == state.lineage}, has_waited)
+        if self._settings.on_lost_device == "leave":
+            state = replace(state, leavers=spares.choose_leavers(state, self._live))
+        self._machines = {block: spares.as_assigned(state, block, m) for block, m in self._machines.items()}
+        self._live = {block: self._machines[block] for block in self._live}
+        return state
 
     def _advance(self, state: State, present: Machines) -> State:
         if state.stop is None and (request := next((m.stop for m in present.values() if m.stop), None)):
@@ -93,8 +114,14 @@ class Controller:
         # Even with enough replicas, the rest get a moment: they may have newer snapshots, or remember a run.
         waited = self._timed("roll call", state.lineage, state.generation) >= self._settings.pace
         # At the first roll call, a missing machine may be the one that holds a run which this coordinator has lost.
-        called, state = state.called, replace(state, vacant=self._vacancies(()) if state.view else {}, called=())
-        reported = sum(status.report is not None for machine in present.values() for status in machine.statuses)
+        vacant = self._vacancies(state, () if state.view else self._spec.blocks)
+        called, state = state.called, replace(state, vacant=vacant, called=())
+        statuses = rules.statuses_at_roll_call(state, present, awaits_the_rest=True)
+        if state.is_yet_to_train and _possible(statuses) < state.needed:
+            return replace(state, ending=endings.cannot_start(state, statuses, self._settings))
+        reported = sum(status.report is not None for status in statuses)
+        if reported >= state.needed:
+            present = {block: rules.without_failing_slots(machine) for block, machine in present.items()}
         catching_up = self._live.keys() - present.keys()
         # The deadline is kept by the replicas that wait, so without any, nothing would end the wait.
         hopeful = not present or any(s.alive or s.replaceable for m in present.values() for s in m.statuses)
@@ -109,6 +136,9 @@ class Controller:
         if ids != called or any(machine.answered != state.version for machine in arrived.values()):
             return replace(state, called=ids)
         newest = max(machine.checkpoint for machine in arrived.values())
+        ahead = [machine for machine in present.values() if machine.checkpoint[:1] > newest[:1]]
+        if ahead and all(block in self._spec.annexes for block in arrived):
+            return replace(state, called=(), ending=endings.snapshot_is_stranded(ahead[0]))
         founders = {block: machine for block, machine in arrived.items() if machine.checkpoint == newest}
         decision = self._next_view(state, rules.statuses_at_roll_call(state, founders, awaits_the_rest=False), 1)
         if isinstance(decision, Wait):
@@ -117,7 +147,9 @@ class Controller:
 
     def _oversee(self, state: State, view: View, present: Machines) -> State:
         patient = not (state.stop or any(machine.done for machine in present.values()))
-        least = self._settings.min_replicas if patient else 1
+        if state.is_short and state.start and self._step(state) > state.start.step:
+            state = replace(state, is_short=False)
+        least = max(self._settings.min_replicas, state.needed * state.is_short) if patient else 1
         reported = rules.statuses_in_view(state, view, self._machines, present, ())
         as_reported = self._next_view(state, reported, least, patient=patient)
         broken = isinstance(as_reported, View) or as_reported.obstacle is not Obstacle.UNCHANGED
@@ -127,19 +159,21 @@ class Controller:
             return replace(state, ending=ending)
 
         statuses = rules.statuses_in_view(state, view, self._machines, present, absent)
+        if patient and state.is_short and _possible(statuses) < state.needed:
+            return replace(state, ending=endings.cannot_start(state, statuses, self._settings))
         decision = self._next_view(state, statuses, least, patient=patient) if absent else as_reported
-        if isinstance(decision, Wait) and self._gives_up(decision, statuses, present):
+        if isinstance(decision, Wait) and self._gives_up(decision, state, statuses, present):
             decision = self._next_view(state, statuses, least)
         # Until the others have reported, an absentee may yet be the last holder, and a spare must not displace it.
         unreported = isinstance(decision, Wait) and decision.obstacle is Obstacle.UNREPORTED
         heirs_coming = rules.heirs_are_coming(state, present)
         if not (state.stop or heirs_coming) and rules.all_holders_leave(state, present):
-            state = replace(state, stop=Ending("stopped", "SIGTERM", resumable=True))
+            state = replace(state, stop=_stop_for_leavers(state))
         stores = [machine.host.store for machine in members.values() if machine.start]
         state = replace(
             state,
             absent=tuple(sorted(absent)),
-            vacant=self._vacancies(state.hosts.keys() - (() if unreported else absent)),
+            vacant=self._vacancies(state, state.hosts.keys() - (() if unreported else absent)),
             keepers=tuple(
                 sorted(block for block, machine in members.items() if machine.keeps and not machine.leaves)[:2]
             ),
@@ -154,12 +188,21 @@ class Controller:
         if isinstance(decision, View):
             if self._awaits_latecomers(state, view, statuses, present):
                 return state
-            issued = self._issue(state, decision, self._losses(view, decision, statuses, absent))
+            losses = self._losses(state, view, decision, statuses, absent)
+            # Founders that have arrived with a machine, and were lost with it, are not waited for.
+            is_short = state.is_short or (
+                state.is_yet_to_train and any(state.block_of(s) not in absent for s in losses)
+            )
+            issued = replace(self._issue(state, decision, losses), is_short=is_short)
             latecomers = tuple(block for block in state.latecomers if block not in issued.hosts and block in present)
             still_waiting = bool(set(waiting) - set(decision.members))
             if self._between_steps(view, statuses):
                 latecomers = ()
-            return replace(issued, joiners_waiting=still_waiting or bool(latecomers), latecomers=latecomers)
+            return replace(
+                issued,
+                joiners_waiting=still_waiting or bool(latecomers) or _lacks_founders(issued),
+                latecomers=latecomers,
+            )
         if decision.obstacle is Obstacle.NO_STATE:
             return self._start_again(state)
         if decision.obstacle in (Obstacle.TOO_FEW, Obstacle.INCOMPLETE):
@@ -169,7 +212,9 @@ class Controller:
         # Those who are done pass no more step boundaries, at which they would notice a joiner.
         idle = bool(members) and all(machine.done or not machine.holds for machine in members.values())
         interrupted = state.interrupted or decision.obstacle is Obstacle.UNREPORTED or (admits and idle)
-        return replace(state, joiners_waiting=admits or bool(state.latecomers), interrupted=interrupted)
+        return replace(
+            state, joiners_waiting=admits or bool(state.latecomers) or _lacks_founders(state), interrupted=interrupted
+        )
 
     def _next_view(self, state: State, statuses: Statuses, least: int, *, patient: bool = False) -> View | Wait:
         number, generation = state.next_view, state.generation
@@ -177,20 +222,18 @@ class Controller:
             state.view, statuses, number=number, generation=generation, min_replicas=least, patient=patient
         )
 
-    def _gives_up(self, wait: Wait, statuses: Statuses, present: Machines) -> bool:
+    def _gives_up(self, wait: Wait, state: State, statuses: Statuses, present: Machines) -> bool:
         """Whether members that can go on without a replacement have waited long enough for one."""
         if wait.patience != "replacements":
             return False
-        settings, block = self._settings, self._spec.block_size
-        coming = [
-            slot // block in present and (statuses[slot].alive or statuses[slot].replaceable) for slot in wait.slots
-        ]
+        settings = self._settings
+        coming = [state.block_for(slot) in present and not statuses[slot].is_given_up for slot in wait.slots]
         limit_s = max(settings.replacement_timeout, settings.quorum_timeout if any(coming) else 0.0)
         return self._timed("replacements") >= limit_s
 
-    def _vacancies(self, taken: Collection[int]) -> dict[int, str]:
+    def _vacancies(self, state: State, taken: Collection[int]) -> dict[int, str]:
         vacant = {}
-        for block in self._spec.blocks:
+        for block in (*self._spec.blocks, *state.annexes):
             machine = self._machines.get(block)
             if block not in taken and (self.detector.is_silent(block) or (machine and machine.gone)):
                 vacant[block] = machine.host.id if machine else ""
@@ -202,21 +245,21 @@ class Controller:
         return all(report.admitting for report in reports if report and report.healed)
 
     def _awaits_latecomers(self, state: State, view: View, statuses: Statuses, present: Machines) -> bool:
-        slots = [slot for block in state.latecomers if block in present for slot in self._spec.slots_of(block)]
+        slots = [slot for block in state.latecomers if block in present for slot in state.slots_of(block)]
         coming = any(s.report is None and (s.alive or s.replaceable) for s in (statuses[slot] for slot in slots))
         if not coming or state.stop or not self._between_steps(view, statuses):
             return False
         return self._timed("latecomers") < self._settings.start_timeout
 
     def _issue(self, state: State, view: View, losses: dict[int, str]) -> State:
-        block = self._spec.block_size
-        hosts = {slot // block: self._machines[slot // block].host for slot in view.slots}
-        store = hosts[view.leader // block].store
+        hosts = {block: self._machines[block].host for block in map(state.block_for, view.slots)}
+        store = hosts[state.block_for(view.leader)].store
         return replace(
             state,
             view=dataclasses.replace(view, store=store, lineage=state.lineage, lost_at_step=state.lost_at_step),
             next_view=view.number + 1,
             hosts=hosts,
+            guests=tuple(slot for slot in state.lent if slot in view.slots),
             incarnations=state.incarnations
             | {replica.slot: replica.incarnation for replica in view.members if replica.incarnation},
             losses=losses,
@@ -226,20 +269,24 @@ class Controller:
             joiners_waiting=False,
         )
 
-    def _losses(self, old: View, new: View, statuses: Statuses, absent: Mapping[int, str]) -> dict[int, str]:
+    def _losses(
+        self, state: State, old: View, new: View, statuses: Statuses, absent: Mapping[int, str]
+    ) -> dict[int, str]:
         gone = sorted(set(old.members) - set(new.members))
         # A joiner that is left out, because the step that it was admitted at is over, is still waiting.
         lost = [each.slot for each in gone if not (statuses[each.slot].id == each and statuses[each.slot].alive)]
-        return {slot: absent.get(slot // self._spec.block_size) or statuses[slot].last_loss for slot in lost}
+        return {slot: absent.get(state.block_of(slot)) or statuses[slot].last_loss for slot in lost}
 
     def _await_more_replicas(self, state: State, wait: Wait, statuses: Statuses) -> State:
         settings = self._settings
         if wait.patience == "replacements":
             return replace(state, too_few=True)
         needed = len(statuses) if wait.patience == "all" else settings.min_replicas
-        possible = sum(status.alive or status.replaceable for status in statuses) >= needed
+        possible = _possible(statuses) >= needed
         if possible and self._timed("too few") < settings.quorum_timeout:
             return replace(state, too_few=True)
+        if state.is_short:
+            return replace(state, ending=endings.cannot_start(state, statuses, settings))
         stop = endings.too_few(
             self._step(state), wait.slots, settings, replaceable=possible, all_=wait.patience == "all"
         )
@@ -252,7 +299,7 @@ class Controller:
         if not outcomes or None in outcomes or unheard:
             return None
         if "stopped" in outcomes:
-            return state.stop or Ending("stopped", "SIGTERM", resumable=True)
+            return state.stop or _stop_for_leavers(state)
         can_heal = self._spec.fitting and any(machine.holds for machine in members.values())
         expecting = [
             machine
@@ -267,7 +314,7 @@ class Controller:
         return Ending("completed", finishers=finishers)
 
     def _finishers(self, state: State) -> tuple[str, ...]:
-        leading = state.view.leader // self._spec.block_size if state.view else None
+        leading = state.block_of(state.view.leader) if state.view else None
         # One that has gone with the result got tired of waiting, and is global rank zero if and only if it led.
         machines = {block: m for block, m in self._machines.items() if m.gone or block in self._live}
         blocks = [block for block, m in machines.items() if m.has_result and m.lineage == state.lineage]
@@ -284,12 +331,28 @@ class Controller:
 
         step, first, settings = self._step(state), state.first_start, self._settings
         has_source = self._spec.can_restart or first is None or first.step == step
-        replaceable = any(s.alive or s.replaceable for machine in remaining for s in machine.statuses)
+        slots = [s.id.slot for machine in remaining for s in machine.statuses if not s.is_given_up]
+        replaceable = bool(slots)
+        # Replicas that have raised can save their step now, which is better than the hope for a spare.
+        is_hopeful = replaceable and not (state.start and set(slots) <= set(state.wanted))
         successor = recovery.next_generation(state, step)
-        ending = endings.common_failure(self._failures(state), step, can_restart=has_source and replaceable)
+        ending = endings.common_failure(self._failures(state), step, can_restart=has_source and is_hopeful)
         ending = ending or state.stop
         if ending is None and not has_source:
             ending = endings.nothing_to_resume_from(step)
         if ending is None and (not replaceable or successor.fruitless_generations >= max(settings.max_respawns, 1)):
-            ending = endings.keeps_dying(successor.furthest_step, settings)
+            ending = endings.keeps_dying(state, successor.furthest_step, settings)
         return replace(state, ending=ending) if ending else successor
+
+
+def _possible(statuses: Statuses) -> int:
+    return sum(not status.is_given_up for status in statuses)
+
+
+def _lacks_founders(state: State) -> bool:
+    """The members are then told that joiners wait, so that they ask for a view before the first step."""
+    return state.is_short and state.view is not None and len(state.view.members) < state.needed
+
+
+def _stop_for_leavers(state: State) -> Ending:
+    return Ending("stopped", LOST_DEVICE if state.leavers else "SIGTERM", resumable=True)

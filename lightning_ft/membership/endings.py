@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from lightning_ft.membership.records import Ending, Failure, Machine
+from lightning_ft.membership.records import Ending, Failure, Machine, State
+from lightning_ft.membership.views import Statuses
 from lightning_ft.settings import Settings
 from lightning_ft.transport.roll_call import describe_absence, format_ranks
 
 _MOST_CRASHES = 3
+_MOST_NAMED = 8
 _SEE_EVENTS = "See the event log, in ft_events, for the causes"
 
 
@@ -62,11 +64,43 @@ def missed_start(expected: Collection[int], present: Collection[Machine], settin
         return None
     hosts = [machine.host.name for machine in present if machine.present]
     message = describe_absence(missing, arrived, settings.start_timeout, hosts, settings.start_timeout_name)
-    return start_overdue(message, settings)
+    failing = [s for machine in present for s in machine.statuses if s.id.slot in missing and s.last_loss]
+    return start_overdue(" ".join([message, *_describe_losses(failing)[:_MOST_NAMED]]), settings)
 
 
 def start_overdue(message: str, settings: Settings) -> Ending:
     return Ending("failed", message, "PreBarrierTimeout" if settings.pre_barrier else "QuorumTimeout")
+
+
+def cannot_start(state: State, statuses: Statuses, settings: Settings) -> Ending:
+    """Founders keep failing, and `initial_replicas` does not allow a start without them."""
+    lost = [s for s in statuses if s.last_loss and not s.report and s.id.slot not in state.unclaimed]
+    lines = _describe_unclaimed(state, settings) + _describe_losses(lost)
+    message = (
+        f"The run cannot start, since it needs {state.needed} of its {state.spec.size} replicas for that. "
+        f"{' '.join(lines[:_MOST_NAMED])} Mend the cause, start a spare, or lower initial_replicas. {_SEE_EVENTS}."
+    )
+    return Ending("failed", message, "ReplicaFailed")
+
+
+def snapshot_is_stranded(machine: Machine) -> Ending:
+    message = (
+        f"The newest snapshot, of step {machine.checkpoint[0]}, is on {machine.host.name}, where no replica starts "
+        f"any more, and the spare has not found it. Copy it there, and start the job again. {_SEE_EVENTS}."
+    )
+    return Ending("failed", message, "ReplicaFailed")
+
+
+def _describe_losses(statuses: Statuses) -> list[str]:
+    return [f"Replica {s.id.slot} has not come back. Its last loss: {s.last_loss.rstrip('.')}." for s in statuses]
+
+
+def _describe_unclaimed(state: State, settings: Settings) -> list[str]:
+    return [
+        f"Replica {slot} on {last.host} is given up after max_respawns={settings.max_respawns}. Its last loss: "
+        f"{last.cause.rstrip('.')}."
+        for slot, last in sorted(state.unclaimed.items())
+    ]
 
 
 def too_few(step: int, missing: Collection[int], settings: Settings, *, replaceable: bool, all_: bool) -> Ending:
@@ -85,9 +119,10 @@ def nothing_to_resume_from(step: int) -> Ending:
     return Ending("failed", message, "ReplicaFailed")
 
 
-def keeps_dying(furthest_step: int, settings: Settings) -> Ending:
+def keeps_dying(state: State, furthest_step: int, settings: Settings) -> Ending:
     message = (
         f"Every replica was lost, and after max_respawns={settings.max_respawns} replacements the run has not "
         f"got past step {furthest_step}. {_SEE_EVENTS}; SIGKILL often means that the machine ran out of memory."
     )
-    return Ending("failed", message, "ReplicaFailed", resumable=True)
+    named = _describe_unclaimed(state, settings)[:_MOST_NAMED]
+    return Ending("failed", " ".join([message, *named]), "ReplicaFailed", resumable=True)

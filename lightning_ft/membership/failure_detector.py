@@ -4,7 +4,7 @@ Silence alone drops nobody, since a view that cannot reach the coordinator train
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum
 
 from lightning_ft.membership.records import Host, Machine, State
@@ -32,7 +32,7 @@ def peers_to_probe(state: State, block: int) -> list[Host]:
         after = sum(other < block for other in others)
         hops = [2**power for power in range(len(others).bit_length())]
         chosen = {others[index % len(others)] for hop in hops for index in (after + hop - 1, after - hop)}
-        others = sorted(chosen | ({state.view.leader // state.spec.block_size} & set(others)))
+        others = sorted(chosen | ({state.block_of(state.view.leader)} & set(others)))
     return [state.hosts[other] for other in others]
 
 
@@ -48,7 +48,7 @@ class FailureDetector:
         self._stuck_s = 0.0
         self._cut_s = 0.0
 
-    def observe(self, blocks: range, machines: Mapping[int, Machine], elapsed_s: float) -> None:
+    def observe(self, blocks: Iterable[int], machines: Mapping[int, Machine], elapsed_s: float) -> None:
         self._machines = machines
         for block in blocks:
             machine = machines.get(block)
@@ -83,6 +83,8 @@ class FailureDetector:
                 absent[block] = f"{host.name} has left"
             elif machine is not None and self.is_prompt(block):
                 prompt[block] = machine
+            elif block in state.spec.annexes and self._is_seen_dead(state, block):
+                absent[block] = f"the supervisor on {host.name} has ended"
         if not (broken or absent or any(machine.stuck for machine in prompt.values())):
             self._stuck_s = self._cut_s = 0.0
             return {}
@@ -103,6 +105,16 @@ class FailureDetector:
                 absent[block] = f"the supervisor on {host.name} has ended"
         return absent | self._cut_off(state, prompt, keepers, elapsed_s)
 
+    def _is_seen_dead(self, state: State, annex: int) -> bool:
+        """No machine comes by its rank to replace an annex's, so the probes of the block's own machine decide."""
+        block, id_, silent_s = state.spec.twin_of(annex), state.hosts[annex].id, self._silent_s[annex]
+        if not self.is_prompt(block):
+            return False
+        witness = self._machines[block]
+        is_newcomer = not state.includes_machine(block, witness.host)
+        is_overdue = is_newcomer and silent_s >= self._settings.quorum_timeout
+        return id_ in (witness.cut_from if is_overdue else witness.refused_by)
+
     def _cut_off(self, state: State, prompt: dict[int, Machine], keepers: set[int], elapsed_s: float) -> dict[int, str]:
         """Drops machines until the rest can all reach each other, beginning with the one that has the most cuts."""
         blocks = {machine.host.id: block for block, machine in prompt.items()}
@@ -111,7 +123,7 @@ class FailureDetector:
         self._cut_s = self._cut_s + elapsed_s if cuts else 0.0
         if self._cut_s < self._settings.heartbeat_timeout / 2 or not keepers:
             return {}
-        leading = state.view.leader // state.spec.block_size if state.view else None
+        leading = state.block_of(state.view.leader) if state.view else None
         dropped = {}
         while counts := Counter(block for cut in cuts for block in cut if keepers != {block}):
             victim = max(counts, key=lambda block: (counts[block], block != leading, block not in keepers, block))

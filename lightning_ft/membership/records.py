@@ -9,9 +9,11 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from lightning_ft.coordinator.url import Endpoint
-from lightning_ft.membership.views import SlotStatus, View
+from lightning_ft.membership.views import ReplicaId, SlotStatus, View
 
 Outcome = Literal["completed", "stopped", "failed"]
+LOST_DEVICE = "the loss of a device"
+"""Besides signals, what a machine may leave or a run stop on."""
 
 
 class RunSpec(Struct, frozen=True):
@@ -33,11 +35,21 @@ class RunSpec(Struct, frozen=True):
         return range(self.size // self.block_size)
 
     @property
+    def annexes(self) -> range:
+        """For each block a second one, in which a spare runs the slots that the first one's machine has given up."""
+        return range(len(self.blocks), 2 * len(self.blocks))
+
+    @property
     def takes_snapshots(self) -> bool:
         return self.fitting and self.can_restart
 
     def slots_of(self, block: int) -> range:
-        return range(block * self.block_size, (block + 1) * self.block_size)
+        first = block * self.block_size % self.size
+        return range(first, first + self.block_size)
+
+    def twin_of(self, block: int) -> int:
+        """A block's annex, or an annex's block."""
+        return (block + len(self.blocks)) % self.annexes.stop
 
 
 class Host(Struct, frozen=True):
@@ -98,6 +110,14 @@ class Failure(Struct, frozen=True):
         return self.cause.partition(":")[0]
 
 
+class Retirement(Struct, frozen=True):
+    """The loss after which a machine has given a slot up."""
+
+    id: ReplicaId
+    host: str
+    cause: str
+
+
 class Saved(Struct, frozen=True):
     """What has come of asking a replica to save on its own."""
 
@@ -156,7 +176,7 @@ class State(Struct, frozen=True):
     hosts: dict[int, Host] = {}
     """The view's machines, by block."""
     incarnations: dict[int, int] = {}
-    """By slot, the highest above 0 that has been in a view."""
+    """By slot, the highest above 0 that has been in a view, or the last before the slot was given up."""
     losses: dict[int, str] = {}
     """By slot, why members of the view before are not in this one."""
     interrupted: bool = False
@@ -193,6 +213,22 @@ class State(Struct, frozen=True):
     """Whether a replacement is worth waiting for, if all who hold the state have had SIGTERM."""
     departing: tuple[int, ...] = ()
     """The blocks that are known to be leaving, and are therefore not among `keepers`."""
+    lent: tuple[int, ...] = ()
+    """The slots that are to be run in annexes."""
+    guests: tuple[int, ...] = ()
+    """The view's members that do run there. A slot may move on while its dead member is still in the view."""
+    annexes: tuple[int, ...] = ()
+    """Those that have ever been in use. The records of the others are not read."""
+    wanted: tuple[int, ...] = ()
+    """The slots that are given up, and that a spare is asked to take."""
+    openings: dict[int, str] = {}
+    """The blocks where it may do so, each with the id of a machine there that can run nothing, if any."""
+    unclaimed: dict[int, Retirement] = {}
+    """The slots among those for which none has come in time."""
+    leavers: tuple[str, ...] = ()
+    """The machines that are to leave for that reason."""
+    is_short: bool = False
+    """Whether founders were lost during set-up. The first step waits until there are `needed` replicas again."""
 
     @property
     def current_view(self) -> View | None:
@@ -200,11 +236,26 @@ class State(Struct, frozen=True):
         return self.view if self.view and self.view.generation == self.generation else None
 
     @property
+    def is_yet_to_train(self) -> bool:
+        return self.spec.fitting and self.first_start is None
+
+    @property
     def stamp(self) -> str:
         return f"{self.lineage}.{self.version}"
 
     def continues(self, earlier: "State") -> bool:
         return self.lineage == earlier.lineage and self.version >= earlier.version
+
+    def block_for(self, slot: int) -> int:
+        """Whose it is to start replicas in that slot."""
+        return (slot + self.spec.size * (slot in self.lent)) // self.spec.block_size
+
+    def block_of(self, slot: int) -> int:
+        """Where the view's member in that slot was started."""
+        return (slot + self.spec.size * (slot in self.guests)) // self.spec.block_size
+
+    def slots_of(self, block: int) -> list[int]:
+        return [slot for slot in self.spec.slots_of(block) if self.block_for(slot) == block]
 
     def includes_machine(self, block: int | None, host: Host) -> bool:
         return self.current_view is not None and block in self.hosts and self.hosts[block].id == host.id

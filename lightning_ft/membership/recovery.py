@@ -35,7 +35,7 @@ def adopt(memory: State, machines: Mapping[int, Machine]) -> State | None:
     members = [machines.get(block) for block in memory.hosts]
     ids = [machine.host.id for machine in members if machine is not None and has_spoken(machine)]
     is_latest = ids == [host.id for host in memory.hosts.values()] and any(m and m.holds for m in members)
-    if not is_latest and not all(has_spoken(machines.get(block)) for block in memory.spec.blocks):
+    if not is_latest and not all(has_spoken(machines.get(block)) for block in (*memory.spec.blocks, *memory.hosts)):
         return None
     state = replace(memory, version=memory.version + _UNSEEN_VERSIONS, next_view=memory.next_view + _UNSEEN_VIEWS)
     held_step = max((m.step for m in members if m and m.holds), default=None)
@@ -48,10 +48,13 @@ def adopt(memory: State, machines: Mapping[int, Machine]) -> State | None:
 
 def next_generation(state: State, lost_at_step: int) -> State:
     """It opens with a roll call, whose founders start from the newest snapshot."""
+    # A set-up that has not ended is paid for by the slots that failed in it, so those are given up before the run is.
+    is_fruitless = state.start is not None and lost_at_step <= state.furthest_step
     return replace(
         state,
         generation=state.generation + 1,
-        needed=1,
+        needed=state.needed if state.is_yet_to_train else 1,
+        is_short=False,
         start=None,
         setup_at=None,
         interrupted=False,
@@ -60,7 +63,7 @@ def next_generation(state: State, lost_at_step: int) -> State:
         keepers=(),
         lost_at_step=lost_at_step,
         furthest_step=max(lost_at_step, state.furthest_step),
-        fruitless_generations=0 if lost_at_step > state.furthest_step else state.fruitless_generations + 1,
+        fruitless_generations=0 if lost_at_step > state.furthest_step else state.fruitless_generations + is_fruitless,
     )
 
 

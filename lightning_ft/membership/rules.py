@@ -12,6 +12,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
+from msgspec.structs import replace
+
 from lightning_ft.membership.records import Machine, Machines, State
 from lightning_ft.membership.views import Patience, ReplicaId, Report, SlotStatus, Statuses, View
 
@@ -111,7 +113,7 @@ def follows(machine: Machine, state: State) -> bool:
 
 def heirs_are_coming(state: State, present: Machines) -> bool:
     """A lost machine may be replaced at any time, but one that is leaving too cannot wait for that."""
-    lacks_a_machine = len(present) < len(state.spec.blocks)
+    lacks_a_machine = any(state.block_for(slot) not in present for slot in range(state.spec.size))
     return any(m.has_heirs or (lacks_a_machine and m.holds and not m.leaves) for m in present.values())
 
 
@@ -130,11 +132,22 @@ def all_holders_leave(state: State, present: Machines) -> bool:
 
 
 def statuses_at_roll_call(state: State, present: Machines, *, awaits_the_rest: bool) -> list[SlotStatus]:
+    size, blocks = state.spec.block_size, map(state.block_for, range(state.spec.size))
     return [
-        status
-        for block in state.spec.blocks
-        for status in (present[block].statuses if block in present else _empty(state, block, awaits_the_rest))
+        present[block].statuses[slot % size] if block in present else _empty(slot, awaits_the_rest)
+        for slot, block in enumerate(blocks)
     ]
+
+
+def without_failing_slots(machine: Machine) -> Machine:
+    """A roll call that has enough replicas does not wait for these. They can join later."""
+    if not any(status.keeps_failing for status in machine.statuses):
+        return machine
+    statuses = (
+        dataclasses.replace(s, alive=False, replaceable=False) if s.keeps_failing and not s.report else s
+        for s in machine.statuses
+    )
+    return replace(machine, statuses=tuple(statuses))
 
 
 def statuses_in_view(
@@ -142,25 +155,28 @@ def statuses_in_view(
 ) -> list[SlotStatus]:
     ids = {replica.slot: replica for replica in view.members}
     statuses: list[SlotStatus] = []
-    for block in state.spec.blocks:
-        machine, is_member = machines.get(block), block in state.hosts and block not in absent
+    for slot in range(state.spec.size):
+        block, replica = state.block_for(slot), ids.get(slot)
+        machine = machines.get(block)
+        is_member = block in state.hosts and block not in absent
+        has_stayed = replica is None or block == state.block_of(slot)
+        status = None
         if machine is not None and follows(machine, state) and machine.view_seen == view.number:
-            if is_member:
-                statuses += machine.statuses
-                continue
-            if block in live and not state.includes_machine(block, machine.host):
+            own = machine.statuses[slot % state.spec.block_size]
+            if is_member and has_stayed:
+                status = own
+            elif is_member or (block in live and not state.includes_machine(block, machine.host)):
                 # It has joiners to offer at most, whatever their numbers say.
-                statuses += [s if s.id != ids.get(s.id.slot) else _lost(s) for s in machine.statuses]
-                continue
-        # A record from before this view says nothing of what its replicas have done since.
-        for status in _empty(state, block, True):
-            replica = ids.get(status.id.slot)
-            statuses.append(SlotStatus(replica, True, True) if replica and is_member else status)
+                status = _lost(own) if own.id == replica else own
+        elif replica and is_member and has_stayed:
+            # A record from before this view says nothing of what its replicas have done since.
+            status = SlotStatus(replica, True, True)
+        statuses.append(status or _empty(slot, True))
     return statuses
 
 
-def _empty(state: State, block: int, replaceable: bool) -> list[SlotStatus]:
-    return [SlotStatus(ReplicaId(slot, -1), False, replaceable) for slot in state.spec.slots_of(block)]
+def _empty(slot: int, replaceable: bool) -> SlotStatus:
+    return SlotStatus(ReplicaId(slot, -1), False, replaceable)
 
 
 def _lost(status: SlotStatus) -> SlotStatus:

@@ -82,6 +82,9 @@ def _is_consistent(record: State | Machine | ControllerRecord) -> bool:
     counts = (record.version, record.generation, record.next_view, record.fruitless_generations)
     if not all(0 <= count < _MOST_COUNTED for count in counts):
         return False
+    slots = [*record.lent, *record.guests, *record.wanted, *record.unclaimed]
+    if not all(0 <= slot < spec.size for slot in slots) or not all(each in spec.annexes for each in record.annexes):
+        return False
     if record.view is None:
         return True
     view, slots = record.view, record.view.slots
@@ -89,7 +92,8 @@ def _is_consistent(record: State | Machine | ControllerRecord) -> bool:
         slots == sorted(set(slots))
         and {view.leader, *view.joiners, *view.owners} <= set(slots)
         and len(view.owners) == spec.size
-        and {slot // spec.block_size for slot in slots} == record.hosts.keys() <= set(spec.blocks)
+        and 0 <= slots[0] <= slots[-1] < spec.size
+        and set(map(record.block_of, slots)) == record.hosts.keys() <= {*spec.blocks, *record.annexes}
     )
 
 
@@ -111,12 +115,14 @@ class RunRecords:
     def read(self, key: str) -> bytes | None:
         return self._coordinator.read([key])[0]
 
-    def read_machines(self) -> tuple[bytes | None, dict[int, Machine]]:
+    def read_machines(self, known: State | None) -> tuple[bytes | None, dict[int, Machine]]:
         """The stored state, and by block the records of the machines that are at this call."""
-        keys = [machine_key(block) for block in self._spec.blocks]
+        # Until there is a view, any annex may have the machine that remembers one.
+        blocks = [*self._spec.blocks, *(known.annexes if known and known.view else self._spec.annexes)]
+        keys = [machine_key(block) for block in blocks]
         state, *stored = self._coordinator.read([STATE, *keys])
         machines = {}
-        for block, (key, sealed) in enumerate(zip(keys, stored, strict=True)):
+        for block, key, sealed in zip(blocks, keys, stored, strict=True):
             machine = self.open(key, sealed, Machine)
             if not isinstance(machine, Machine) or machine.spec != self._spec:
                 continue

@@ -1,5 +1,7 @@
 """How a machine gets a block of slots, and keeps it by writing its record there."""
 
+from collections.abc import Callable, Collection
+
 from msgspec.structs import replace
 
 from lightning_ft.membership.failure_detector import Answer, Answers
@@ -19,6 +21,8 @@ class SlotLease:
         """None while this machine is a spare."""
         self.rival: Host | None = None
         """Who has the block that this machine's rank entitles it to."""
+        self.lost_devices: Collection[int] = ()
+        """The places within a block at which this machine has given a slot up."""
         self._records = records
         self._host = host
         self._spec = spec
@@ -38,11 +42,18 @@ class SlotLease:
         included = next((b for b, host in known.hosts.items() if host.id == self._host.id), None) if known else None
         # Without a state, nothing but this machine's memory says that its block has passed to another.
         passed_on = running is None and memory is not None and self._node in memory.hosts
-        own = included if included is not None else None if passed_on else self._node
-        vacant = running.vacant if running else {}
-        for block in (own, next(iter(vacant), None)):
-            if block is None or block not in self._spec.blocks:
+        is_entitled = self._node in self._spec.blocks and not passed_on
+        own = included if included is not None else self._node if is_entitled else None
+        vacant = self._vacancies(running)
+        choices = [own, next(iter(vacant), None)]
+        if own is not None and not self._is_of_use(running, own):
+            choices, included = choices[::-1], None
+        for block in choices:
+            if block is None:
                 continue
+            is_unsure = block != own == choices[0] and self.rival and answers.get(self.rival.id) is not Answer.ANSWERED
+            if is_unsure and block in self._spec.annexes:
+                continue  # Its rival may be its own dead predecessor, whose block nobody else would take.
             stored = self._records.read(machine_key(block))
             holder = self._records.open(machine_key(block), stored, Machine)
             claimable = self._host.id, vacant.get(block)
@@ -76,12 +87,18 @@ class SlotLease:
         if stored != sealed:
             holder = records.open(key, stored, Machine)
             other = holder if isinstance(holder, Machine) and holder.host.id != self._host.id else None
-            if other and not self._prevails(other, state, memory):
+            if other and not (self._is_of_use(state, self.block) and self._prevails(other, state, memory)):
                 self.block = self._stored = None
                 return
             stored = records.swap(key, stored, sealed)
         if stored == sealed:
             self._stored, self._published, self._since_record_s = sealed, news, 0.0
+
+    def move_on(self, state: State | None, describe: Callable[[int], Machine]) -> None:
+        """A machine that can run nothing in its block is a spare again, once it could run something in another."""
+        if self.block is not None and not self._is_of_use(state, self.block) and self._vacancies(state):
+            self.vacate(describe(self.block))
+            self.block = self._stored = None
 
     def start_afresh(self) -> None:
         """Forgets what was written and who was silent."""
@@ -92,6 +109,21 @@ class SlotLease:
             key = machine_key(self.block)
             record = last_words and replace(last_words, gone=True, beat=self._beat + 1)
             self._records.swap(key, self._stored, None if record is None else self._records.seal(key, record))
+
+    def _vacancies(self, state: State | None) -> dict[int, str]:
+        """Those that this machine could fill. A whole machine's slots come first."""
+        if state is None or state.ending:
+            return {}
+        blocks = range(self._spec.annexes.stop)
+        vacant = {block: id_ for block, id_ in state.vacant.items() if state.slots_of(block)}
+        vacant |= {block: id_ or state.vacant.get(block, "") for block, id_ in state.openings.items()}
+        return {block: id_ for block, id_ in vacant.items() if block in blocks and self._is_of_use(state, block)}
+
+    def _is_of_use(self, state: State | None, block: int) -> bool:
+        if state is None:
+            return True
+        slots = [slot for slot in self._spec.slots_of(block) if state.block_for(slot) == block or slot in state.wanted]
+        return any(slot % self._spec.block_size not in self.lost_devices for slot in slots)
 
     def _is_dead(self, rival: Machine, answers: Answers) -> bool:
         """One that answers is alive, though it may be frozen or cut off from the coordinator."""

@@ -42,6 +42,12 @@ class SlotStatus:
     report: Report | None = None
     last_loss: str = ""
     """What became of the slot's last replica."""
+    keeps_failing: bool = False
+    """Whether several in a row were lost before they got a view."""
+
+    @property
+    def is_given_up(self) -> bool:
+        return not (self.alive or self.replaceable)
 
 
 @dataclass(frozen=True)

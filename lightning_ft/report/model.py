@@ -49,6 +49,16 @@ class Fault:
 
 
 @dataclass
+class GivenUp:
+    """A slot that its machine does not fill any more, and that no spare has taken."""
+
+    replica: int
+    host: str | None
+    step: int
+    cause: str
+
+
+@dataclass
 class SavedSnapshot:
     time: float
     step: int
@@ -95,6 +105,7 @@ class Launch:
     leader: int | None = None
     replicas: dict[int, Replica] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
+    given_up: dict[int, GivenUp] = field(default_factory=dict)
     snapshots: list[SavedSnapshot] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
     progress: list[tuple[float, int]] = field(default_factory=list)

@@ -68,7 +68,7 @@ class Event(msgspec.Struct, frozen=True, gc=False):
 _KNOWN_EVENTS = frozenset(
     {"launch", "started", "init_sync", "view", "progress", "lost", "recovered", "healed", "generation", "finished"}
     | {"snapshot", "snapshot_failed", "dropped", "diverged", "slow", "coordinator"}
-    | {"policy", "inexact", "verdict", "abandoned", "miscomputed", "overdue"}
+    | {"policy", "inexact", "verdict", "abandoned", "miscomputed", "overdue", "no_spare", "spare"}
 )
 
 

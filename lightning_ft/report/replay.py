@@ -5,7 +5,7 @@ other is known only from the views.
 """
 
 from lightning_ft.report import wording
-from lightning_ft.report.model import Fault, Launch, Notice, Policy, Replica, ReplicaState, SavedSnapshot, Span
+from lightning_ft.report.model import Fault, GivenUp, Launch, Notice, Policy, Replica, ReplicaState, SavedSnapshot, Span
 from lightning_ft.report.reader import Event
 
 _CLOCK_SKEW_S = 1.0
@@ -101,6 +101,12 @@ class Replay:
                 self._policy(event)
             case "started":
                 self._enter(event.replica, "starting", event.time).host = event.host
+                launch.given_up.pop(event.replica, None)
+                self._logged_slots.add(event.replica)
+            case "no_spare":
+                self._no_spare(event)
+            case "spare":
+                launch.given_up.pop(event.replica, None)
             case "view":
                 self._view(event)
             case "lost":
@@ -154,6 +160,9 @@ class Replay:
             if self._replica(slot).state != "lost":
                 self._add_fault(slot, event, UNKNOWN_CAUSE)
         self._members, joiners = set(event.members), set(event.joiners)
+        for slot, host in zip(event.members, event.hosts, strict=False):
+            if launch.given_up.pop(slot, None) or (slot in joiners and self._replica(slot).host not in (None, host)):
+                self._logged_slots.discard(slot)  # It is back, on a machine whose file is not here.
         for slot in event.members:
             state = self._replica(slot).state
             if slot not in self._logged_slots:
@@ -163,6 +172,13 @@ class Replay:
         for slot, host in zip(event.members, event.hosts, strict=False):
             self._replica(slot).host = host
         self._costs.regrouped(event.time)
+
+    def _no_spare(self, event: Event) -> None:
+        """Every machine logs it."""
+        launch, slot = self._launch, GivenUp(event.replica, event.host, event.step, event.cause or "unknown")
+        if event.replica not in launch.given_up:
+            launch.given_up[event.replica] = slot
+            launch.notices.append(Notice(event.time, event.step, wording.given_up(slot)))
 
     def _policy(self, event: Event) -> None:
         launch, policy = self._launch, Policy(event.policy or "unknown", event.reason, bool(event.exact), event.cause)
@@ -216,6 +232,8 @@ def _notice(event: Event) -> str | None:
         case "miscomputed":
             where = ", ".join(filter(None, (event.host, event.device))) or "unknown host"
             return f"replica {event.culprit} ({where}) computed shard {event.shard} wrongly"
+        case "spare":
+            return f"a spare on {event.host or 'unknown host'} has taken over replica {event.replica}"
         case "slow":
             ratio = "" if event.ratio is None else f" ({event.ratio:.1f} times their step)"
             return f"replica {event.replica} is slower than the rest{ratio}"

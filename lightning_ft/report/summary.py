@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import Any
 
 from lightning_ft.report.model import Fault, History, Launch
-from lightning_ft.report.wording import duration, moment, one_line, percentage, policy, stall, verdict
+from lightning_ft.report.wording import duration, given_up, moment, one_line, percentage, policy, stall, verdict
 
 JSON_VERSION = 1
 RECENT = 5
@@ -49,7 +49,8 @@ def report_data(history: History) -> dict[str, Any]:
 
 def _headline(launch: Launch) -> dict[str, Any]:
     names = ("state", "function", "start", "end", "step", "size", "members", "leader", "goodput", "wasted_seconds")
-    return {name: getattr(launch, name) for name in names} | {"fault_count": len(launch.faults)}
+    more = {"fault_count": len(launch.faults), "given_up": [asdict(slot) for slot in launch.given_up.values()]}
+    return {name: getattr(launch, name) for name in names} | more
 
 
 def _exactness(launch: Launch) -> dict[str, Any]:
@@ -70,6 +71,7 @@ def status_text(history: History, launch: Launch, now: float) -> str:
             ("started", moment(launch.start)),
             ("step", str(launch.step)),
             ("members", f"{len(launch.members)} of {launch.size}{when}{leader}"),
+            *_given_up_rows(launch),
             ("faults", f"{len(launch.faults)}, goodput {percentage(launch.goodput)}"),
             ("snapshot", saved),
             *_exactness_rows(history.current_fit),
@@ -85,6 +87,12 @@ def status_text(history: History, launch: Launch, now: float) -> str:
     if history.damaged_lines:
         lines += ["", f"damaged lines skipped in the event log: {history.damaged_lines}"]
     return "\n".join(lines)
+
+
+def _given_up_rows(launch: Launch) -> list[tuple[str, str]]:
+    rows = [("no spare", one_line(given_up(slot), 400)) for slot in launch.given_up.values()][:_REPLICAS_LISTED]
+    advice = 'start a spare or replace that machine; with on_lost_device="leave" it would exit by itself'
+    return [*rows, ("", advice)] if rows and launch.state == "running" else rows
 
 
 def _exactness_rows(launch: Launch) -> list[tuple[str, str]]:

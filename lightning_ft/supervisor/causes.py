@@ -1,6 +1,7 @@
 """Puts a replica's end into words, and a run's end into the exception that the caller of `fit` sees."""
 
 import pickle
+import re
 import signal
 from contextlib import suppress
 
@@ -12,6 +13,12 @@ from lightning_ft.membership.records import Ending
 
 _SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 _LONGEST_TRACEBACK = 16_000
+_FROM_DEVICE = re.compile(r"(CUDA|cuDNN)( \w+)? error|CUDA call failed lazily|cudaGetDeviceCount")
+_FAULT_OF_DEVICE = re.compile(
+    r"ECC error|NVLink error|CUDA-capable device|invalid device ordinal|No CUDA GPUs are available|no NVIDIA driver"
+    r"|CUDA driver initialization failed|CUDA unknown error|CUDA error: (unknown error|system not yet initialized)"
+)
+"""What no kernel of the program's can cause, unlike an illegal address or a failed assertion."""
 
 
 class _ResumableQuorumTimeout(QuorumTimeout, SystemExit):
@@ -28,6 +35,16 @@ def describe_exit(status: int) -> tuple[str, bool]:
         return f"exited with status {status}", True
     name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
     return f"killed by {name}", -status not in _SENT_FROM_OUTSIDE
+
+
+def is_fault_of_device(error: BaseException) -> bool:
+    return bool(_FAULT_OF_DEVICE.search(str(error)))
+
+
+def is_from_device(error: BaseException) -> bool:
+    """Only a kernel's own assertion is sure to be the program's doing."""
+    is_cudas = type(error).__name__ == "AcceleratorError" or bool(_FROM_DEVICE.search(str(error)))
+    return (is_cudas or is_fault_of_device(error)) and "device-side assert triggered" not in str(error)
 
 
 def summarise(traceback: str) -> str:

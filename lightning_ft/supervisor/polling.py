@@ -24,7 +24,15 @@ class PollingClient(MembershipClient):
     def __init__(self, system: System, sealer: Sealer, call: Assignment, settings: Settings) -> None:
         coordinator, host, new_id = system.coordinator, system.host, system.new_id
         super().__init__(
-            coordinator, sealer, host, call.spec, settings, node=call.node, needed=call.needed, new_id=new_id
+            coordinator,
+            sealer,
+            host,
+            call.spec,
+            settings,
+            node=call.node,
+            needed=call.needed,
+            new_id=new_id,
+            is_private=call.is_private,
         )
         self.away_since: float | None = system.now()
         """Since when the coordinator has had no state that this machine can follow."""

@@ -9,7 +9,7 @@ from lightning_ft.events import EventLog
 from lightning_ft.ipc import messages
 from lightning_ft.ipc.config import ReplicaConfig, Restart
 from lightning_ft.membership.failure_detector import Answer
-from lightning_ft.membership.records import Machine, Start, State
+from lightning_ft.membership.records import LOST_DEVICE, Machine, Start, State
 from lightning_ft.membership.sealing import Sealer
 from lightning_ft.membership.views import ReplicaId, SlotStatus, View
 from lightning_ft.settings import Settings
@@ -40,7 +40,8 @@ class Reconciler:
         """The number of a view."""
         self.stop: str | None = None
         """What has asked this machine to stop the run."""
-        self.leaves = False
+        self.leaves: str | None = None
+        """What has asked it to leave."""
         self._system = system
         self._assignment = assignment
         self._settings = settings
@@ -81,7 +82,7 @@ class Reconciler:
             generation=state.generation if state else 0,
             view_seen=state.view.number if state and state.view else -1,
             answered=state.version if state and state.called else -1,
-            statuses=tuple(self._as_offered(slot.status) for slot in pool.slots),
+            statuses=tuple(self._as_offered(slot.status) for slot in pool.block),
             veteran=self.last_view >= 0,
             checkpoint=restart.recency if restart and restart.checkpoint else self._assignment.checkpoint,
             start=pool.start,
@@ -95,7 +96,7 @@ class Reconciler:
             refused_by=tuple(sorted(id_ for id_, answer in cuts.items() if answer is Answer.REFUSED)),
             failures=tuple(pool.failures),
             stop=self.stop,
-            leaves=self.leaves,
+            leaves=self.leaves is not None,
             holders_leave=bool(holders) and all(slot.is_leaving for slot in holders),
             has_heirs=not (self.leaves or cuts) and any(slot.has_heir for slot in pool.slots),
             offer=self.rescue.offer if state and state.pending else None,
@@ -109,6 +110,7 @@ class Reconciler:
             self.block = block
             self.network.reset(cleared=False)
             self.pool.take_slots(range(0) if block is None else self._assignment.spec.slots_of(block))
+            self._take_assignment()
 
     def may_follow(self, state: State) -> bool:
         own = self.state
@@ -126,8 +128,12 @@ class Reconciler:
         pool.has_ever_started |= state.first_start is not None
         if before is None or before.generation != state.generation:
             self._begin_generation(state)
+        self.reporter.unclaimed(state, pool.step, None if self._assignment.is_private else self.block)
         if state.ending or state.pending:
             return
+        self._take_assignment()
+        if self._system.host.id in state.leavers:
+            self.leaves = self.leaves or LOST_DEVICE
         old, view = before.view if before else None, state.current_view
         if view is not None and view != old:
             self._enter(state, view, old)
@@ -136,7 +142,7 @@ class Reconciler:
             pool.tell_members(messages.Interrupt(view.number))
         if state.too_few:
             pool.release_failed()  # The others wait for a replacement, and have shown that they hold the state.
-            least = self._settings.min_replicas
+            least = 1 if state.is_short else self._settings.min_replicas
             self.reporter.announce(f"waiting for min_replicas={least}" if least > 1 else "waiting for its replacement")
 
     def signal(self, state: State | None, *, is_in_touch: bool = True) -> None:
@@ -163,7 +169,7 @@ class Reconciler:
             key = self._private_key or self._sealer.key_for_replicas(state.lineage)
             return ReplicaConfig(replica, settings, self._system.address, key, self._events, setup, restart)
 
-        slots = (slot.id.slot for slot in pool.slots) if state.view else ()
+        slots = (slot.id.slot for slot in pool.slots if state.view or slot.id.slot in state.incarnations)
         pool.fill(configure, {slot: state.incarnations.get(slot, 0) for slot in slots})
 
     @property
@@ -181,6 +187,18 @@ class Reconciler:
         view = self.state.current_view if self.state else None
         asks_to_join = view and status.report and not status.report.healed and status.id not in view.members
         return dataclasses.replace(status, report=None) if asks_to_join and not self._offers_joiners else status
+
+    def _take_assignment(self) -> None:
+        state, pool, block = self.state, self.pool, self.block
+        if state is None or block is None:
+            return
+        was_idle = not pool.slots
+        taken = [slot for slot in pool.assign(state.slots_of(block)) if slot.start_at is not None]
+        if block in state.spec.annexes:
+            for slot in taken:
+                self.reporter.stands_in(slot.id, pool.step, self._system.host.name)
+        if taken and was_idle and self._search is not None and state.current_view is None:
+            self._search_for_restart(state)  # The machine that it stands in for may have saved since.
 
     def _begin_generation(self, state: State) -> None:
         self.reporter.announce("no replica is left")
@@ -205,7 +223,8 @@ class Reconciler:
         pool, included = self.pool, state.includes_machine(self.block, self._system.host)
         # Before the view, so that its first round already carries them.
         self.signal(state)
-        pool.enter(view, included=included, losses=state.losses)
+        own = {replica for replica in view.members if included and state.block_of(replica.slot) == self.block}
+        pool.enter(view, own, state.losses)
         own_slots = [slot.id.slot for slot in pool.slots] if included or self.last_view >= 0 else []
         if old is not None:
             self._system.forget(old)

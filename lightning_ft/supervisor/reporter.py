@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 from lightning_ft.events import EventLog, say
 from lightning_ft.ipc.config import Restart
-from lightning_ft.membership.records import State
+from lightning_ft.membership.records import Retirement, State
 from lightning_ft.membership.views import ReplicaId, View
 
 
@@ -16,6 +16,7 @@ class Reporter:
         self._now = now
         self._unannounced: list[tuple[ReplicaId, str, float | None]] = []
         self._said: dict[str, str | None] = {}
+        self._unclaimed: dict[int, Retirement] = {}
 
     def event(self, name: str, replica: ReplicaId, step: int, **details: object) -> None:
         self._events.write(name, replica=replica.slot, incarnation=replica.incarnation, step=step, **details)
@@ -52,11 +53,24 @@ class Reporter:
             generation=view.generation,
             members=view.slots,
             joiners=view.joiners,
-            hosts=[state.hosts[slot // state.spec.block_size].name for slot in view.slots],
+            hosts=[state.hosts[state.block_of(slot)].name for slot in view.slots],
             lineage=state.lineage,
         )
         left = f"{len(view.members) - len(view.joiners)} of {state.spec.size}"
         self.announce(f"{'waiting' if waits else 'going on'} with {left}", timed=not waits)
+
+    def unclaimed(self, state: State, step: int, block: int | None) -> None:
+        """Only the slots of `block` get a line."""
+        for slot, last in state.unclaimed.items():
+            if self._unclaimed.get(slot) != last:
+                self.event("no_spare", last.id, step, host=last.host, cause=last.cause)
+                if state.block_for(slot) == block:
+                    say(f"step {step}: replica {slot} is given up on this machine, and no spare has taken it")
+        self._unclaimed = state.unclaimed
+
+    def stands_in(self, replica: ReplicaId, step: int, host: str) -> None:
+        self.event("spare", replica, step, host=host)
+        say(f"this spare takes over replica {replica.slot}, which its own machine cannot run")
 
     def generation(self, leader: ReplicaId, number: int, lost_at_step: int, restart: Restart) -> None:
         lost_steps = max(lost_at_step - restart.step, 0)

@@ -22,13 +22,18 @@ class Slot:
     """Whether its replica has been given a view."""
     leads: bool = False
     last_loss: str = ""
+    has_lost_a_peer: bool = False
+    """Whether its replica has been in a view that another has dropped out of."""
     fruitless_respawns: int = 0
+    false_starts: int = 0
+    """How many in a row were lost before they got a view."""
     start_at: float | None = 0.0
     """When an empty slot may be filled, on the monotonic clock; None if never again."""
 
     @property
     def status(self) -> SlotStatus:
-        return SlotStatus(self.id, self.process is not None, self.start_at is not None, self.report, self.last_loss)
+        alive, replaceable = self.process is not None, self.start_at is not None
+        return SlotStatus(self.id, alive, replaceable, self.report, self.last_loss, self.false_starts > 1)
 
     @property
     def holds_state(self) -> bool:
@@ -49,7 +54,7 @@ class Slot:
 
     def empty(self) -> None:
         self.process = self.report = self.done = None
-        self.has_view = self.leads = False
+        self.has_view = self.leads = self.has_lost_a_peer = False
 
     def plan_replacement(self, now: float, *, had_committed: bool, max_respawns: int) -> None:
         if had_committed:

@@ -56,10 +56,11 @@ class Supervisor:
         self._reconciler.stop = self._reconciler.stop or cause
 
     def request_leave(self) -> None:
-        if len(self._spec.blocks) == 1 and self._reconciler.block is not None:
+        reconciler = self._reconciler
+        if len(self._spec.blocks) == 1 and reconciler.block == 0 and not (reconciler.state and reconciler.state.lent):
             self.request_stop("SIGTERM")
         else:
-            self._reconciler.leaves = True
+            reconciler.leaves = reconciler.leaves or "SIGTERM"
 
     def interrupt(self) -> None:
         """The first Ctrl-C is a SIGTERM, where there are steps to save."""
@@ -83,7 +84,7 @@ class Supervisor:
         except _Leaving:
             outcome = "left"
             self._reporter.announce("this machine is leaving")
-            cause = "Ctrl-C" if self._interrupts else "SIGTERM"
+            cause = "Ctrl-C" if self._interrupts else reconciler.leaves
             say(f"step {pool.step}: this machine has left on {cause}; run the same command to join again")
             raise (KeyboardInterrupt() if self._interrupts else SystemExit(EXIT_RESUMABLE)) from None
         except KeyboardInterrupt:
@@ -140,7 +141,7 @@ class Supervisor:
         if self._interrupts:
             self._reporter.condition("interrupt", "stopping after this step; press Ctrl-C again to quit without saving")
         if reconciler.leaves and not pool.done:
-            self._leave()
+            self._leave(reconciler.leaves)
         if pool.done == "completed" and pool.holders:
             pool.ask_for_result(reconciler.leader.slot)
         self._check_joiners()
@@ -197,7 +198,7 @@ class Supervisor:
             reconciler.follow(state)
         if had_view and was_away != (client.away_since is not None):
             self._reporter.coordinator(reconciler.leader, self._pool.step, None if was_away else client.problem)
-        spare = state is not None and state.current_view and not state.ending and reconciler.block is None
+        spare = state is not None and state.current_view and not state.ending and not self._pool.slots
         self._reporter.condition("spare", "all slots are taken; this machine waits as a spare" if spare else None)
 
     def _check_joiners(self) -> None:
@@ -205,10 +206,11 @@ class Supervisor:
         pool = self._pool
         if self._reconciler.last_view < 0 and pool.joiner_exception is not None:
             slot, failed = pool.joiner_exception
-            if failed.turned_away or not any(s.status.alive or s.status.replaceable for s in pool.slots):
+            is_useless = all(each.status.is_given_up for each in pool.block) and self._settings.on_lost_device == "stay"
+            if failed.turned_away or (pool.block and is_useless):
                 raise original_error(slot, failed)
 
-    def _leave(self) -> None:
+    def _leave(self, cause: str) -> None:
         reconciler, pool = self._reconciler, self._pool
         pool.listen()  # Training may have begun while the coordinator kept this process waiting.
         state, now = reconciler.state, self._system.now()
@@ -216,7 +218,7 @@ class Supervisor:
         if reconciler.stop and pool.sources:
             return
         if pool.failed and not (pool.holders or reconciler.others_keep_the_state):
-            self.request_stop("SIGTERM")
+            self.request_stop(cause)
             return
         if not (state and pool.holders and self._spec.fitting and reconciler.has_started):
             raise _Leaving
@@ -227,7 +229,7 @@ class Supervisor:
                 raise _Leaving
             is_overdue = not state.heirs_coming or now - self._leaving_since >= self._settings.pace
             if is_far_from_a_boundary and is_overdue and not reconciler.others_keep_the_state:
-                self.request_stop("SIGTERM")
+                self.request_stop(cause)
         for slot, process in pool.live:
             if slot.has_view:
                 process.ask_to_leave()
@@ -240,7 +242,7 @@ class Supervisor:
         reconciler, pool, state = self._reconciler, self._pool, self._reconciler.state
         if away_since is None:
             return self._nobody_to_stand_in_for(now)
-        stopping = reconciler.stop or ("SIGTERM" if reconciler.leaves else None)
+        stopping = reconciler.stop or reconciler.leaves
         if self._done_since is not None:
             if now - max(away_since, self._done_since) < settings.pace:
                 return None
@@ -295,7 +297,12 @@ class Supervisor:
             if pool.result is None or block is None:
                 raise CallIsOver(self._spec, completed=True)
             is_first = ending.finishers[:1] == (self._system.host.id,)
-            return Finish(pool.result, block, is_first, len(ending.finishers) or 1)
+            state = self._reconciler.state
+            done = {each for each, host in state.hosts.items() if host.id in ending.finishers} if state else set()
+            # The next call begins without annexes. Their machines are spares, or take the blocks that are left empty.
+            shared = {each for each in done if each in self._spec.annexes and self._spec.twin_of(each) in done}
+            block = block if block in shared else block % len(self._spec.blocks)
+            return Finish(pool.result, block, is_first, len(ending.finishers) - len(shared) or 1)
         if ending.saved and (ending.failure in pool.exceptions or not ending.saved.problem):
             _report(ending.saved)  # Our own exceptions tell of a problem themselves.
         if ending.failure in pool.exceptions:

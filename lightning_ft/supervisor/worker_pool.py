@@ -25,7 +25,10 @@ class WorkerPool:
     """The replica processes in this machine's slots, and what they have reported."""
 
     def __init__(self, system: System, settings: Settings, reporter: Reporter, *, keeps_failed: bool) -> None:
+        self.block: list[Slot] = []
+        """All slots of this machine's block."""
         self.slots: list[Slot] = []
+        """Those that it is to run, and not the machine that it shares the block with."""
         self.watchdog = Watchdog(settings)
         self.step = 0
         self.has_ever_started = False
@@ -41,6 +44,8 @@ class WorkerPool:
         """Replicas that have raised. Each keeps its state, and its device, until others are known to have the state."""
         self.answers: dict[ReplicaProcess, Saved] = {}
         self._keeps_failed = keeps_failed
+        self._lost_devices: dict[int, str] = {}
+        """By place within a block, why a slot was given up. The same device would serve that place in any block."""
         self._parts: deque[bytes] = deque()
         self._system = system
         self._settings = settings
@@ -88,7 +93,17 @@ class WorkerPool:
     def take_slots(self, slots: range) -> None:
         self.dismiss_all("another machine has taken its slot")
         self.release_failed()
-        self.slots = [Slot(ReplicaId(slot, -1)) for slot in slots]
+        self.block, self.slots = [Slot(ReplicaId(slot, -1)) for slot in slots], []
+        for place, cause in self._lost_devices.items() if slots else ():
+            self.block[place].start_at, self.block[place].last_loss = None, cause
+
+    def assign(self, slots: Collection[int]) -> list[Slot]:
+        """Returns those that are new."""
+        before, self.slots = self.slots, [slot for slot in self.block if slot.id.slot in slots]
+        for slot in before:
+            if slot.id.slot not in slots:
+                self.dismiss(slot, "another machine has taken its slot" if slot.has_view else None)
+        return [slot for slot in self.slots if slot not in before]
 
     def begin_generation(self) -> None:
         self.dismiss_all("the run has gone on without it")
@@ -150,7 +165,8 @@ class WorkerPool:
                 if slot.id == eviction.id:
                     stacks = {"stacks": process.stacks()} if eviction.stalled else {}
                     cause = eviction.cause + (f"; {process.caveat}" if eviction.stalled and process.caveat else "")
-                    self._lose(slot, process, cause, crashed=eviction.stalled and not eviction.presumed, **stacks)
+                    crashed = eviction.stalled and not eviction.presumed
+                    self._lose(slot, process, cause, crashed=crashed, is_free=False, **stacks)
         overdue = {slot.id: limit_s for slot, _ in self.live if (limit_s := self.watchdog.overdue(slot.id))}
         for replica in sorted(overdue.keys() - self._overdue):
             self._reporter.overdue(replica, self.step, overdue[replica], settings.stall_timeout)
@@ -161,12 +177,13 @@ class WorkerPool:
             vitals = process.vitals
             vitals.joiners_waiting, vitals.heirs_coming, vitals.stop = joiners_waiting, heirs_coming, stop
 
-    def enter(self, view: View, *, included: bool, losses: Mapping[int, str]) -> None:
-        """`included`: whether the view's members in these slots are this machine's."""
-        members, self._view = set(view.members) if included else set(), view.number
+    def enter(self, view: View, members: Collection[ReplicaId], losses: Mapping[int, str]) -> None:
+        """`members`: those that are this machine's."""
+        self._view = view.number
         self.release_failed(but=members)
         for slot, process in self.live:
             if slot.id in members:
+                slot.has_lost_a_peer |= slot.has_view and bool(losses)
                 slot.report, slot.has_view, slot.leads = None, True, slot.id.slot == view.leader
                 process.send(view)
             elif slot.has_view and (slot.holds_state or slot.report is None):
@@ -243,24 +260,41 @@ class WorkerPool:
         holds_state, led = slot.holds_state, slot.leads
         if (self._keeps_failed or process.vitals.is_past_training) and self.start and slot in self.holders:
             self.failed[slot.id] = process
-        self._lose(slot, process, f"raised {failed.summary}", traceback=failed.traceback)
+        # Until the run has started, nothing says that the device works, so its errors say nothing of the program.
+        origin = None if failed.is_from_device and not self.has_ever_started else failed.origin
+        # A set-up that needs every rank fails on all of them, and only the first that was lost is at fault.
+        is_bystander = self.start is None and slot.has_lost_a_peer and holds_state and origin is None
+        self._lose(slot, process, f"raised {failed.summary}", is_free=is_bystander, traceback=failed.traceback)
         if not holds_state:
             # A joiner's troubles are its own: they cost its slot a respawn, and never end a healthy run.
             self.joiner_exception = slot.id.slot, failed
             return
-        fatal = failed.fatal or (not self.has_ever_started and failed.origin is not None)
+        fatal = failed.fatal or (not self.has_ever_started and origin is not None)
         location, id_ = _location(process), self._system.new_id()
         self.exceptions[id_] = failed
         traceback = summarise(failed.traceback)
-        facts = failed.origin, fatal, led, bool(process.vitals.is_past_training)
+        facts = origin, fatal, led, bool(process.vitals.is_past_training)
         self._record(Failure(id_, slot.id.slot, location, failed.summary, traceback, *facts))
 
-    def _lose(self, slot: Slot, process: ReplicaProcess, cause: str, crashed: bool = False, **details: object) -> None:
+    def _lose(
+        self,
+        slot: Slot,
+        process: ReplicaProcess,
+        cause: str,
+        crashed: bool = False,
+        is_free: bool = False,
+        **details: object,
+    ) -> None:
+        """`is_free`: whether it costs the slot no respawn."""
+        slot.false_starts = 0 if slot.has_view else slot.false_starts + 1
         held_state, was_member = slot.holds_state, slot.has_view and slot.report is None
         self._remove(slot, process)
-        had_committed = bool(process.vitals.has_committed)
-        slot.plan_replacement(self._system.now(), had_committed=had_committed, max_respawns=self._settings.max_respawns)
+        had_committed, most = bool(process.vitals.has_committed), self._settings.max_respawns
+        if not (is_free and most):
+            slot.plan_replacement(self._system.now(), had_committed=had_committed, max_respawns=most)
         slot.last_loss = cause
+        if slot.start_at is None:
+            self._lost_devices[self.block.index(slot)] = cause
         self._reporter.lost(slot.id, self.step, cause, retired=slot.start_at is None, **details)
         if not held_state and not was_member:
             self._reporter.announce("it had not been healed yet", only=slot.id)

@@ -1,4 +1,4 @@
-"""The pre-barrier and the initial sync."""
+"""The pre-barrier, the initial sync, and founders whose devices are bad."""
 
 import threading
 import time
@@ -7,7 +7,8 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
-from lightning_ft import FaultTolerantStrategy, InitMismatch, PreBarrierTimeout, QuorumTimeout
+from lightning_ft import FaultTolerantStrategy, InitMismatch, PreBarrierTimeout, QuorumTimeout, ReplicaFailed
+from lightning_ft.errors import UnrelatedFailure
 from lightning_ft.plugin.replica import Replica
 from lightning_ft.transport.channel import Channel
 from tests.harness import Net, Once, assert_bit_equal, fit, read_events
@@ -121,3 +122,63 @@ def test_a_founder_that_is_killed_before_the_roll_call_is_replaced(tmp_path, ref
     assert [view["members"] for view in result.events("view")] == [[0, 1, 2, 3]]
     assert len(result.events("lost")) == 1
     assert_bit_equal(result, reference)
+
+
+DEVICE_ERRORS = {
+    "before the roll call": UnrelatedFailure("its device has failed the check"),
+    "in setup": RuntimeError("CUDA error: an illegal memory access was encountered"),
+}
+
+
+def spoil_device(monkeypatch, where, is_bad):
+    def touch(slot):
+        if is_bad(slot):
+            raise DEVICE_ERRORS[where]
+
+    if where == "in setup":
+        monkeypatch.setattr(Net, "setup", lambda self, stage: touch(self.global_rank))
+    else:
+        run = Replica.run
+        monkeypatch.setattr(Replica, "run", lambda self, f: (touch(self.member.slot), run(self, f)))
+
+
+def test_a_founder_whose_device_fails_once_is_replaced_before_the_first_step(tmp_path, reference, monkeypatch):
+    once = Once(tmp_path)
+    spoil_device(monkeypatch, "in setup", lambda slot: slot == 0 and once())
+    run = fit(tmp_path, devices=4, max_epochs=1)
+    assert [event["replica"] for event in run.events("lost")] == [0]
+    assert [event["step"] for event in run.events("healed")] == [0]
+    assert_bit_equal(run, reference)
+
+
+@pytest.mark.parametrize("where", DEVICE_ERRORS)
+def test_a_run_starts_without_a_bad_device_if_initial_replicas_allows(tmp_path, reference, monkeypatch, where):
+    spoil_device(monkeypatch, where, lambda slot: slot == 0)
+    # The slot would be given up long after the deadline.
+    strategy = {"initial_replicas": 3, "max_respawns": 1000, "pre_barrier_timeout": 30}
+    run = fit(tmp_path, devices=4, max_epochs=1, strategy=strategy)
+    assert {event["replica"] for event in run.events("lost")} == {0}
+    assert run.events("view")[-1]["members"] == [1, 2, 3]
+    assert_bit_equal(run, reference)
+
+
+@pytest.mark.parametrize("where", DEVICE_ERRORS)
+def test_a_run_that_needs_a_bad_device_names_it_and_the_cause(tmp_path, monkeypatch, where):
+    spoil_device(monkeypatch, where, lambda slot: slot == 1)
+    named = rf"cannot start.* Replica 1 on \S+ is given up .*{DEVICE_ERRORS[where]}.* lower initial_replicas"
+    with pytest.raises(ReplicaFailed, match=named):
+        fit(tmp_path, strategy={"max_respawns": 2})
+    assert [event["replica"] for event in read_events(tmp_path, "lost")] == [1, 1, 1]
+    assert not read_events(tmp_path, "policy"), "a step was taken"
+
+
+def test_founders_that_start_again_for_anothers_device_are_not_given_up(tmp_path):
+    class Talks(Net):
+        def setup(self, stage):
+            if self.global_rank == 1:
+                raise RuntimeError("CUDA error: invalid device ordinal")
+            self.all_gather(torch.ones(1))
+
+    with pytest.raises(ReplicaFailed, match=r"cannot start.* Replica 1 .*invalid device ordinal"):
+        fit(tmp_path, Talks, devices=2, strategy={"max_respawns": 2})
+    assert [event["replica"] for event in read_events(tmp_path, "no_spare")] == [1]

@@ -27,7 +27,7 @@ class Run:
         defaults = {name: each.default for name, each in inspect.signature(FaultTolerantStrategy).parameters.items()}
         settings = Settings.of(defaults | {"replacement_timeout": replacement_timeout, "quorum_timeout": QUORUM_S})
         self.state = State("run", SPEC, 2, next_view=1, view=VIEW, hosts={0: HOST}, start=Start(0))
-        self._controller = Controller(SPEC, settings, 2, lambda: "another run")
+        self._controller = Controller(SPEC, settings, 2, lambda: "another run", is_private=True)
         self._survivor = SlotStatus(ReplicaId(0, 0), True, True, Report(0, True, 10, True, patience))
         self._machine = Machine(HOST, SPEC, "run", view_seen=0, veteran=True, start=Start(0), holds=True, step=7)
 

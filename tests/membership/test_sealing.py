@@ -144,12 +144,15 @@ class Absurdities:
             view=view,
             hosts={slot // 2: pick(HOSTS[slot // 2], self.host()) for slot in slots},
             vacant=dict(self.several(lambda: (number(), self.id()))),
+            openings=dict(self.several(lambda: (number(), self.id()))),
+            annexes=self.several(lambda: pick(*SPEC.annexes)),
+            **{name: self.several(lambda: self.rng.randrange(4)) for name in ("lent", "wanted")},
             incarnations=dict(self.several(lambda: (number(), number()))),
             start=self.maybe(lambda: Start(number())),
             stop=self.maybe(lambda: self.maybe(lambda: ending)),
             ending=self.maybe(lambda: self.maybe(lambda: ending)),
             **{name: self.several(number) for name in ("absent", "keepers", "latecomers")},
-            **{name: self.flag() for name in ("interrupted", "joiners_waiting", "too_few")},
+            **{name: self.flag() for name in ("interrupted", "joiners_waiting", "too_few", "is_short")},
             **{name: number() for name in ("needed", "version", "generation", "next_view", "fruitless_generations")},
         )
 
@@ -206,4 +209,4 @@ def test_absurd_records_do_not_crash_the_chair(seed):
         keys |= {key: SEALER.seal(key, record) for key, record in records.items() if not turn or rng.random() < 0.15}
         with suppress(CallIsOver):
             client.exchange(lambda block: Machine(HOSTS[2], SPEC), None, {}, rng.choice((0.01, 0.2, 3.0)))
-        assert client.block in (None, *SPEC.blocks)
+        assert client.block in (None, *SPEC.blocks, *SPEC.annexes)

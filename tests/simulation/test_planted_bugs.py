@@ -21,7 +21,7 @@ from lightning_ft.engine.state import ReplicaState
 from lightning_ft.engine.step import Step
 from lightning_ft.engine.training import Training
 from lightning_ft.engine.verification import Verifier
-from lightning_ft.membership import last_snapshot, recovery, rules
+from lightning_ft.membership import last_snapshot, recovery, rules, spares
 from lightning_ft.membership.controller import Controller
 from lightning_ft.membership.failure_detector import FailureDetector
 from lightning_ft.membership.records import Saved
@@ -42,14 +42,14 @@ NO_HABITS = Habits()
 KILL = Fault(Kind.KILL_REPLICA, 0.5, Point.COMPUTING, 0.0)
 
 
-def scenario_with(seed, machines, faults, block_size=1, spares=0, habits=NO_HABITS, **more):
+def scenario_with(seed, machines, faults, block_size=1, spares=0, habits=NO_HABITS, train_until=2.5, **more):
     scenario = draw(Random(seed))
     policy = {"batch_policy": "fixed", "reduction": "native", "verify_every": None, "replacement_timeout": 1.0} | more
     settings = dataclasses.replace(
         scenario.settings, **{"min_replicas": 1, "initial_replicas": None, "max_respawns": 10} | policy
     )
     shape = {"machines": machines, "block_size": block_size, "spares": spares, "embedded": False}
-    program = {"snapshot_every": 3, "evaluates": False, "habits": habits, "train_until": 2.5}
+    program = {"snapshot_every": 3, "evaluates": False, "habits": habits, "train_until": train_until}
     program |= {"accumulates": 1} if Habit.MANUAL in habits else {}
     return dataclasses.replace(scenario, **shape, **program, settings=settings, faults=tuple(faults))
 
@@ -333,6 +333,24 @@ def test_a_verification_that_always_blames_the_checker(monkeypatch):
     assert_caught(monkeypatch, "verification", Fault(Kind.MISCOMPUTE, 0.5, None, 0.0), verify_every=1)
 
 
+# A device that is gone for good.
+
+
+def assert_refill_is_missed(monkeypatch, **cluster):
+    lost = Fault(Kind.LOST_DEVICE, 0.5, None, 0.0)
+    assert_caught(monkeypatch, "progress: a slot", lost, block_size=2, max_respawns=1, train_until=5.0, **cluster)
+
+
+def test_a_spare_that_sits_idle(monkeypatch):
+    monkeypatch.setattr(spares, "_can_run", lambda machine, slot: False)
+    assert_refill_is_missed(monkeypatch, machines=1, spares=1)
+
+
+def test_a_machine_that_stays_though_it_should_leave(monkeypatch):
+    monkeypatch.setattr(spares, "choose_leavers", lambda state, present: ())
+    assert_refill_is_missed(monkeypatch, machines=2, on_lost_device="leave")
+
+
 # The end of a run.
 
 
@@ -400,7 +418,7 @@ def test_a_spare_stands_in_at_an_emptied_coordinator_for_the_frozen_last_holder(
 
     def with_vacancies(self, state, present):
         successor = call_the_roll(self, state, present)
-        return successor if successor.view else replace(successor, vacant=self._vacancies(()))
+        return successor if successor.view else replace(successor, vacant=self._vacancies(state, ()))
 
     monkeypatch.setattr(Controller, "_call_the_roll", with_vacancies)
     faults = (

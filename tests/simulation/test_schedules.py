@@ -39,6 +39,7 @@ def test_the_promises_hold_under_every_kind_of_fault():
         assert counts[f"replicas that took back {phase.value}"]
     assert counts["exact commits of a run that waits"] > counts["steps after giving up on a replacement"] > 0
     assert counts["batches of other replicas"] > counts["batches made up"] > 0
+    assert counts["slots that had to be refilled"] and counts["states with slots in an annex"]
     assert (min(sizes), max(sizes)) == (2, 64)
 
 
@@ -62,6 +63,8 @@ FOUND_IN_LONG_RUNS = {
     "a stop is decided on a record from before training began": 15300,
     "a stop ends the run between the last holder's exception and the restart": 1637,
     "every replica raises in a hook, after the round that has told of its changes": 4553,
+    "a job is started again, and the last holder was in an annex": 269,
+    "a job is started again while its annex is open to spares": 2556,
 }
 
 

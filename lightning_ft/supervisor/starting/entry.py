@@ -18,6 +18,7 @@ from lightning_ft.ipc.config import ReplicaConfig
 from lightning_ft.ipc.link import Link
 from lightning_ft.ipc.messages import Failed
 from lightning_ft.lifetime import die_with_parent, take_forks_along
+from lightning_ft.supervisor.causes import is_fault_of_device, is_from_device
 from lightning_ft.supervisor.processes import STACKS_SIGNAL
 from lightning_ft.supervisor.signals import handle_in_replica
 from lightning_ft.supervisor.starting.files import OpenFiles
@@ -56,7 +57,7 @@ def describe_exception(error: BaseException) -> Failed:
     frames = traceback.extract_tb(error.__traceback__)
     text = str(error)
     worker_killed = isinstance(error, RuntimeError) and "DataLoader worker (pid" in text
-    unrelated = worker_killed or isinstance(error, UnrelatedFailure | QuorumTimeout)
+    unrelated = worker_killed or isinstance(error, UnrelatedFailure | QuorumTimeout) or is_fault_of_device(error)
     pickled = None
     with suppress(Exception):
         pickled = cloudpickle.dumps(error)
@@ -67,4 +68,5 @@ def describe_exception(error: BaseException) -> Failed:
         pickled=pickled,
         fatal=isinstance(error, FaultToleranceError) and not unrelated,
         turned_away=isinstance(error, TurnedAway),
+        is_from_device=is_from_device(error),
     )
