@@ -1,4 +1,4 @@
-# Trains the minGPT example as an Indexed Job (Kubernetes 1.33 or later). Each pod is one machine of the run.
+# Trains the minGPT example as an Indexed Job (Kubernetes 1.33 or later). Each pod is one machine, with two GPUs.
 #
 #   kubectl create secret generic mingpt --from-literal=token="$(openssl rand -hex 32)"
 #   kubectl apply -f examples/cluster/coordinator.yaml -f examples/cluster/job.yaml
@@ -25,6 +25,8 @@ spec:
     spec:
       restartPolicy: Never  # the two policies above require it
       terminationGracePeriodSeconds: 120  # time for one step and one snapshot
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: train
           image: lightning-ft  # yours: this repository, installed, as the working directory
@@ -32,7 +34,9 @@ spec:
             - python
             - examples/mingpt/train.py
             - run_dir=/runs/mingpt
-            - trainer.devices=2
+            - trainer.accelerator=cuda
+            - trainer.devices=2  # as many as the pod has GPUs
+            - ++trainer.deterministic=true  # on GPUs, equal bits need it
             - ++trainer.num_nodes=3
             # The Job's UID names the run, so that a new Job is not taken for a latecomer to a finished one.
             # For etcd: etcd://etcd-0.etcd:2379/$(JOB_UID), or several members within single quotes.
@@ -47,12 +51,16 @@ spec:
             - name: OMP_NUM_THREADS  # equal bits need equal thread counts, whatever the node's size
               value: "1"
           resources:
-            requests: {cpu: "2", memory: 4Gi}
+            requests: {cpu: "4", memory: 16Gi}
+            limits: {nvidia.com/gpu: 2, memory: 16Gi}
           volumeMounts:
             - {name: runs, mountPath: /runs}
+            - {name: shm, mountPath: /dev/shm}
       volumes:
         - name: runs
           persistentVolumeClaim: {claimName: mingpt-runs}
+        - name: shm  # NCCL and loaders' workers need more than a container's 64 MB. It counts as the pod's memory.
+          emptyDir: {medium: Memory, sizeLimit: 4Gi}
 ---
 # Pods heal each other over the network. The disk is for snapshots, in case all are lost at once.
 apiVersion: v1

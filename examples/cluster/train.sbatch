@@ -6,6 +6,11 @@
 #SBATCH --job-name=mingpt
 #SBATCH --nodes=3
 #SBATCH --ntasks-per-node=2
+# One GPU for each task. They are asked for by node, since Lightning and NCCL need each task to see all of its node's.
+#SBATCH --gres=gpu:2
+#SBATCH --cpus-per-task=4
+# This includes the shared memory in /dev/shm, which NCCL and loaders' workers use.
+#SBATCH --mem=16G
 #SBATCH --time=04:00:00
 # Keep the allocation when a node fails.
 #SBATCH --no-kill
@@ -30,8 +35,8 @@ coordinator=$!
 trap 'kill "$coordinator"' EXIT
 
 # Keep the other tasks when a node fails, when a task fails, and however long ago the first one ended.
-srun --no-kill --kill-on-bad-exit=0 --wait=0 \
-  python examples/mingpt/train.py "run_dir=$run_dir" \
+srun --no-kill --kill-on-bad-exit=0 --wait=0 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+  python examples/mingpt/train.py "run_dir=$run_dir" trainer.accelerator=cuda ++trainer.deterministic=true \
   "trainer.devices=$SLURM_NTASKS_PER_NODE" "++trainer.num_nodes=$SLURM_JOB_NUM_NODES" \
   "++strategy.coordinator=tcp://$(hostname):$port/mingpt" "$@"
 status=$?

@@ -23,7 +23,7 @@ MpiDefault=none
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 JobAcctGatherType=jobacct_gather/none
-SelectType=select/linear
+SelectType=select/cons_tres
 MailProg=/bin/true
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
@@ -33,7 +33,8 @@ StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/%n
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/%n.pid
-NodeName={nodes} CPUs=8
+GresTypes=gpu
+NodeName={nodes} CPUs=8 RealMemory=32768 Gres=gpu:2
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
 _BECOME_HOST = 'hostname "$1" && mount --bind "$2" /etc/hosts && shift 2 && exec "$@"'
@@ -67,6 +68,8 @@ class Slurm:
             (self._folder / name).mkdir(parents=True)
         nodes = ",".join(map(host_name, self._nodes))
         self._configuration.write_text(_CONFIGURATION.format(controller=SERVERS, folder=self._folder, nodes=nodes))
+        # SLURM hands out any devices that it is told are GPUs.
+        (self._folder / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
         self._daemons = []
         try:
             self._start(SERVERS, "slurmctld")

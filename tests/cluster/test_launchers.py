@@ -17,7 +17,7 @@ from tests.harness import read_events, wait_until
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = "examples/mingpt/train.py"
-SMALL = ["experiment=smoke", "sample_chars=0"]
+SMALL = ["experiment=smoke", "sample_chars=0", "trainer.accelerator=cpu"]
 TWO_MACHINES = ["trainer.devices=1", "++trainer.num_nodes=2"]
 
 
@@ -71,9 +71,23 @@ def test_torchrun_never_sees_a_replica_die(network, tmp_path, fault_free):
     assert 0 in {event["replica"] for event in read_events(tmp_path / "run", "lost")}
 
 
-def test_the_pods_of_the_indexed_job_train_together(network, tmp_path, fault_free):
-    job = next(yaml.safe_load_all((ROOT / "examples/cluster/job.yaml").read_text()))
-    (container,) = job["spec"]["template"]["spec"]["containers"]
+@pytest.fixture
+def pod():
+    return next(yaml.safe_load_all((ROOT / "examples/cluster/job.yaml").read_text()))["spec"]["template"]["spec"]
+
+
+def test_a_pod_asks_for_the_gpus_that_it_trains_on_and_for_shared_memory(pod):
+    (container,) = pod["containers"]
+    limits = container["resources"]["limits"]
+    assert {"trainer.accelerator=cuda", f"trainer.devices={limits['nvidia.com/gpu']}"} <= set(container["command"])
+    (name,) = (mount["name"] for mount in container["volumeMounts"] if mount["mountPath"] == "/dev/shm")
+    (shared,) = (volume["emptyDir"] for volume in pod["volumes"] if volume["name"] == name)
+    assert shared["medium"] == "Memory"
+    assert 1 <= int(shared["sizeLimit"].removesuffix("Gi")) < int(limits["memory"].removesuffix("Gi"))
+
+
+def test_the_pods_of_the_indexed_job_train_together(network, tmp_path, fault_free, pod):
+    (container,) = pod["containers"]
     variables = {entry["name"]: entry.get("value", f"some-{entry['name']}") for entry in container["env"]}
     with Standalone(network) as coordinator:
         service = "tcp://ft-coordinator:29600/"
@@ -105,6 +119,8 @@ def test_a_slurm_job_outlives_task_0_and_its_time_limit(network, tmp_path, fault
             "sbatch", *options, "examples/cluster/train.sbatch", tmp_path / "run", *SMALL, *strikes, cwd=ROOT
         )
         assert slurm.await_job(job, "PENDING", restarts=1), log.read_text()
+        asked = slurm.run("scontrol", "show", "job", job)
+        assert re.search(r"TresPerNode=gres.gpu:2\b", asked) and "MinMemoryNode=16G" in asked, asked
         # A requeued job would wait two minutes. SLURM refuses one that starts in the second in which it last ended.
         slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now+3")
         assert slurm.await_job(job, "COMPLETED", restarts=1), log.read_text()
