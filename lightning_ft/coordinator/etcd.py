@@ -6,9 +6,10 @@ from base64 import b64decode, b64encode
 from collections.abc import Sequence
 from contextlib import suppress
 
-from lightning_ft.coordinator.etcd_cluster import EtcdCluster, EtcdFailure, Json
+from lightning_ft.coordinator.etcd_cluster import EtcdCluster, EtcdFailure, EtcdIsFull, Json
 from lightning_ft.coordinator.layout import RETENTION_S, run_prefix
 from lightning_ft.coordinator.url import CoordinatorUrl
+from lightning_ft.errors import ConfigurationError
 
 # Within etcd's defaults for --max-txn-ops and --max-request-bytes.
 _MAX_OPERATIONS = 128
@@ -27,6 +28,7 @@ class EtcdCoordinator:
         # It follows from the name, so all machines use the same one.
         self._lease = str(int.from_bytes(hashlib.sha256(self._prefix.encode()).digest()[:7], "big") + 1)
         self._renew_at = float("-inf")
+        self._has_seen_the_run = False
 
     def read(self, keys: Sequence[str]) -> list[bytes | None]:
         names = [(self._prefix + key).encode() for key in keys]
@@ -35,6 +37,7 @@ class EtcdCoordinator:
         else:
             ranges = [{"key": _text(min(names)), "range_end": _text(max(names) + b"\0")}]
         found = {b64decode(entry["key"]): entry for entry in self._fetch(ranges, time.monotonic() + self._timeout)}
+        self._has_seen_the_run |= bool(found)
         return [_value(found.get(name)) for name in names]
 
     def swap(self, key: str, expected: bytes | None, value: bytes | None) -> bytes | None:
@@ -64,7 +67,11 @@ class EtcdCoordinator:
             except EtcdFailure as failure:
                 if "lease not found" in str(failure):
                     continue
+                # A run that is under way trains on until etcd is mended. A new one would only wait in silence.
+                if isinstance(failure, EtcdIsFull) and not self._has_seen_the_run:
+                    raise ConfigurationError(str(failure)) from None
                 raise
+            self._has_seen_the_run = True
             if answer.get("succeeded"):
                 return value
             current = _value(next(iter(_entries(answer)), None))

@@ -22,12 +22,17 @@ Json = dict[str, Any]
 _STALE_TOKEN = ("invalid auth token", "revision of auth store is old", "user name is empty")
 _NOT_ALLOWED = ("authentication failed", "permission denied", "user name is empty", "CommonName of client")
 _BAD_CERTIFICATE = ("CERTIFICATE_VERIFY_FAILED", "BAD_CERTIFICATE", "CERTIFICATE_REQUIRED", "UNKNOWN_CA")
+_NO_SPACE = "database space exceeded"
 _NOT_TLS = "WRONG_VERSION_NUMBER"
 _HUNG_UP = ("SSLEOFError", "SSLZeroReturnError", "ConnectionResetError")
 
 
 class EtcdFailure(CoordinatorUnavailable):
     """The message holds etcd's own words, if it answered."""
+
+
+class EtcdIsFull(EtcdFailure):
+    """It serves reads, and refuses writes until somebody mends it."""
 
 
 class EtcdCluster:
@@ -89,6 +94,13 @@ class EtcdCluster:
             return ConfigurationError(
                 f"TLS with the coordinator {self._url} failed ({failures}). "
                 "Check that it serves TLS, and the URL's cacert, cert and key."
+            )
+        if _NO_SPACE in failures:
+            return EtcdIsFull(
+                f"The coordinator {self._url} has filled its quota and takes no writes ({failures}). etcd keeps every "
+                "heartbeat until it is compacted. Run `etcdctl compact --physical REVISION` (it is in `etcdctl "
+                "endpoint status -w fields`), then `etcdctl defrag --cluster` and `etcdctl alarm disarm`. To prevent "
+                "this, give etcd --auto-compaction-retention=1m, and raise --quota-backend-bytes or heartbeat_timeout."
             )
         # A member that is going down hangs up in the same way, so this is only a hint.
         hung_up = self._url.scheme == "etcds" and any(words in failures for words in _HUNG_UP)

@@ -261,8 +261,8 @@ class State(Struct, frozen=True):
         return self.current_view is not None and block in self.hosts and self.hosts[block].id == host.id
 
 
-class Machine(Struct, frozen=True):
-    """Written by its supervisor alone, at each change and each heartbeat."""
+class Machine(Struct, frozen=True, omit_defaults=True):
+    """Written by its supervisor alone, at each change and each heartbeat. etcd keeps every one until it compacts."""
 
     host: Host
     spec: RunSpec

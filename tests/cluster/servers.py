@@ -96,8 +96,9 @@ class Etcd:
     `tls` is a folder with ca.pem, server.pem and client.pem (keys included); clients then need a certificate.
     """
 
-    def __init__(self, folder, members=1, network=None, hosts=None, tls=None):
+    def __init__(self, folder, members=1, network=None, hosts=None, tls=None, flags=None):
         self._folder, self._network, self._tls = Path(folder), network, tls
+        self._flags = flags or {}
         self._hosts = hosts or [SERVERS] * members
         ports = iter(free_ports(2 * len(self._hosts)))
         addresses = [network.address(host) if network else "127.0.0.1" for host in self._hosts]
@@ -142,6 +143,7 @@ class Etcd:
             "initial-advertise-peer-urls": self._peers[member],
             "initial-cluster": ",".join(f"m{index}={peer}" for index, peer in enumerate(self._peers)),
             "bcrypt-cost": 4,
+            **self._flags,
         }
         if len(self._hosts) == 1:  # nobody can outvote it, so it need not wait a second to elect itself
             options |= {"heartbeat-interval": 10, "election-timeout": 100}

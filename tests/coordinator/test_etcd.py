@@ -1,7 +1,10 @@
 """What only etcd has: several members, leases, TLS and users."""
 
 import os
+import re
+import shutil
 import socket
+import subprocess
 import sys
 import threading
 from base64 import b64encode
@@ -16,7 +19,7 @@ from lightning_ft.coordinator.url import CoordinatorUrl
 from lightning_ft.errors import ConfigurationError
 from tests.cluster.servers import Etcd
 from tests.coordinator.test_contract import answer
-from tests.harness import wait_until
+from tests.harness import fit, wait_until
 
 OUR_KEYS = {"key": b64encode(b"lightning_ft/").decode(), "range_end": b64encode(b"lightning_ft0").decode()}
 
@@ -68,6 +71,28 @@ def test_an_idle_run_expires_while_a_busy_one_stays(tmp_path):
             wait_until(lambda: busy.swap("beat", None, b"1") and idle.read(["view"]) == [None])
             assert busy.read(["view"]) == [b"1"]
             assert idle.swap("view", None, b"2") == b"2"
+
+
+def test_a_full_quota_is_named_and_the_cure_in_the_message_works(tmp_path, client):
+    if not shutil.which("etcdctl"):
+        pytest.skip("needs etcdctl, from etcd-client")
+    with Etcd(tmp_path, flags={"quota-backend-bytes": 2**20}) as etcd:
+        running, value = client(etcd.url()), None
+        with pytest.raises(CoordinatorUnavailable, match=r"filled its quota.*--auto-compaction-retention") as raised:
+            while True:
+                value = running.swap("beat", value, os.urandom(2**15))
+        with pytest.raises(ConfigurationError, match="filled its quota"):
+            fit(tmp_path, devices=1, strategy={"coordinator": etcd.url("new")})
+
+        def run(command):
+            arguments = [*command.split(), f"--endpoints={etcd.endpoints[0]}"]
+            return subprocess.run(arguments, check=True, capture_output=True, text=True, timeout=60).stdout
+
+        compact, status, *rest = re.findall(r"`(.*?)`", str(raised.value))
+        revision = re.search(r'"Revision" : (\d+)', run(status))[1]
+        for command in (compact.replace("REVISION", revision), *rest):
+            run(command)
+        assert running.swap("beat", running.read(["beat"])[0], b"1") == b"1"
 
 
 def test_tls_with_client_certificates(tmp_path, client):
