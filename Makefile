@@ -4,15 +4,23 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 # The release that the project is tested with. The package itself accepts a range.
 TORCH ?= torch==2.13.0
-OLDEST_LIGHTNING := lightning==2.4.0
+# The ends of the ranges. The newest torch is not always built for the newest Python, so each has an environment.
+CONDA_oldest := python=3.10 'pytorch=2.9.*=cpu_generic*'
+PIP_oldest := lightning==2.4.0
+CONDA_newest-python := python=3.14 'pytorch=*=cpu_generic*'
+CONDA_newest-torch := 'pytorch>=2.14=cpu*'
+ENDS := oldest newest-python newest-torch
 CORE_TESTS := tests/faults/test_kills.py tests/faults/test_resume.py tests/faults/test_start.py \
 	tests/faults/test_bugs.py tests/plugin/test_evaluation.py tests/plugin/test_patches.py
+# What rests on the private parts of torch.
+TORCH_TESTS := tests/coordinator/test_tcp.py tests/transport/test_records.py tests/plugin/test_fp32_precision.py
 # Many tests spend their time waiting for a timeout to fire, so even two cores have room for three.
-PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
+PYTEST = $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 # Where PYTHONDONTWRITEBYTECODE is set, each interpreter that a test starts would compile all of this anew.
-COMPILE := $(BIN)/python -m compileall -q lightning_ft examples benchmarks simulation tests
+COMPILE = $(BIN)/python -m compileall -q lightning_ft examples benchmarks simulation tests
 
-.PHONY: example test test-simulated-gpu test-cluster test-oldest test-old-name test-script test-ecosystem lint format benchmark
+.PHONY: example test test-simulated-gpu test-cluster $(ENDS:%=test-%) test-old-name test-script \
+	test-ecosystem install-ends lint format benchmark
 
 example: $(VENV)/.installed
 	$(BIN)/python examples/mingpt/train.py faults=kill $(ARGS)
@@ -31,11 +39,12 @@ test-cluster: $(VENV)/.installed-for-development
 	$(COMPILE)
 	$(PYTEST) tests/cluster $(ARGS)
 
-# The core tests at the other end of the declared range, from a folder that shadows the installed Lightning.
-test-oldest: $(VENV)/.installed-for-development
-	test -d $(VENV)/$(subst ==,-,$(OLDEST_LIGHTNING)) || \
-		$(BIN)/pip install --quiet --no-deps --target $(VENV)/$(subst ==,-,$(OLDEST_LIGHTNING)) $(OLDEST_LIGHTNING)
-	PYTHONPATH=$(abspath $(VENV))/$(subst ==,-,$(OLDEST_LIGHTNING)) $(PYTEST) $(CORE_TESTS) $(ARGS)
+# The core tests at one end of the declared ranges. They need micromamba.
+$(ENDS:%=test-%): BIN = $(abspath $(VENV))-$*/bin
+$(ENDS:%=test-%): test-%: $(VENV)-%/.installed
+	$(COMPILE)
+	$(BIN)/python -c 'import sys, torch; print("Python", sys.version.split()[0], "and torch", torch.__version__)'
+	PYTHONPATH=$(CURDIR) $(PYTEST) --dist load $(CORE_TESTS) $(TORCH_TESTS) $(ARGS)
 
 # The core tests with `pytorch_lightning` in place of `lightning.pytorch`, from a copy.
 test-old-name: $(VENV)/.installed-for-development
@@ -82,4 +91,17 @@ $(VENV)/.installed-for-development: $(VENV)/.installed tests/requirements-no-dep
 
 $(VENV)/ecosystem/.installed: tests/ecosystem/requirements.txt | $(VENV)/.installed
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) -r $<
+	touch $@
+
+install-ends: $(ENDS:%=$(VENV)-%/.installed)
+
+# PyPI has only CUDA builds of torch, of several GB. The constraint keeps pip from replacing conda-forge's with one.
+# The package itself is not installed, so that this can run beside another install from this folder.
+$(ENDS:%=$(VENV)-%/.installed): $(VENV)-%/.installed: pyproject.toml
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --override-channels --channel conda-forge pip $(CONDA_$*)
+	$(@D)/bin/python -m pip list --format freeze | grep '^torch==' >$(@D)/constraints.txt
+	sed -n '/^dependencies/,/^]/s/^ *"\([^"]*\)".*/\1/p' pyproject.toml >$(@D)/requirements.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt --requirement $(@D)/requirements.txt \
+		pytest pytest-timeout pytest-xdist tensorboard $(PIP_$*)
 	touch $@
