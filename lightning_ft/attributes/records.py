@@ -29,6 +29,8 @@ GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rando
 CONTAINERS = (list, dict, set, deque)
 ABSENT: Record = (b"absent",)
 
+_OWN_GPU: Record = (b"own GPU",)
+"""The `torch.device`, whose index is another on each replica, and may be on its replacement."""
 _MOST_ITEMS = 200_000
 _DATA, _BLANK, _LIST, _GENERATOR, _OBJECT = b"data", b"blank", b"list", b"generator", b"object"
 _PLAIN = Codec(None)
@@ -64,6 +66,8 @@ def begin_record(value: Any, earlier: Record = (), kept: int = 0) -> Reading:
     with suppress(ConfigurationError, NotImplementedError):  # It is not plain data, or is the system's generator.
         if isinstance(value, GENERATORS):
             return _GENERATOR, _PLAIN.dumps(generator_state(value))
+        if type(value) is torch.device and value == _own_gpu():
+            return _OWN_GPU
         if isinstance(value, (*CONTAINERS, tuple)) and len(value) > _MOST_ITEMS:
             return stand_in_for(value)
         if type(value) is list and value:
@@ -78,6 +82,10 @@ def begin_record(value: Any, earlier: Record = (), kept: int = 0) -> Reading:
         if sum(map(len, pieces)) <= MOST_BYTES:
             return pieces
     return stand_in_for(value)
+
+
+def _own_gpu() -> torch.device | None:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
 
 
 def _begin_kind(value: Any, readback: Readback) -> bytes | Callable[[], bytes]:
@@ -128,6 +136,8 @@ def is_blank(record: Record) -> bool:
 
 def rebuild(record: Record, current: Any = None) -> Any:
     """The value. If `current` can take it, it is changed in place and returned, since others may refer to it."""
+    if record == _OWN_GPU:
+        return _own_gpu() or torch.device("cpu")
     if record[0] == _GENERATOR:
         return with_state(current, *_PLAIN.loads(record[1]))
     value: Any = list(map(_PLAIN.loads, record[1:])) if record[0] == _LIST else _PLAIN.loads(record[1])

@@ -52,7 +52,8 @@ class _Manifest(NamedTuple):
 def hand_over(member: Member, state: object, named: Mapping[str, Tensor]) -> Received | None:
     """One attempt, by all of a view, to send the leader's `state` to the joiners. These get what was sent.
 
-    A tensor of `state` that is among the leader's `named` arrives in the joiner's of that name, if it fits.
+    A tensor of `state` that is among the leader's `named` arrives in the joiner's of that name, if it fits,
+    and that may be on the host.
     """
     view = member.view
     if not view.joiners:
@@ -67,7 +68,8 @@ def hand_over(member: Member, state: object, named: Mapping[str, Tensor]) -> Rec
 
     receivers = frozenset(map(view.rank_of, view.joiners))
     parcels = [Parcel(layout.dtype, layout.length, receivers) for layout in manifest.layouts]
-    flats, digest = dict(enumerate(map(memory_of, tensors))), Digest()
+    flats = dict(enumerate(map(memory_of, tensors)))
+    digest = Digest(as_on_a_gpu=any(layout.device_type != "cpu" for layout in manifest.layouts))
 
     def work(channel: Channel) -> None:
         multicast(channel, view.rank_of(view.leader), parcels, flats, digest.add)
@@ -115,7 +117,7 @@ def _make_room(manifest: _Manifest, named: Mapping[str, Tensor]) -> list[Tensor]
     tensors = []
     for index, layout in enumerate(manifest.layouts):
         tensor = named.get(manifest.names[index]) if index in manifest.names else None
-        if tensor is not None and _Layout.of(tensor) == layout:
+        if tensor is not None and _Layout.of(tensor) in (layout, layout._replace(device_type="cpu")):
             tensors.append(tensor.detach())
         else:
             dtype, shape, strides, device_type = layout

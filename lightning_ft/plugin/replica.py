@@ -105,7 +105,7 @@ class Replica:
         take_part(self.member, lambda: self._work(function), self.failover.flush_files, engine)
 
     def _work(self, function: Callable[[], Any]) -> None:
-        self.collectives.enter_stage("set-up")
+        self.collectives.enter_stage(Collectives.SET_UP)
         try:
             self._agree_on_origins()
             self._handback.set_up.before_set_up()

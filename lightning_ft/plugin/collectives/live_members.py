@@ -26,7 +26,8 @@ T = TypeVar("T")
 
 _Key = tuple[str, str, int]
 """A stage of the program, a purpose, and how many of that purpose came before in the stage."""
-Transcript = dict[_Key, dict[int, Any]]
+Transcript = dict[_Key, dict[int, bytes]]
+"""By slot, as messages. So it takes no memory on a GPU, and is opened only once a joiner has its own."""
 
 _FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
@@ -65,6 +66,8 @@ class Collectives:
 
     EVERYONE = -1
     """Stands for any slot in the transcript."""
+    SET_UP = "set-up"
+    """The first stage."""
 
     def __init__(self, trainer: Trainer, member: Member, log: ReplicaLog, transcript: Transcript) -> None:
         self.transcript = transcript
@@ -105,11 +108,16 @@ class Collectives:
         self._replaying = self._together = self._once = self._is_aside = False
         self._stage: str | None = None
         self._counts: Counter[str] = Counter()
-        self._unshared: dict[_Key, Any] = {}
+        self._unshared: dict[_Key, bytes] = {}
 
     @property
     def alone(self) -> bool:
         return self._replaying or self._is_aside or not self.member.healed
+
+    @property
+    def since_set_up(self) -> Transcript:
+        """What a joiner has not been started with."""
+        return {key: outcome for key, outcome in self.transcript.items() if key[0] != self.SET_UP}
 
     def is_recalled(self, key: _Key) -> bool:
         """Whether a call is answered from the transcript, if at all."""
@@ -240,14 +248,18 @@ class Collectives:
         return key
 
     def recall(self, key: _Key) -> dict[int, Any] | None:
-        return self._copy(self.transcript.get(key))
+        outcome = self.transcript.get(key)
+        return None if outcome is None else {slot: self.member.codec.loads(part) for slot, part in outcome.items()}
+
+    def keep(self, key: _Key, outcome: dict[int, Any]) -> None:
+        self.transcript[key] = {slot: self.member.codec.dumps(part) for slot, part in outcome.items()}
 
     def record(self, key: _Key, result: object, *, is_common: bool) -> None:
         """For a result that only this member has, until `share_records`."""
         if self._stage and is_common:
-            self.transcript[key] = {self.EVERYONE: self._copy(result)}
+            self.keep(key, {self.EVERYONE: result})
         elif self._stage:
-            self._unshared[key] = self._copy(result)
+            self._unshared[key] = self.member.codec.dumps(result)
 
     def share_records(self) -> None:
         """At the end of a stage."""
@@ -266,12 +278,8 @@ class Collectives:
         outcome = self.member.gather(purpose, contribute)
         self.require_all_in(outcome)
         if self._stage:
-            self.transcript[key] = self._copy(outcome)
+            self.keep(key, outcome)
         return outcome
-
-    def _copy(self, value: T) -> T:
-        """The caller may change what it is given."""
-        return self.member.codec.loads(self.member.codec.dumps(value))
 
     def require_all_in(self, outcome: dict[int, Any]) -> None:
         if not self.required.keys() <= outcome.keys():

@@ -157,7 +157,8 @@ def export_common_states(trainer: Trainer) -> dict[str, Any]:
 def restore_common_states(trainer: Trainer, common: Mapping[str, Any]) -> None:
     for name, metric in _find_metrics(trainer):
         metric._computed = None
-        if entry := move_data_to_device(common.get(name), metric.device):  # a snapshot's tensors are on the CPU
+        # Older snapshots do not say where their tensors were.
+        if entry := common.get(name) if metric.compute_on_cpu else move_data_to_device(common.get(name), metric.device):
             if (shards := entry["shards"]) is not None:
                 install(metric, shards.get(trainer.global_rank, empty_state(metric)))
                 keep_shard_states(metric, shards)

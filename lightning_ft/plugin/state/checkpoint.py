@@ -6,7 +6,7 @@ Snapshots store it, so its layout is a format: add keys with defaults, and chang
 import copy
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, Timer
 from lightning.pytorch.trainer.states import RunningStage
 from torch import Tensor
@@ -15,8 +15,9 @@ from lightning_ft.engine.interfaces import SECTION, Checkpoint
 from lightning_ft.errors import SnapshotError
 from lightning_ft.plugin.accessors import callbacks_of
 from lightning_ft.plugin.state.optimizer_changes import check_optimizers
+from lightning_ft.plugin.state.placement import Placement
 from lightning_ft.plugin.state.pruning import export_pruned, export_tickets, restore_tickets
-from lightning_ft.plugin.training.buffers import set_buffers
+from lightning_ft.plugin.training.buffers import Changes, FromGpu, set_buffers
 
 FORMAT_VERSION = 1
 
@@ -85,8 +86,9 @@ def load(trainer: Trainer, checkpoint: Checkpoint, *, began_with_same_optimizers
     if not section:
         return
     _rebind_default_tensors(trainer, section.get("default_tensors", []))
-    known_buffers = dict(module.named_modules())
-    set_buffers(module, {n: b for n, b in section["buffers"].items() if n.rpartition(".")[0] in known_buffers})
+    placement = Placement(checkpoint, trainer.strategy.root_device)
+    placement.restore_optimizers(trainer, checkpoint)
+    _load_buffers(module, section["buffers"], placement)
     in_eval_mode, frozen = set(section["in_eval_mode"]), set(section["frozen"])
     for name, part in module.named_modules():
         part.training = name not in in_eval_mode
@@ -104,6 +106,17 @@ def load(trainer: Trainer, checkpoint: Checkpoint, *, began_with_same_optimizers
     val_loop = trainer.fit_loop.epoch_loop.val_loop
     val_loop._has_run = section["has_validated"]
     val_loop._seen_batches_per_dataloader.update(section["validation_batches_seen"])
+
+
+def _load_buffers(module: LightningModule, saved: dict[str, Tensor], placement: Placement) -> None:
+    layers, own = dict(module.named_modules()), dict(module.named_buffers())
+    buffers: Changes = {}
+    for name, value in saved.items():
+        if (on_gpu := placement.was_on_gpu(SECTION, "buffers", name)) is None:
+            on_gpu = own.get(name, module).device.type == "cuda"
+        if name.rpartition(".")[0] in layers:
+            buffers[name] = FromGpu(value) if on_gpu and value.is_cpu else value
+    set_buffers(module, buffers)
 
 
 def _describe_optimizers(trainer: Trainer) -> list[tuple[str, list[list[str]]]]:

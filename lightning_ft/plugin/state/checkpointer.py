@@ -24,6 +24,7 @@ from lightning_ft.plugin.metrics.logged_values import Tally
 from lightning_ft.plugin.state import replays
 from lightning_ft.plugin.state.checkpoint import dump, load, section_of
 from lightning_ft.plugin.state.destinations import donors_tensors, joiners_destinations
+from lightning_ft.plugin.state.placement import Placement
 from lightning_ft.plugin.state.progress import (
     clear_restart_flags,
     move_within_epoch,
@@ -101,7 +102,7 @@ class Checkpointer:
             checkpoint[SECTION].update(
                 parameters={name: p.detach() for name, p in trainer.lightning_module.named_parameters()},
                 hooks_edit_batches=trainable.batch_hooks.edited_anywhere,
-                transcript=self._collectives.transcript,
+                transcript=self._collectives.since_set_up,
                 logged_alike=sorted(self._collectives.logged_alike),
                 stream_kinds=dict(self._collectives.stream_kinds),
                 computed=sorted(trainable.watch.computed),
@@ -111,10 +112,13 @@ class Checkpointer:
             for key in _HYPERPARAMETER_KEYS:
                 checkpoint.pop(key, None)
                 checkpoint.pop(f"datamodule_{key}", None)
+        if trainer.strategy.root_device.type == "cuda":
+            Placement.note(checkpoint)
         return checkpoint
 
     def load(self, checkpoint: Checkpoint, *, from_peer: bool) -> bool:
         """Runs the start hooks of the epochs so far, which may add parameter groups or set attributes, then loads."""
+        checkpoint = Placement(checkpoint, self._trainer.strategy.root_device).restored(checkpoint)
         trainer, section = self._trainer, section_of(checkpoint)
         self._destinations = {}
         self.resumption.in_force = section.get("configured", self.resumption.in_force)

@@ -20,12 +20,15 @@ def donors_tensors(trainer: Trainer) -> dict[str, Tensor]:
         tensors[name] = parameter
         for number, optimizer in enumerate(trainer.optimizers):
             tensors |= {f"{name} {number} {key}": value for key, value in optimizer.state.get(parameter, {}).items()}
+    tensors.update(trainer.lightning_module.named_buffers())
     return {name: tensor for name, tensor in tensors.items() if is_plain_tensor(tensor)}
 
 
 def joiners_destinations(trainer: Trainer) -> dict[str, Tensor]:
     """Writes to all of them, since faulting pages in takes longer than receiving, and survivors would wait for it."""
     in_place = _nothing_writes_weights(trainer)
+    if trainer.strategy.root_device.type == "cuda":
+        return _sparing_the_gpu(trainer.lightning_module, in_place=in_place)
     moments = {
         (number, id(parameter)): _moments(optimizer, group)
         for number, optimizer in enumerate(trainer.optimizers)
@@ -44,6 +47,14 @@ def joiners_destinations(trainer: Trainer) -> dict[str, Tensor]:
             keys = moments.get((number, id(parameter)), ())
             destinations |= {f"{name} {number} {key}": torch.zeros_like(parameter) for key in keys}
     return destinations
+
+
+def _sparing_the_gpu(module: nn.Module, *, in_place: bool) -> dict[str, Tensor]:
+    """What loading would only copy arrives on the host. An optimizer keeps the very tensors that it is sent."""
+    weights = {name: p.detach() for name, p in module.named_parameters() if is_plain_tensor(p)}
+    direct = {name: weight for name, weight in weights.items() if in_place and is_dense(weight)}
+    copied = weights | {name: buffer for name, buffer in module.named_buffers() if is_plain_tensor(buffer)}
+    return direct | {name: torch.zeros_like(own, device="cpu") for name, own in copied.items() if name not in direct}
 
 
 def _moments(optimizer: Optimizer, group: dict[str, object]) -> tuple[str, ...]:

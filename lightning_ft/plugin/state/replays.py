@@ -19,7 +19,10 @@ _MOST_BYTES = 8 << 20
 
 def export_outcomes(collectives: Collectives) -> bytes | None:
     """Of the collectives in those hooks, so that a resume need not make them again. None unless they are plain data."""
-    outcomes = {key: outcome for key, outcome in collectives.transcript.items() if key[0].startswith("epoch ")}
+    keys = [key for key in collectives.transcript if key[0].startswith("epoch ")]
+    if sum(len(part) for key in keys for part in collectives.transcript[key].values()) > 2 * _MOST_BYTES:
+        return None  # Opening them might fill a GPU.
+    outcomes = {key: collectives.recall(key) for key in keys}
     with suppress(ConfigurationError):
         return encoded if len(encoded := Codec(None).dumps(outcomes)) <= _MOST_BYTES else None
     return None
@@ -32,7 +35,8 @@ def adopt_outcomes(collectives: Collectives, section: dict[str, Any]) -> bool:
     outcomes = Codec(None).loads(section["epoch_outcomes"])
     if outcomes and section["world_size"] != collectives.member.size:
         return False
-    collectives.transcript.update(outcomes)
+    for key, outcome in outcomes.items():
+        collectives.keep(key, outcome)
     return True
 
 

@@ -28,17 +28,10 @@ Changes = dict[str, _Value]
 _Places = list[tuple[str, nn.Module, str, Tensor | None]]
 
 
-def set_buffers(module: nn.Module, values: Mapping[str, Tensor | None]) -> None:
+def set_buffers(module: nn.Module, values: Mapping[str, _Value]) -> None:
     for name, value in values.items():
         path, _, attribute = name.rpartition(".")
-        owner = module.get_submodule(path)
-        # A snapshot's values are on the CPU.
-        buffer = owner._buffers.get(attribute)
-        device = getattr(module, "device", None) if buffer is None else buffer.device
-        if value is not None and value.is_cpu and device is not None and device.type == "cuda":
-            _set_buffer(owner, attribute, FromGpu(value))
-        else:
-            _set_buffer(owner, attribute, value)
+        _set_buffer(module.get_submodule(path), attribute, value)
 
 
 class _Look:
@@ -79,7 +72,7 @@ class StepBuffers:
         self._unchanged: Callable[[], set[str]] | None = None
         """Known from the end of a shard until the next `rewind`, which comes before anything else is computed."""
         self._marks: dict[str, tuple[Tensor | None, int]] | None = None
-        self._by_hooks: dict[int, dict[str, Tensor | None]] = {}
+        self._by_hooks: dict[int, Changes] = {}
 
     def pause(self) -> None:
         """A batch has ended, and the step goes on."""
@@ -132,9 +125,7 @@ class StepBuffers:
             value = changes.get(name, saved)
             if (name in changes or name not in unchanged) and not _is_cache_of_another_size(owner, attribute, value):
                 _set_buffer(owner, attribute, value)
-        for name in (name for name in changes if name not in self._saved):
-            path, _, attribute = name.rpartition(".")
-            _set_buffer(self._module.get_submodule(path), attribute, changes[name])
+        set_buffers(self._module, {name: value for name, value in changes.items() if name not in self._saved})
 
     def _current(self) -> _Places:
         return [

@@ -31,14 +31,14 @@ class BatchStartHooks:
     def watch(self, batch: Any, *, by_value: bool) -> None:
         """Only `by_value` finds a write to an array, or through `.data`, and that costs a pass over the batch."""
         self._before = list(_parts(batch)) if not self.edited and hooks_of(self._trainer, _HOOK) else None
-        self._values = fingerprint(batch) if by_value and self._before is not None else None
+        self._values = _fingerprint(batch) if by_value and self._before is not None else None
 
     def compare(self, batch: Any) -> None:
         before, self._before = self._before, None
         if before is not None:
             after = list(_parts(batch))
             self.edited = [(id(p), version) for p, version in before] != [(id(p), version) for p, version in after]
-            self.edited |= self._values is not None and self._values != fingerprint(batch)
+            self.edited |= self._values is not None and self._values != _fingerprint(batch)
 
     def run(self, batch: Any, batch_idx: int) -> None:
         module = self._trainer.lightning_module
@@ -54,6 +54,10 @@ def hooks_of(trainer: Trainer, name: str) -> list[Callable[..., object]]:
     callbacks = [callback for callback in user_callbacks(trainer) if is_overridden(name, callback, Callback)]
     hooks = [functools.partial(getattr(callback, name), trainer, module) for callback in callbacks]
     return [*hooks, getattr(module, name)] if is_overridden(name, module) else [*hooks]
+
+
+def _fingerprint(batch: Any) -> str | None:
+    return fingerprint(batch, [part for part, _ in _parts(batch) if isinstance(part, Tensor) and part.is_cuda])
 
 
 def _parts(value: Any, depth: int = 0) -> Iterator[tuple[object, int]]:

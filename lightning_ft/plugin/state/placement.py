@@ -1,0 +1,94 @@
+"""Which tensors of a checkpoint belong on the GPU. A snapshot's all arrive on the host, and some of a peer's."""
+
+import copy
+from collections import deque
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_ft.attributes.walk import SCALARS
+from lightning_ft.codec.readback import upload
+from lightning_ft.engine.interfaces import SECTION, Checkpoint
+
+_Path = tuple[object, ...]
+
+_KEY = "on_gpu"
+_DEEPEST_NESTING = 12
+_WEIGHTS = {("state_dict",), *((SECTION, key) for key in ("parameters", "gradients", "pruned", "lottery_tickets"))}
+"""They are copied into tensors that are in place already."""
+
+
+class Placement:
+    """It knows nothing, and moves nothing, unless both the checkpoint and this replica are from GPUs."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        noted = checkpoint.get(SECTION, {}).get(_KEY) if device.type == "cuda" else None
+        self._on_gpu = None if noted is None else set(noted)
+        self._device = device
+
+    @staticmethod
+    def note(checkpoint: Checkpoint) -> None:
+        paths = []
+
+        def see(path: _Path, tensor: Tensor) -> Tensor:
+            if tensor.is_cuda:
+                paths.append(repr(path))
+            return tensor
+
+        _map(checkpoint, (), see)
+        checkpoint[SECTION][_KEY] = paths
+
+    def was_on_gpu(self, *path: object) -> bool | None:
+        return None if self._on_gpu is None else repr(path) in self._on_gpu
+
+    def restored(self, checkpoint: Checkpoint) -> Checkpoint:
+        """With what hooks and callbacks may keep as it is back on the GPU."""
+        moved: dict[int, Tensor] = {}
+
+        def move(path: _Path, tensor: Tensor) -> Tensor:
+            is_loaded_by_us = path[:2] == (SECTION, "buffers") or path[:3:2] == ("optimizer_states", "state")
+            if tensor.is_cpu and not is_loaded_by_us and self.was_on_gpu(*path) and id(tensor) not in moved:
+                moved[id(tensor)] = upload(tensor, self._device)
+            return moved.get(id(tensor), tensor)
+
+        return checkpoint if self._on_gpu is None else _map(checkpoint, (), move)
+
+    def restore_optimizers(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
+        """Torch has put their states beside the parameters, and left the counters where it found them."""
+        if self._on_gpu is None:
+            return
+        for number, (optimizer, saved) in enumerate(
+            zip(trainer.optimizers, checkpoint["optimizer_states"], strict=False)
+        ):
+            indices = chain.from_iterable(group["params"] for group in saved.get("param_groups", ()))
+            parameters = chain.from_iterable(group["params"] for group in optimizer.param_groups)
+            for index, parameter in zip(indices, parameters, strict=False):
+                state, known = optimizer.state.get(parameter), saved.get("state", {}).get(index)
+                if not (isinstance(state, dict) and isinstance(known, dict)):
+                    continue
+                for key in state.keys() & known.keys():
+                    if isinstance(state[key], Tensor) and isinstance(known[key], Tensor):
+                        on_gpu = self.was_on_gpu("optimizer_states", number, "state", index, key)
+                        state[key] = state[key].to(self._device if on_gpu else "cpu")
+
+
+def _map(value: Any, path: _Path, change: Callable[[_Path, Tensor], Tensor]) -> Any:
+    """Copies only the containers in which something changes."""
+    if isinstance(value, Tensor):
+        return change(path, value)
+    if not isinstance(value, dict | list | tuple | deque) or path in _WEIGHTS or len(path) > _DEEPEST_NESTING:
+        return value
+    changes = {}
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if type(item) not in SCALARS and (new := _map(item, (*path, key), change)) is not item:
+            changes[key] = new
+    if not changes:
+        return value
+    duplicate = list(value) if isinstance(value, tuple) else copy.copy(value)
+    for key, new in changes.items():
+        duplicate[key] = new
+    return getattr(value, "_make", type(value))(duplicate) if isinstance(value, tuple) else duplicate
