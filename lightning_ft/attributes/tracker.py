@@ -77,9 +77,10 @@ class Tracker:
                 if is_still or (type(cell.value) in SCALARS and last.reading is not ABSENT):
                     continue
             sight = sights[cell.name] = _see(cell, last, trusts_items=not thorough or cell.name in self.changed)
-            if last is not None and callable(sight.reading) and (thorough or cell.name not in self.changed):
+            compares = thorough or cell.name not in self.changed
+            if last is not None and compares and callable(sight.reading):
                 unread.append((last, sight))
-            elif last is None or (last.record if thorough else last.reading) != sight.reading:
+            elif last is None or (last.record if compares else last.reading) != sight.reading:
                 news.add(cell.name)
         news.update(sight.cell.name for last, sight in unread if last.record != sight.record)
         for name, (cell, reading, _, _, _) in list(sights.items()):

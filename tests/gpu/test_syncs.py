@@ -29,10 +29,11 @@ class Logs(LightningModule):
         blocks = [nn.Sequential(nn.Linear(6, 6, bias=False), nn.BatchNorm1d(6), nn.Tanh()) for _ in range(2)]
         self.layers = nn.Sequential(*blocks, nn.Linear(6, 1))
         self.register_buffer("mask", torch.ones(200, 200).tril())
+        self.register_buffer("scale", torch.ones(()))
         self.register_buffer("queue", torch.zeros(20_000))
 
     def forward(self, inputs):
-        return self.layers(inputs)[:, 0].float() * self.mask[0, 0]
+        return self.layers(inputs)[:, 0].float() * self.mask[0, 0] * self.scale
 
     def training_step(self, batch, batch_idx):
         loss = nn.functional.mse_loss(self(batch[0]), batch[1].float())
@@ -42,6 +43,9 @@ class Logs(LightningModule):
         for reduction in ("mean", "max", "min"):
             self.log(reduction, loss, on_epoch=True, sync_dist=True, reduce_fx=reduction)
         return loss
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.scale.fill_(1 + batch_idx / 16)
 
     def on_before_optimizer_step(self, optimizer):
         self.log("bias", self.layers[-1].bias.sum(), on_epoch=True)

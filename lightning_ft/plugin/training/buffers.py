@@ -1,6 +1,7 @@
 """Buffers follow shard 0, as under DDP: each shard starts from the step's values, and shard 0's changes stay."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -42,13 +43,23 @@ class _Look:
         self.readback = Readback(recurs=True)
         self.from_gpu: dict[str, FromGpu] = {}
         self._keys: dict[str, tuple[torch.dtype, torch.Size, Tensor]] = {}
+        small: defaultdict[object, dict[str, Tensor]] = defaultdict(dict)
         for name, _, _, buffer in places:
-            if buffer is not None and buffer.is_cuda and is_plain_tensor(buffer):
-                is_large = buffer.nbytes >= _LARGE_BYTES
-                key = self.readback.start(fold(bytes_of(buffer)) if is_large else buffer)
-                self._keys[name] = buffer.dtype, buffer.shape, key
+            if buffer is None or not (buffer.is_cuda and is_plain_tensor(buffer)):
+                continue
+            if buffer.nbytes < _LARGE_BYTES:
+                small[buffer.dtype, buffer.device][name] = buffer.detach()
+                continue
+            self._keys[name] = buffer.dtype, buffer.shape, self.readback.start(fold(bytes_of(buffer)))
+            if keeps:
+                self.from_gpu[name] = FromGpu(self.readback.start(buffer))
+        for alike in small.values():  # One copy for all, since each takes longer to launch than to make.
+            packed = self.readback.start(torch.cat([buffer.reshape(-1) for buffer in alike.values()]))
+            parts = packed.split([buffer.numel() for buffer in alike.values()])
+            for (name, buffer), part in zip(alike.items(), parts, strict=True):
+                self._keys[name] = buffer.dtype, buffer.shape, part
                 if keeps:
-                    self.from_gpu[name] = FromGpu(self.readback.start(buffer) if is_large else key)
+                    self.from_gpu[name] = FromGpu(part.view(buffer.shape))
 
     def unchanged_since(self, earlier: "_Look") -> set[str]:
         """Among the buffers on a GPU."""
@@ -82,11 +93,15 @@ class StepBuffers:
         """Notes what has changed since `pause`. Hooks do not run for an adopted shard, which must see this too."""
         marks, self._marks = self._marks, None
         if marks is not None:
-            self._by_hooks.setdefault(position, {}).update(
-                (name, _copy(buffer))
-                for name, _, _, buffer in self._current()
+            changed = [
+                (name, owner, attribute, buffer)
+                for name, owner, attribute, buffer in self._current()
                 if name not in marks or marks[name][0] is not buffer or marks[name][1] != version_of(buffer)
-            )
+            ]
+            # They are only ever uploaded again, which the stream does after it has read them back.
+            from_gpu = _Look(changed, keeps=True).from_gpu
+            copies = {name: from_gpu.get(name) or _copy(buffer) for name, _, _, buffer in changed}
+            self._by_hooks.setdefault(position, {}).update(copies)
 
     def replay_hooks(self, position: int) -> None:
         set_buffers(self._module, self._by_hooks.get(position, {}))
