@@ -57,8 +57,14 @@ class Inventory:
         arguments: Mapping[str, object],
         ignores: Callable[[object, str, Any], bool],
         is_sealed: Callable[[Any], bool],
+        *,
+        signs: bool = True,
     ) -> None:
-        """`others`, all in the `arguments`, and whatever `is_sealed` can be referred to, but are not followed."""
+        """`others`, all in the `arguments`, and whatever `is_sealed` can be referred to, but are not followed.
+
+        Without `signs` it only lists, and reads no values.
+        """
+        self._signs = signs
         self._owners = {name: (owner, dict(vars(owner))) for name, owner in owners.items()}
         self._ignores, self._is_sealed = ignores, is_sealed
         self._entries = {id(root): _Entry(root, (name,), None, None) for name, root in {**others, **owners}.items()}
@@ -73,6 +79,9 @@ class Inventory:
     def path_of(self, value: object) -> Path | None:
         entry = self._entries.get(id(value))
         return entry and entry.path
+
+    def followed(self) -> Iterator[tuple[Path, Any]]:
+        return ((entry.path, entry.value) for entry in self._entries.values() if entry.group)
 
     def attributes_before(self, owner: str) -> Mapping[str, Any]:
         return self._owners[owner][1]
@@ -122,7 +131,7 @@ class Inventory:
                 self._entries[id(value)] = _Entry(value, path, None, None)
                 continue
             parts = _parts_of(value) if len(self._entries) < _MOST_ENTRIES and _may_be_opened(value) else None
-            before = parts if parts is not None or group is None else _signature(value)
+            before = parts if parts is not None or group is None or not self._signs else _signature(value)
             self._entries[id(value)] = _Entry(value, path, group, before)
             if "<locals>" in type(value).__qualname__:
                 pending.append((type(value), (*path, "__class__"), None))

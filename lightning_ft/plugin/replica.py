@@ -108,7 +108,7 @@ class Replica:
         self.collectives.enter_stage(Collectives.SET_UP)
         try:
             self._agree_on_origins()
-            self._handback.set_up.before_set_up()
+            self._handback.before_set_up()
             self._result = function()
         except JoinedAtTheEnd:
             self._trainer.strategy.teardown()

@@ -113,7 +113,12 @@ class Scattered(LightningModule):
     def on_validation_epoch_end(self):
         self.log("in a hook", torch.ones((), device=self.device), sync_dist=True)
 
-    test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
+    def test_step(self, batch, batch_idx):
+        """It goes on with what `fit` has left."""
+        assert self.place == self.moved.device == self.late["gpu"].device == self.device and self.late["host"].is_cpu
+        self.validation_step(batch, batch_idx)
+
+    on_test_epoch_end = on_validation_epoch_end
 
     def predict_step(self, batch, batch_idx):
         return self(batch[0])
@@ -213,7 +218,7 @@ class Breaks(Callback):
             library.gpu(module.device).is_broken = 1
 
 
-def test_the_supervisor_never_starts_cuda(tmp_path):
+def test_the_supervisor_never_starts_cuda_and_later_calls_find_their_tensors_on_the_gpu(tmp_path):
     assert not cuda_has_started()
     best = ModelCheckpoint(tmp_path / "checkpoints", monitor="score", save_last=True)
     callbacks = best, EarlyStopping("score"), Snapshot(tmp_path / "s", every_n_steps=5), Breaks(tmp_path)

@@ -30,6 +30,7 @@ from lightning_ft.ipc import parcel
 from lightning_ft.plugin.accessors import callbacks_of, is_stock
 from lightning_ft.plugin.failover import pins
 from lightning_ft.plugin.failover.rank_zero import Pins
+from lightning_ft.plugin.launch import back_on_gpu
 from lightning_ft.plugin.launch.set_up_again import NOTE, SetUpAgain
 from lightning_ft.plugin.metrics.torchmetrics_states import SHARD_RECORD
 from lightning_ft.plugin.patches import Patch, is_replacement
@@ -39,7 +40,16 @@ from lightning_ft.transport.digests import fingerprint
 _STRUCTURE = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 _PLAIN: tuple[Any, ...] = (dict, OrderedDict, set)
 _OF_ONE_PROCESS = frozenset(
-    {"_trainer", "_current_fx_name", "_device", "_metric_attributes", SHARD_RECORD, NOTE, *_STRUCTURE}
+    {
+        "_trainer",
+        "_current_fx_name",
+        "_device",
+        "_metric_attributes",
+        SHARD_RECORD,
+        NOTE,
+        back_on_gpu.ON_GPU,
+        *_STRUCTURE,
+    }
 )
 _CONSOLES = ("tqdm", "rich")
 _CONNECTIONS = ("wandb", "mlflow", "tensorboard", "fsspec", "botocore", "requests", "urllib3", *_CONSOLES)
@@ -75,9 +85,14 @@ class Handback:
         self._parameters = [each for name, each in named.items() if name.startswith("parameter")]
         self._owners = {name: each for name, each in named.items() if _is_followed(name, each)}
         given = {name: each for name, each in named.items() if name.startswith("argument")}
-        others = {name: each for name, each in named.items() if name not in given}
+        self._others = others = {name: each for name, each in named.items() if name not in given}
         self._inventory = Inventory(self._owners, others, given, _is_ignored, _is_sealed)
         self.set_up = SetUpAgain(self._owners, self._inventory)
+
+    def before_set_up(self) -> None:
+        if (device := self._trainer.strategy.root_device).type == "cuda":
+            back_on_gpu.move(self._owners, device)
+        self.set_up.before_set_up()
 
     def check(self) -> None:
         """Fails now, rather than after the training, if the model could not be sent back."""
@@ -128,6 +143,12 @@ class Handback:
                 packer.add(name, groups[name], most_bytes=None if name == "the optimizers" else room)
         with _noting_loss(lost, "what set-up has to make again"):
             packer.add("the notes on set-up", [(_update, *note) for note in self.set_up.notes(lost)])
+        if (device := self._trainer.strategy.root_device).type == "cuda":
+            with _noting_loss(lost, "which tensors were on the GPU"):
+                now = Inventory(self._owners, self._others, {}, _is_ignored, _is_sealed, signs=False)
+                packer.add(
+                    "the notes on the GPU", [(_update, *n) for n in back_on_gpu.notes(self._owners, now, device)]
+                )
         return {name: reason for name, reason in lost.items() if not _is_closed(assigned.get(name))}
 
     def _structure(self) -> list[tuple[nn.Module, type | None, dict[str, Any]]]:
