@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +14,8 @@ from lightning_ft.engine.member import Member
 from lightning_ft.errors import CollectiveMismatch
 from lightning_ft.transport.backend import GradientBackend
 from lightning_ft.transport.buckets import Buckets
-from lightning_ft.transport.reduction import PartialSums, Reducer, Subtree
+from lightning_ft.transport.device_reduction import DeviceReducer
+from lightning_ft.transport.reduction import Holdings, PartialSums, Reducer, Subtree, Sums
 
 T = TypeVar("T")
 
@@ -40,7 +41,10 @@ class _Offer(NamedTuple):
 
 
 class Gradients:
-    """Keeps this member's shards' gradients through failed attempts, until a sum of all is agreed on."""
+    """Keeps this member's shards' gradients through failed attempts, until a sum of all is agreed on.
+
+    A device never holds more than two copies of the gradients, and none of ours while it computes a batch.
+    """
 
     def __init__(self, model: Trainable, member: Member, backend: GradientBackend, *, ordered: bool) -> None:
         self._model = model
@@ -49,6 +53,7 @@ class Gradients:
         self._ordered = ordered
         self._layouts: dict[tuple[object, ...], _Layout] = {}
         self._layout: _Layout | None = None
+        self._totals_on_device: list[Tensor] = []
         self._used = 0
         self._weight = 0
         self._checksums: list[Tensor] = []
@@ -63,6 +68,13 @@ class Gradients:
         layout.sums.add(shard, flats)
         self._used |= used
         self._weight += weight
+        if len(layout.sums.subtrees) > 1 or not self._backend.has_own_backend:
+            self.park()
+
+    def park(self) -> None:
+        """Makes room on the device for a further batch of the same step."""
+        if self._layout is not None:
+            self._layout.sums.park()
 
     def commit(self, purpose: str, prepare: Callable[[], Callable[[], T]]) -> dict[int, T]:
         """Leaves the mean of all banked gradients in the parameters, and returns what each member has attached.
@@ -70,14 +82,15 @@ class Gradients:
         `prepare` runs once for each view in which this is attempted: it may bank more. What it returns is called for
         the attachment after the step's one wait for the device, which also completes whatever it has begun to read.
         """
-        member, backend, size, layout = self._member, self._backend, self._member.size, self._layout
+        member, layout = self._member, self._layout
         if layout is None:
             raise RuntimeError("No gradient has been banked.")
 
         def attempt() -> tuple[dict[int, _Offer], list[Tensor]]:
+            self._free_last_attempt()
             attach = prepare()
             subtrees = dict(layout.sums.subtrees)
-            backend.await_own_kernels()
+            # The step's one host sync. It comes first, so that a slow or failed kernel is not the transport's.
             is_finite = all_finite(self._checksums)
             own = _Offer(layout.buckets.signature, sorted(subtrees), self._used, self._weight, attach(), is_finite)
             offers = {slot: _Offer._make(offer) for slot, offer in member.exchange(purpose, tuple(own)).items()}
@@ -86,17 +99,13 @@ class Gradients:
                     f"At {purpose}, replicas {others} train other parameters than replica {member.slot}. "
                     "Every replica must freeze and unfreeze the same ones."
                 )
-            if layout.reducer is None or layout.reducer_view != member.view.number or layout.reducer.totals_are_in_use:
-                layout.reducer = Reducer(layout.buckets.allocate(), size, ordered=self._ordered)
-                layout.reducer_view = member.view.number
-            reducer, holdings = layout.reducer, [offer.subtrees for offer in offers.values()]
+            holdings = [offer.subtrees for offer in offers.values()]
             factors = layout.buckets.factors(sum(offer.weight for offer in offers.values()))
-            member.run(backend.job(lambda transport: reducer.reduce(transport, subtrees, holdings, factors)))
-            return offers, reducer.totals
+            return offers, self._reduce(layout, subtrees, holdings, factors)
 
         offers, totals = member.commit(f"the agreement on {purpose}", attempt)
         layout.buckets.install(totals, functools.reduce(operator.or_, (offer.used for offer in offers.values())))
-        layout.buckets.recycle(layout.sums.subtrees.popitem()[1])
+        layout.buckets.recycle(next(reversed(layout.sums.subtrees.values())))
         self.discard()
         if culprits := [slot for slot, offer in offers.items() if not offer.is_finite]:
             self.first_non_finite = self.first_non_finite or (self._model.global_step, culprits)
@@ -104,9 +113,30 @@ class Gradients:
 
     def discard(self) -> None:
         """Forgets all that is banked."""
+        self._free_last_attempt()
         if self._layout is not None:
+            for flats in self._layout.sums.subtrees.values():
+                flats.clear()  # An abandoned job may still refer to the list.
             self._layout.sums.subtrees.clear()
         self._layout, self._used, self._weight, self._checksums = None, 0, 0, []
+
+    def _reduce(self, layout: _Layout, own: Sums, holdings: Holdings, factors: Sequence[float]) -> list[Tensor]:
+        member, backend = self._member, self._backend
+        if backend.has_own_backend:
+            on_device = DeviceReducer(layout.buckets, backend.device, member.size, ordered=self._ordered)
+            self._totals_on_device = on_device.totals
+            member.run(backend.job(lambda group: on_device.reduce(group, own, holdings, factors)))
+            return on_device.totals
+        if layout.reducer is None or layout.reducer_view != member.view.number or layout.reducer.totals_are_in_use:
+            layout.reducer = Reducer(layout.buckets.allocate(), member.size, ordered=self._ordered)
+            layout.reducer_view = member.view.number
+        reducer = layout.reducer
+        member.run(lambda channel: reducer.reduce(channel, own, holdings, factors))
+        return reducer.totals
+
+    def _free_last_attempt(self) -> None:
+        self._backend.await_release()
+        self._totals_on_device.clear()
 
     def _current_layout(self) -> _Layout:
         parameters = self._model.parameters()

@@ -104,6 +104,7 @@ class Step:
             digest = self.verifier.gradients() if self.verifier.is_due else None
             self.gradients.bank(member.slot, weight=1 + len(made_up))
             if digest is not None:
+                self.gradients.park()
                 self.verifier.verify(digest, tuple(self.window))
             sent = self.gradients.commit(self._name, share)
         shares = {slot: _Share.of(each) for slot, each in sent.items()}
@@ -158,6 +159,7 @@ class Step:
             if shard not in effects:
                 if reason := self.policy.other_bits:
                     self.policy.note(Trait.INEXACT, f"another has stood in for replica {shard}, although {reason}")
+                self.gradients.park()
                 self.model.take_over(shard, tuple(self.window))
                 self.gradients.bank(shard)
                 effects[shard] = self.model.take_effects(shard)

@@ -14,7 +14,7 @@ from torch.distributed import Store
 from lightning_ft.codec import Codec
 from lightning_ft.coordinator.store_client import StoreClient
 from lightning_ft.data.rank_reads import RankReads, WatchedEnviron
-from lightning_ft.data.seeds import SHUFFLE_SEED, Seeds
+from lightning_ft.data.seeds import SHUFFLE_SEED, RandomState, Seeds
 from lightning_ft.engine.exits import JoinedAtTheEnd, Left, Stopped
 from lightning_ft.engine.initial_sync import sync_initial_state
 from lightning_ft.engine.interfaces import Checkpoint
@@ -33,6 +33,7 @@ from lightning_ft.plugin.accessors import snapshot_callback
 from lightning_ft.plugin.collectives.default_group import install_default_group
 from lightning_ft.plugin.collectives.live_members import Collectives
 from lightning_ft.plugin.collectives.routing import Routing
+from lightning_ft.plugin.device_check import check_device, multiplies_rightly
 from lightning_ft.plugin.evaluation import prediction, validation
 from lightning_ft.plugin.failover.rank_zero import RankZeroFailover
 from lightning_ft.plugin.launch import refusals
@@ -80,7 +81,10 @@ class Replica:
         self.member = Member(config, trainer.world_size, link, self._connect, codec)
         self._log = ReplicaLog(config.events, self.member, lambda: trainer.global_step)
         device = trainer.strategy.root_device
-        self._backend = GradientBackend.choose(device, settings.process_group_backend, settings.pre_barrier_timeout)
+        self._is_ordered = uses_ordered_reduction(settings, self.member.size, device)
+        self._backend = GradientBackend.choose(
+            device, settings.process_group_backend, settings.pre_barrier_timeout, ordered=self._is_ordered
+        )
         self.collectives = Collectives(trainer, self.member, self._log, dict(setup.transcript) if setup else {})
         link.around_handlers = self.collectives.aside
         self.loaders = Loaders(self.collectives, self._seeds, origins.seed)
@@ -107,6 +111,7 @@ class Replica:
     def _work(self, function: Callable[[], Any]) -> None:
         self.collectives.enter_stage(Collectives.SET_UP)
         try:
+            self._check_device()
             self._agree_on_origins()
             self._handback.before_set_up()
             self._result = function()
@@ -126,6 +131,20 @@ class Replica:
             raise UnrelatedFailure("there was no training to join")
         self._report_start()
 
+    def _check_device(self) -> None:
+        """Founders try their links together, before the first step."""
+        trainer, device = self._trainer, self._backend.device
+        joins_sums = self.fitting is not None and not self.member.healed
+        link = (lambda _: self._backend.try_alone()) if joins_sums else None
+        check_device(device, trainer.accelerator.setup_device, multiplies_rightly, link)
+        random_state = RandomState()
+        check_device(device, cast(Any, trainer.strategy).device_check)
+        random_state.restore()
+
+    def _set_up_nccl(self) -> None:
+        self.member.exchange("the set-up of NCCL", None)
+        self.member.run(self._backend.job())
+
     def _connect(self, view: View) -> Group:
         settings = self._config.settings
         return Group(
@@ -135,7 +154,7 @@ class Replica:
             len(view.members),
             timeout=settings.transport_timeout,
             fast=settings.fast_rendezvous,
-            full_mesh=uses_ordered_reduction(settings, self.member.size, self._backend.device),
+            full_mesh=self._is_ordered,
             host=self._config.address,
         )
 
@@ -172,7 +191,7 @@ class Replica:
             self.fitting.checkpointer.resumption.after_set_up()
         if member.healed:
             if self.fitting is not None and self._backend.has_own_backend:
-                member.gather("the set-up of NCCL", lambda: member.run(self._backend.job()))
+                member.gather("the set-up of NCCL", self._set_up_nccl)
             report = sync_initial_state(member, dict(module.named_parameters()) | dict(module.named_buffers()), mode)
             if member.leads:
                 self._log.event("init_sync", mode=mode, bytes=report.bytes, to=report.receivers)

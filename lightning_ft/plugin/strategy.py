@@ -20,11 +20,12 @@ from typing_extensions import override
 
 from lightning_ft.coordinator.url import CoordinatorUrl
 from lightning_ft.data.rank_reads import RankReads
-from lightning_ft.errors import SnapshotError
+from lightning_ft.errors import ConfigurationError, SnapshotError
 from lightning_ft.events import say
 from lightning_ft.plugin.accessors import snapshot_callback
 from lightning_ft.plugin.collectives.live_members import is_subgroup
 from lightning_ft.plugin.ddp_arguments import START_METHODS, check_ddp_arguments
+from lightning_ft.plugin.device_check import DeviceCheck
 from lightning_ft.plugin.launch.cluster import ranks_of
 from lightning_ft.plugin.launch.launcher import Launcher
 from lightning_ft.plugin.namespaces import suit_to_its_trainer
@@ -70,6 +71,8 @@ class FaultTolerantStrategy(ParallelStrategy):
         quorum_timeout: How long to wait for enough replicas, or for a coordinator that does not answer.
         replacement_timeout: How long `"auto"` waits when no replacement is on its way, before it goes on without.
         verify_every: Every this many steps, each shard is computed on a second replica too, to find faulty hardware.
+        device_check: Called with its device by each replica before it joins, after our own check. If it raises or
+            returns `False`, that replica is lost alone.
         pre_barrier: Whether `pre_barrier_timeout`, rather than `quorum_timeout`, bounds the start.
         pre_barrier_timeout: How long a rank may keep the others waiting before the first step. It holds again for
             each set-up and each collective of NCCL.
@@ -104,6 +107,7 @@ class FaultTolerantStrategy(ParallelStrategy):
         quorum_timeout: Duration = 600,
         replacement_timeout: Duration = 60,
         verify_every: int | None = None,
+        device_check: DeviceCheck | None = None,
         pre_barrier: bool = True,
         pre_barrier_timeout: Duration = 300,
         fast_rendezvous: bool = True,
@@ -127,6 +131,9 @@ class FaultTolerantStrategy(ParallelStrategy):
         check_ddp_arguments(**ddp_arguments)
         if coordinator is not None:
             CoordinatorUrl.parse(coordinator)
+        if device_check is not None and not callable(device_check):
+            raise ConfigurationError(f"device_check must be a function of a device, or None, not {device_check!r}.")
+        self.device_check = device_check
         self._coordinator = coordinator
         self._interface = interface
         self._settings = Settings.of(locals() | {"start_method": START_METHODS.get(str(start_method), start_method)})

@@ -1,6 +1,6 @@
 """Moves gradients between parameters and flat tensors.
 
-Small gradients are packed into one flat tensor for each dtype. A large one may be a flat tensor by itself, which
+Small gradients are packed into flat tensors by dtype. A large one may be a flat tensor by itself, which
 spares copying it.
 """
 
@@ -15,11 +15,14 @@ from torch import Tensor
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.transport import memory
 
-_ALIGNMENT = 16
+ALIGNMENT = 16
 """In elements. Kernels then see each gradient as aligned as a tensor of its own would be."""
 
 _LARGE_BYTES = 1 << 20
 """From here on, a message of its own costs less than a copy."""
+
+_FULL_BYTES = 128 << 20
+"""A packed tensor takes no more from here on. A GPU's allocator may find no room for one of the whole model."""
 
 
 @dataclass
@@ -53,19 +56,20 @@ class Buckets:
                 index, offset = len(self._flats), 0
                 self._flats.append(_Flat(parameter.dtype, parameter.numel(), is_packed=False))
             else:
-                index = packed.setdefault(parameter.dtype, len(self._flats))
-                if index == len(self._flats):
+                index = packed.get(parameter.dtype, -1)
+                if index < 0 or self._flats[index].length * parameter.itemsize >= _FULL_BYTES:
+                    index = packed[parameter.dtype] = len(self._flats)
                     self._flats.append(_Flat(parameter.dtype, 0, is_packed=True))
                 offset = self._flats[index].length
-                self._flats[index].length += -(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT
+                self._flats[index].length += -(-parameter.numel() // ALIGNMENT) * ALIGNMENT
             # Optimizers expect a gradient in its parameter's memory format.
             dense = parameter if parameter.is_contiguous() else torch.empty_like(parameter, device="meta")
             self._slices.append(_Slice(index, parameter.shape, dense.stride(), offset))
         self.signature = xxhash.xxh3_64_hexdigest(repr((list(parameters), self._flats, self._slices)).encode())
         """Equal on replicas whose gradients line up."""
 
-    def allocate(self) -> list[Tensor]:
-        return [torch.empty(flat.length, dtype=flat.dtype, device=self._device) for flat in self._flats]
+    def allocate(self, device: torch.device | str = "cpu", margin: int = 0) -> list[Tensor]:
+        return [torch.empty(flat.length + margin, dtype=flat.dtype, device=device) for flat in self._flats]
 
     def factors(self, weight: int) -> list[float]:
         """What turns the sum of `weight` shards' flat tensors into the mean gradient."""
@@ -99,6 +103,8 @@ class Buckets:
 
     def recycle(self, flats: list[Tensor]) -> None:
         """Takes back what `take` returned. Reusing the packed ones spares the next step its page faults."""
+        if self._device.type != "cpu":
+            return  # A GPU's allocator keeps the pages, and the optimizer and the activations need them meanwhile.
         self._spare = {index: tensor for index, tensor in enumerate(flats) if self._flats[index].is_packed}
         # If all were freed at once, malloc would shrink its heap, and the next backward pass fault it back in.
         large = (tensor for index, tensor in enumerate(flats) if index not in self._spare)
@@ -106,6 +112,7 @@ class Buckets:
 
     def install(self, flats: list[Tensor], used: int) -> None:
         """A parameter that no shard used keeps `grad=None`, so that optimizers leave it alone as they do under DDP."""
+        flats = [flat.to(self._device) for flat in flats]
         for number, (parameter, slice_) in enumerate(zip(self.parameters, self._slices, strict=True)):
             index, shape, strides, offset = slice_
             parameter.grad = flats[index].as_strided(shape, strides, offset) if used >> number & 1 else None

@@ -49,7 +49,6 @@ class Channel:
         timeout: float,
         full_mesh: bool,
         cancelled: threading.Event,
-        reasons: Sequence[str],
         on_failure: Callable[[str], None],
     ) -> None:
         """`gloo` is a `ProcessGroupGloo`, or `None` for a single rank."""
@@ -59,8 +58,6 @@ class Channel:
         self._gloo = gloo
         self._timeout = timedelta(seconds=max(timeout, 0.001))  # gloo reads 0 ms as "no timeout"
         self.cancelled = cancelled
-        self.reasons = reasons
-        """Why the group broke: the first one counts."""
         self.fail = on_failure
         """Breaks the group. Unlike the operations, any thread may call it."""
         self.is_mesh = full_mesh or size <= 2
@@ -153,6 +150,10 @@ class Channel:
             if staged is not tensor:
                 tensor.copy_(staged)
 
+    def note_activity(self) -> None:
+        """The group's timeout counts from here."""
+        self.last_active = time.monotonic()
+
     def release(self) -> None:
         """Destroys the gloo group, which blocks for some tens of milliseconds."""
         # A lazy device aborts the process if a connection fails while it is being destroyed, so close them all first.
@@ -172,7 +173,7 @@ class Channel:
             self._posted.pop(peer, None)
 
     def _guarded(self, operation: Callable[..., None], *arguments: object) -> None:
-        self.last_active = time.monotonic()
+        self.note_activity()
         try:
             operation(*arguments)
         except Exception as error:

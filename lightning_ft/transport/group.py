@@ -179,7 +179,6 @@ class Group:
                 timeout=self._timeout,
                 full_mesh=full_mesh,
                 cancelled=self._cancelled,
-                reasons=self._reasons,
                 on_failure=self.interrupt,
             )
             while self._do_next_job(self._channel):

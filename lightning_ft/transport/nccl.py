@@ -30,7 +30,7 @@ _SETTINGS = {
 def configure(timeout: float) -> None:
     """Call it in a replica, before its first backend. It overrides the user's values, which would defeat recovery."""
     os.environ.update(_SETTINGS)
-    # While torch waits for a communicator to connect, it holds a lock that an abort needs. This ends that wait.
+    # While torch waits for a communicator to connect, it holds a lock that an abort needs, as we do. This ends it.
     os.environ["TORCH_NCCL_NONBLOCKING_TIMEOUT"] = str(math.ceil(min(timeout, NEVER_S)))
 
 

@@ -15,14 +15,13 @@ from lightning_ft.transport import memory
 Subtree = tuple[int, int]
 """The shards under one node of the tree: from the first number up to, but without, the second."""
 
-_Sums = Mapping[Subtree, list[Tensor]]
+Sums = Mapping[Subtree, list[Tensor]]
 _Pieces = Mapping[Subtree, Tensor]
-_Holdings = Sequence[Sequence[Subtree]]
+Holdings = Sequence[Sequence[Subtree]]
 
 _ROUND_BYTES = 8 << 20
 """Little enough to be summed while it is still in the processor's cache."""
 
-_DEVICE_ROUND_BYTES = 64 << 20
 _LEAST_SHARE_BYTES = 1 << 20
 
 _SWAP_WHOLE_BYTES = 1 << 20
@@ -64,15 +63,22 @@ class PartialSums:
         self.subtrees[shard, shard + 1] = flats
         self._merge_towards(shard, (0, self.size))
 
+    def park(self) -> None:
+        """Moves all to the host, in the lists that they are in, so that nobody keeps them on a device by those."""
+        for flats in self.subtrees.values():
+            flats[:] = [flat.cpu() for flat in flats]
+
     def _merge_towards(self, shard: int, subtree: Subtree) -> None:
         if subtree in self.subtrees:
             return
         left, right = halves(subtree)
         self._merge_towards(shard, left if shard < left[1] else right)
         if left in self.subtrees and right in self.subtrees:
-            self.subtrees[subtree] = self.subtrees.pop(left)
-            for total, addend in zip(self.subtrees[subtree], self.subtrees.pop(right), strict=True):
-                total.add_(addend)
+            siblings = self.subtrees.pop(left), self.subtrees.pop(right)
+            totals, addends = sorted(siblings, key=lambda flats: all(flat.is_cpu for flat in flats))  # parked ones last
+            self.subtrees[subtree] = totals
+            for total, addend in zip(totals, addends, strict=True):
+                total.add_(addend.to(total.device))
 
 
 class _Cut(NamedTuple):
@@ -87,7 +93,7 @@ class _Cut(NamedTuple):
 
 
 class Reducer:
-    """Sums out of place, so that local results survive a failure.
+    """Sums on the host, and out of place, so that local results survive a failure.
 
     An abandoned collective may go on writing into its buffers. Use a `Reducer` with one process group only.
     """
@@ -106,7 +112,7 @@ class Reducer:
         """Whether somebody has kept a view of the last sum, as an optimizer may of the previous gradient."""
         return [memory.references(total) for total in self.totals] != self._own_references
 
-    def reduce(self, transport: Transport, own: _Sums, holdings: _Holdings, factors: Sequence[float]) -> None:
+    def reduce(self, transport: Transport, own: Sums, holdings: Holdings, factors: Sequence[float]) -> None:
         """Fills each of `totals` with its sum times its factor. Change none of the tensors until the next all-gather.
 
         `holdings` lists each rank's subtrees in ascending order; shards in none are left out.
@@ -115,12 +121,10 @@ class Reducer:
             self._reduce_ordered(transport, own, holdings, factors)
             return
         for index, total in enumerate(self.totals):
-            _sum_into(
-                total, self._shards, {subtree: flats[index] for subtree, flats in own.items()}, {}, factors[index]
-            )
+            sum_into(total, self._shards, {subtree: flats[index] for subtree, flats in own.items()}, {}, factors[index])
             transport.all_reduce(torch.view_as_real(total) if total.is_complex() else total)
 
-    def _reduce_ordered(self, transport: Transport, own: _Sums, holdings: _Holdings, factors: Sequence[float]) -> None:
+    def _reduce_ordered(self, transport: Transport, own: Sums, holdings: Holdings, factors: Sequence[float]) -> None:
         """In each round a rank receives its share of every subtree and sums these. The sums travel with the next."""
         rank = transport.rank
         peers = [peer for peer in range(transport.size) if peer != rank]
@@ -142,7 +146,7 @@ class Reducer:
             for number, cut in enumerate(shares[rank]):
                 local = {subtree: cut.of(flats) for subtree, flats in own.items()}
                 received = {subtree: tensors[number] for subtree, tensors in inboxes.items()}
-                _sum_into(sums[number], self._shards, local, received, factors[cut.flat])
+                sum_into(sums[number], self._shards, local, received, factors[cut.flat])
             if swaps_whole:
                 return
             sends = [(peer, tensor) for peer in peers for tensor in sums]
@@ -151,8 +155,7 @@ class Reducer:
 
     def _deal(self, ranks: int) -> list[list[list[_Cut]]]:
         """Cuts the totals into shares of about equal size: by round, and then by the rank that sums them."""
-        on_cpu = all(total.is_cpu for total in self.totals)
-        round_bytes = max(_ROUND_BYTES if on_cpu else _DEVICE_ROUND_BYTES, ranks * _LEAST_SHARE_BYTES)
+        round_bytes = max(_ROUND_BYTES, ranks * _LEAST_SHARE_BYTES)
         count = max(-(-self._bytes // round_bytes), 1) * ranks
         share_bytes = max(-(-self._bytes // count), 1)
         shares: list[list[_Cut]] = [[] for _ in range(count)]
@@ -172,7 +175,7 @@ class Reducer:
         sizes = [(cut.stop - cut.start) * self.totals[cut.flat].itemsize for cut in share]
         spans = [-(-size // 64) * 64 for size in sizes]  # aligned for any dtype
         if share and (number not in self._inboxes or len(self._inboxes[number]) < sum(spans)):
-            self._inboxes[number] = torch.empty(sum(spans), dtype=torch.uint8, device=self.totals[0].device)
+            self._inboxes[number] = torch.empty(sum(spans), dtype=torch.uint8, device="cpu")
         tensors, start = [], 0
         for cut, size, span in zip(share, sizes, spans, strict=True):
             tensors.append(self._inboxes[number][start : start + size].view(self.totals[cut.flat].dtype))
@@ -180,16 +183,21 @@ class Reducer:
         return tensors
 
 
-def _sum_into(out: Tensor, shards: int, kept: _Pieces, disposable: _Pieces, factor: float) -> None:
+def sum_into(out: Tensor, shards: int, kept: _Pieces, disposable: _Pieces, factor: float) -> None:
     """Sums the pieces along the tree, and scales the result. Those in `disposable` may be overwritten."""
     total = _subtotal((0, shards), kept, disposable, out)
     if total is None:
         out.zero_()
-    elif out.is_complex():
+    else:
+        scale(total[0], factor, out)
+
+
+def scale(total: Tensor, factor: float, out: Tensor) -> None:
+    if out.is_complex():
         # Scaling by a complex number would round, and spread NaNs, differently from one kernel to the next.
-        torch.mul(torch.view_as_real(total[0]), factor, out=torch.view_as_real(out))
-    elif total[0] is not out or factor != 1:
-        torch.mul(total[0], factor, out=out)
+        torch.mul(torch.view_as_real(total), factor, out=torch.view_as_real(out))
+    elif total is not out or factor != 1:
+        torch.mul(total, factor, out=out)
 
 
 def _subtotal(

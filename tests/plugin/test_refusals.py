@@ -1,11 +1,15 @@
 """What cannot be run correctly is refused before the first update, with the way round."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from lightning.pytorch import Callback, callbacks
 from torch import nn
 
+from lightning_ft import FaultTolerantStrategy
 from lightning_ft.errors import ConfigurationError
+from lightning_ft.plugin.launch.refusals import check_devices
 from tests.plugin.oracles import Plain, loader, run
 
 
@@ -64,3 +68,18 @@ def test_it_is_refused_with_the_way_round(tmp_path, monkeypatch, subject):
     options, way_round = CASES[subject]
     with pytest.raises(ConfigurationError, match=f"{subject}.*{way_round}"):
         run(tmp_path, lambda: {"make_model": Plain, "enable_checkpointing": True} | options, NoUpdate())
+
+
+@pytest.mark.parametrize(
+    ("devices", "backend", "complaint"),
+    [
+        (["mps"], None, "does not run on mps"),
+        (["cpu", "cpu"], "nccl", "needs CUDA devices"),
+        (["cuda:0", "cuda:0"], None, "a GPU for each replica"),
+        (["cuda:0", "cuda:0"], "gloo", None),
+    ],
+)
+def test_devices_and_backends_that_do_not_go_together(devices, backend, complaint):
+    arguments = list(map(torch.device, devices)), FaultTolerantStrategy(process_group_backend=backend)._settings
+    with pytest.raises(ConfigurationError, match=complaint) if complaint else nullcontext():
+        check_devices(*arguments)

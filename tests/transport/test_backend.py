@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,11 @@ import torch
 from lightning_ft.errors import PreBarrierTimeout
 from lightning_ft.transport import nccl
 from lightning_ft.transport.backend import GradientBackend
+from lightning_ft.transport.buckets import Buckets
 from lightning_ft.transport.channel import GroupBroken
+from lightning_ft.transport.device_group import DeviceGroup
+from lightning_ft.transport.device_reduction import DeviceReducer
 from lightning_ft.transport.group import Group
-from lightning_ft.transport.reduction import Reducer
 from tests.transport.processes import FOREVER_S, PATIENCE_S, signal_self, tell
 from tests.transport.stand_in import StandIn
 
@@ -24,17 +27,17 @@ def join(server, view, rank, size):
     return Group(server.connect, view, rank, size, timeout=FOREVER_S, fast=True, full_mesh=True)
 
 
-def gradient(shard):
-    return [torch.full((1000,), shard + 1.0), torch.full((3,), shard + 1.0, dtype=torch.float16)]
-
-
 def mean(group, gradient_backend, *, ordered=True):
     """Of the ranks' numbers, counted from 1."""
-    reducer = Reducer([torch.zeros_like(flat) for flat in gradient(0)], group.size, ordered=ordered)
-    holdings, own = [[(rank, rank + 1)] for rank in range(group.size)], gradient(group.rank)
-    factors = [1 / group.size] * 2
+    parameters = {"a": torch.zeros(1000, requires_grad=True), "b": torch.zeros(16).half().requires_grad_()}
+    for parameter in parameters.values():
+        parameter.grad = torch.full_like(parameter, group.rank + 1.0)
+    buckets = Buckets(parameters, group.size, CPU, pack_all=True)
+    (own, used), reducer = buckets.take(), DeviceReducer(buckets, CPU, group.size, ordered=ordered)
+    holdings, factors = [[(rank, rank + 1)] for rank in range(group.size)], buckets.factors(group.size)
     group.run(gradient_backend.job(lambda t: reducer.reduce(t, {holdings[group.rank][0]: own}, holdings, factors)))
-    return {round(value, 2) for total in reducer.totals for value in total.tolist()}
+    buckets.install(reducer.totals, used)
+    return {round(value, 2) for parameter in parameters.values() for value in parameter.grad.tolist()}
 
 
 @pytest.mark.parametrize("ordered", [True, False])
@@ -107,74 +110,64 @@ def test_nobody_keeps_a_result_while_a_peers_kernel_may_have_been_aborted(fork, 
         child.receive()
 
 
-def test_a_set_up_that_hangs_is_aborted_at_its_deadline_and_explained(fork, server):
+def test_a_set_up_that_hangs_is_left_at_its_deadline_and_explained(fork, server):
+    class Hangs(StandIn):
+        def eager_connect_single_device(self, device):
+            threading.Event().wait()  # as NCCL's does when its ranks cannot reach each other
+
     def member(pipe, rank):
-        aborted = threading.Event()
+        with pytest.raises(PreBarrierTimeout, match=r"no answer within 0\.3 s.*\n.*NCCL_SOCKET_IFNAME"):
+            join(server, "0", rank, 2).run(GradientBackend(CPU, Hangs, 0.3).job())
+        tell(pipe)
+        pipe.recv()
 
-        class Hangs(StandIn):
-            def eager_connect_single_device(self, device):
-                super().eager_connect_single_device(device)
-                threading.Event().wait()  # as NCCL's does when its ranks cannot reach each other
-
-            def abort(self):
-                aborted.set()
-
-        gradient_backend, group = (
-            GradientBackend(CPU, Hangs, 0.5 if rank == 0 else FOREVER_S),
-            join(server, "0", rank, 2),
-        )
-        if rank == 1:
-            threading.Thread(target=lambda: (pipe.recv(), group.interrupt("the view has ended"))).start()
-        with pytest.raises(GroupBroken):
-            group.run(gradient_backend.job())
-        assert aborted.wait(PATIENCE_S)
-        if rank == 0:
-            with pytest.raises(PreBarrierTimeout, match=r"did not connect within 0\.5 s.*\n.*NCCL_SOCKET_IFNAME"):
-                gradient_backend.job()
-
-    first, second = (fork(member, rank) for rank in range(2))
-    first.receive()
-    second.send()
-    second.receive()
+    for child in [fork(member, rank) for rank in range(2)]:
+        child.receive()
 
 
-def test_a_backend_that_never_works_is_given_up_with_its_error(fork, server):
-    def refuse(store, rank, size):
-        raise RuntimeError("Duplicate GPU detected")
+def test_the_abort_waits_until_no_thread_is_inside_a_call():
+    inside, may_return, history = threading.Event(), threading.Event(), []
 
-    def member(pipe):
-        gradient_backend = GradientBackend(CPU, refuse, FOREVER_S)
-        for view in range(3):
-            peer = join(server, str(view), 1, 2)
-            threading.Thread(target=peer.run, args=[lambda channel: channel.all_gather(b"")]).start()
-            with pytest.raises(GroupBroken, match="Duplicate GPU"):
-                join(server, str(view), 0, 2).run(gradient_backend.job())
-        with pytest.raises(PreBarrierTimeout, match=r"could not set NCCL up: .*Duplicate GPU detected"):
-            gradient_backend.job()
+    class Slow(StandIn):
+        def eager_connect_single_device(self, device):
+            inside.set()
+            may_return.wait(PATIENCE_S)
+            history.append("returned")
 
-    fork(member).receive()
+        def abort(self):
+            history.append("aborted")
+
+    group = DeviceGroup(0, 1, CPU, FOREVER_S)
+    with ThreadPoolExecutor() as pool:
+        connecting = pool.submit(group.connect, Slow, None, all_to_all=False)
+        inside.wait(PATIENCE_S)
+        group.close()
+        assert not group.await_abort()  # The next view need not wait for it.
+        may_return.set()
+        assert isinstance(connecting.exception(), GroupBroken)
+    assert group.await_abort() and history == ["returned", "aborted"]
 
 
 def test_a_collective_that_never_ends_breaks_the_group(fork, server):
     def member(pipe, rank):
         gradient_backend, group = GradientBackend(CPU, StandIn, FOREVER_S), join(server, "0", rank, 2)
         group.run(gradient_backend.job())
-        gradient_backend._group._timeout = 0.2  # only now, since the set-up may take longer on a busy machine
+        gradient_backend._beside[1]._timeout = 0.2  # only now, since the set-up may take longer on a busy machine
         with pytest.raises(GroupBroken) as caught:
             group.run(gradient_backend.job(lambda transport: rank == 1 or transport.all_reduce(torch.ones(1))))
         return str(caught.value)
 
     waiting, absent = (fork(member, rank) for rank in range(2))
-    assert "a collective did not finish within 0.2 s" in waiting.receive()
+    assert "a collective of the devices did not finish within 0.2 s" in waiting.receive()
     absent.receive()
 
 
 def test_torchruns_setting_for_the_watchdog_is_overridden(monkeypatch):
     monkeypatch.setattr(os, "environ", {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"})
-    assert not GradientBackend.choose(torch.device("cuda", 0), "gloo", 2.5).has_own_backend
-    assert not GradientBackend.choose(CPU, None, 2.5).has_own_backend
+    assert not GradientBackend.choose(torch.device("cuda", 0), "gloo", 2.5, ordered=True).has_own_backend
+    assert not GradientBackend.choose(CPU, None, 2.5, ordered=True).has_own_backend
     assert len(os.environ) == 1
-    assert GradientBackend.choose(torch.device("cuda", 0), None, 2.5).has_own_backend
+    assert GradientBackend.choose(torch.device("cuda", 0), None, 2.5, ordered=True).has_own_backend
     assert (os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"], os.environ["TORCH_NCCL_NONBLOCKING_TIMEOUT"]) == ("0", "3")
 
 

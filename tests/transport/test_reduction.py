@@ -1,5 +1,6 @@
 """The ordered sum, over real gloo groups whose ranks are threads."""
 
+import copy
 import functools
 
 import pytest
@@ -8,9 +9,15 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from lightning_ft.transport import reduction
+from lightning_ft.transport.backend import GradientBackend
+from lightning_ft.transport.buckets import ALIGNMENT, Buckets
+from lightning_ft.transport.device_reduction import DeviceReducer
 from lightning_ft.transport.reduction import PartialSums, Reducer
+from tests.transport.processes import PATIENCE_S
+from tests.transport.stand_in import StandIn
 from tests.transport.threads import Ranks
 
+CPU = torch.device("cpu")
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.complex64]
 
 
@@ -77,6 +84,40 @@ def test_the_sum_has_the_same_bits_whoever_computed_which_shard(ranks_of, monkey
     ]
     for totals in reduce(ranks_of(size), gradients, owners, order, factor):
         torch.testing.assert_close(totals, expected, rtol=0, atol=0)
+
+
+@functools.cache
+def backend_of(rank, size):
+    return GradientBackend(CPU, StandIn, PATIENCE_S)
+
+
+@seed(0)
+@settings(max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(st.data())
+def test_the_sum_on_devices_has_those_bits_too(ranks_of, data):
+    size = data.draw(st.integers(1, 4), label="live members")
+    others = data.draw(st.lists(st.integers(0, size - 1) | st.none(), max_size=9 if size > 1 else 0))
+    owners = data.draw(st.permutations([*range(size), *others]), label="owners")
+    lengths = data.draw(st.dictionaries(st.sampled_from(DTYPES), st.integers(0, 70), min_size=1, max_size=3))
+    torch.manual_seed(0)
+    gradients = [[torch.randn(n * ALIGNMENT, dtype=dtype) for dtype, n in lengths.items()] for _ in owners]
+    gradients[0][0][:2] = torch.tensor([torch.inf, -0.0])[: len(gradients[0][0])]
+    buckets = Buckets(dict(enumerate(gradients[0])), len(owners), CPU, pack_all=True)
+    sums = [PartialSums(len(owners)) for _ in range(size)]
+    for shard, owner in enumerate(owners):
+        if owner is not None:
+            sums[owner].add(shard, [flat.clone() for flat in gradients[shard]])
+    holdings, factors = [sorted(own.subtrees) for own in sums], [0.3] * len(lengths)
+
+    def work(channel):
+        reducer, own = DeviceReducer(buckets, CPU, len(owners), ordered=True), sums[channel.rank].subtrees
+        before = copy.deepcopy(own)
+        backend_of(channel.rank, size).job(lambda group: reducer.reduce(group, own, holdings, factors))(channel)
+        torch.testing.assert_close(own, before, rtol=0, atol=0)
+        return [total[: len(flat)] for total, flat in zip(reducer.totals, gradients[0], strict=True)]
+
+    on_host = reduce(ranks_of(size), gradients, owners, range(len(owners)), 0.3)
+    torch.testing.assert_close(ranks_of(size).run(work), on_host, rtol=0, atol=0)
 
 
 def test_another_order_would_show():

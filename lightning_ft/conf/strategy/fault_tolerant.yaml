@@ -14,6 +14,7 @@ stall_timeout: 1800
 quorum_timeout: 600
 replacement_timeout: 60
 verify_every: null  # off
+device_check: null  # or {_target_: my.check, _partial_: true}
 pre_barrier: true
 pre_barrier_timeout: 300
 fast_rendezvous: true
