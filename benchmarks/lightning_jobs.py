@@ -20,7 +20,7 @@ from benchmarks.workloads import Sequences, Workload, optimizer_for
 from lightning_ft import FaultTolerantStrategy
 
 
-class _Module(LightningModule):
+class WorkloadModule(LightningModule):
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
@@ -90,8 +90,8 @@ class LightningJob(Job):
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        module = _Module(self._workload.network())
-        loader = DataLoader(self.dataset(self.folder), self._workload.batch_size, shuffle=True, collate_fn=_as_loaded)
+        module = WorkloadModule(self._workload.network())
+        loader = DataLoader(self.dataset(self.folder), self._workload.batch_size, shuffle=True, collate_fn=as_loaded)
         (self.folder / "began").write_text(str(time.monotonic()))
         trainer.fit(module, loader)
 
@@ -115,11 +115,15 @@ class LightningJob(Job):
         (self.folder / "gate").touch()
 
     def events(self, name: str) -> list[dict[str, Any]]:
-        lines = [line for file in self.folder.glob("ft_events/*.jsonl") for line in file.read_text().split("\n")[:-1]]
-        return [event for event in map(json.loads, lines) if event["event"] == name]
+        return events_in(self.folder, name)
 
 
-def _as_loaded(batch: Any) -> Any:
+def events_in(folder: Path, name: str) -> list[dict[str, Any]]:
+    lines = [line for file in folder.glob("ft_events/*.jsonl") for line in file.read_text().split("\n")[:-1]]
+    return [event for event in map(json.loads, lines) if event["event"] == name]
+
+
+def as_loaded(batch: Any) -> Any:
     return batch
 
 

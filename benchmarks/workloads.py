@@ -24,7 +24,8 @@ class Gpt(nn.Module):
         self.mask = nn.Transformer.generate_square_subsequent_mask(length)
 
     def forward(self, tokens: Tensor) -> Tensor:  # (batch, length + 1) -> the loss
-        stream = self.layers(self.characters(tokens[:, :-1]) + self.positions.weight, self.mask, is_causal=True)
+        mask = self.mask.to(tokens.device, non_blocking=True)
+        stream = self.layers(self.characters(tokens[:, :-1]) + self.positions.weight, mask, is_causal=True)
         return F.cross_entropy(self.head(stream).flatten(0, 1), tokens[:, 1:].flatten())
 
 

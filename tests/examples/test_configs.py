@@ -47,7 +47,7 @@ def build(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Callable[..., tupl
 
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_config_instantiates(choice: str, build: Callable) -> None:
-    cfg, trainer = build(choice)
+    cfg, trainer = build(choice, *(["trainer.accelerator=cpu", "trainer.devices=2"] if choice == "trainer=gpu" else []))
     assert trainer.world_size == cfg.trainer.devices
 
 

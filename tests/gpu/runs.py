@@ -6,11 +6,10 @@ from unittest import mock
 import pytest
 import torch
 from lightning.pytorch import Trainer, seed_everything
-from lightning.pytorch.accelerators import CUDAAccelerator
-from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.data import DataLoader
 
+from benchmarks.gpu_runs import AsSeparateHosts, ForkedDDP
 from lightning_ft import FaultTolerantStrategy
 from lightning_ft.plugin.launch import refusals
 from tests.gpu import simulated
@@ -20,14 +19,6 @@ GPUS = torch.cuda.device_count()
 needs_a_gpu = pytest.mark.skipif(not GPUS, reason="needs a CUDA device, or `make test-simulated-gpu`")
 needs_simulated_gpus = pytest.mark.skipif(not simulated.IS_ON, reason="`make test-simulated-gpu` runs it")
 on_each_backend = pytest.mark.parametrize("backend", ["gloo", "nccl"])
-
-
-class AsSeparateHosts(CUDAAccelerator):
-    """NCCL refuses two ranks on one GPU of one host. Told that each is a host, it connects them by sockets."""
-
-    def setup_device(self, device):
-        os.environ["NCCL_HOSTID"] = f"process {os.getpid()}"
-        super().setup_device(device)
 
 
 class DeterministicLoss:
@@ -52,12 +43,6 @@ class Noisy(DeterministicLoss, Net):
 
 class Quiet(DeterministicLoss, WithoutNoise):
     pass
-
-
-class ForkedDDP(DDPStrategy):
-    def setup_environment(self):
-        torch.set_num_threads(1)  # Or each GPU's autograd thread renews the fork's thread pool, and they race.
-        super().setup_environment()
 
 
 def ddp(**arguments):

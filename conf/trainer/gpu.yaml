@@ -1,0 +1,6 @@
+defaults:
+  - cpu
+
+accelerator: cuda
+devices: -1  # a replica on each GPU
+deterministic: true  # without it, no two runs have the same bits
