@@ -1,6 +1,7 @@
 """A healthy step makes the host wait for its GPU as often as under ddp, and once more for the commit."""
 
 import json
+import re
 from collections import Counter
 from contextlib import ExitStack
 
@@ -21,6 +22,7 @@ pytestmark = needs_simulated_gpus
 
 STEPS = range(12, 15)
 """In the second epoch, and neither watched nor audited."""
+COMMIT = re.compile(r"engine/finite.py|transport/backend.py")
 
 
 class Logs(LightningModule):
@@ -115,22 +117,23 @@ def shown(root):
 
 
 PROGRAMS = {
-    "keys and buffers": (1, "fixed", lambda root: {}),
+    "keys and buffers": (0, "fixed", lambda root: {}),
     "a logger, a bar, a scaler, clipping and accumulation": (
-        1,
+        0,
         "fixed",
         lambda root: shown(root) | {"precision": "16-mixed", "gradient_clip_val": 0.5, "accumulate_grad_batches": 2},
     ),
+    # The members tell each other of their attributes before a step too.
     "torchmetrics and lists": (1, "wait", lambda root: {"make_model": Collects}),
-    # One for the backward pass, and one for what the batch has logged by its end.
-    "manual optimisation": (2, "wait", lambda root: {"make_model": Manual}),
+    # The gradients are committed in the backward pass, and what is logged only at the batch's end.
+    "manual optimisation": (1, "wait", lambda root: {"make_model": Manual}),
 }
 
 
 @pytest.mark.filterwarnings("ignore:Metric `SpearmanCorrcoef`")
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_step_syncs_once_more_than_under_ddp_and_keeps_its_bits(tmp_path, name):
-    commits, policy, program = PROGRAMS[name]
+    further, policy, program = PROGRAMS[name]
 
     def run(folder, *callbacks, **options):
         root = tmp_path / folder
@@ -143,7 +146,10 @@ def test_a_step_syncs_once_more_than_under_ddp_and_keeps_its_bits(tmp_path, name
     assert policies(ours)[-1] == policy
     for rank in range(2):
         mine, theirs = syncs(ours, rank), syncs(oracle, rank)
-        assert mine.total() <= theirs.total() + commits * len(STEPS), (mine - theirs, theirs - mine)
+        assert mine.total() <= theirs.total() + len(STEPS), (mine - theirs, theirs - mine)
+        # Lightning has syncs under ddp that it has not with us, and they must not hide any of ours.
+        ours_alone = {line: count for line, count in (mine - theirs).items() if not COMMIT.search(line)}
+        assert sum(ours_alone.values()) <= further * len(STEPS), ours_alone
     assert_same_weights(ours, oracle, 1e-2)
     assert ours.metrics == pytest.approx(oracle.metrics, abs=0.03)
 
