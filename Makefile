@@ -13,7 +13,8 @@ ENDS := oldest newest-python newest-torch
 CORE_TESTS := tests/faults/test_kills.py tests/faults/test_resume.py tests/faults/test_start.py \
 	tests/faults/test_bugs.py tests/plugin/test_evaluation.py tests/plugin/test_patches.py
 # What rests on the private parts of torch.
-TORCH_TESTS := tests/coordinator/test_tcp.py tests/transport/test_records.py tests/plugin/test_fp32_precision.py
+TORCH_TESTS := tests/coordinator/test_tcp.py tests/transport/test_records.py tests/plugin/test_fp32_precision.py \
+	tests/transport/test_backend.py::test_torchs_headers_still_know_the_settings
 # Many tests spend their time waiting for a timeout to fire, so even two cores have room for three.
 PYTEST = $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 # Where PYTHONDONTWRITEBYTECODE is set, each interpreter that a test starts would compile all of this anew.

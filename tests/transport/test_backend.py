@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -172,5 +173,6 @@ def test_torchruns_setting_for_the_watchdog_is_overridden(monkeypatch):
 
 
 def test_torchs_headers_still_know_the_settings():
-    header = Path(torch.__file__).parent / "include/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp"
+    folders = Path(torch.__file__).parent, Path(sys.prefix)  # a wheel's, and conda's
+    header = next(path for each in folders for path in each.glob("include/torch/csrc/*/c10d/ProcessGroupNCCL.hpp"))
     assert [name for name in nccl._SETTINGS if f'"{name}"' not in header.read_text()] == []

@@ -74,6 +74,8 @@ def results_of(world, name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_as_under_stock_gloo(worlds, name):
+    if name in ("all_to_all", "compiled") and torch.__version__ < "2.13":
+        pytest.skip("this release of torch cannot do it under stock gloo")
     (ours, our_form), (stock, stock_form) = (tree_flatten(results_of(world, name)) for world in worlds)
     assert our_form == stock_form
     for number, (own, expected) in enumerate(zip(ours, stock, strict=True)):
