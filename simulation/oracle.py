@@ -272,6 +272,9 @@ class Oracle:
         was_emptied = history.stored_in is not self._cluster.store.values
         needs_all = scenario.settings.initial_replicas in (None, scenario.size)
         silent_s = min(replica.site.coordinator.longest_silence_s for replica in members)
+        is_in_an_annex = history.decided and all(replica.id.slot in history.decided.guests for replica in members)
+        if was_emptied and is_in_an_annex:
+            return scenario.machines > 1 or silent_s >= 3 * HEARTBEAT_TIMEOUT_S
         return was_emptied and not needs_all and (scenario.spares > 0 or silent_s >= HEARTBEAT_TIMEOUT_S / 2)
 
     # Snapshots

@@ -112,7 +112,8 @@ class Controller:
 
     def _call_the_roll(self, state: State, present: Machines) -> State:
         # Even with enough replicas, the rest get a moment: they may have newer snapshots, or remember a run.
-        waited = self._timed("roll call", state.lineage, state.generation) >= self._settings.pace
+        waited_s = self._timed("roll call", state.lineage, state.generation)
+        waited = waited_s >= self._settings.pace
         # At the first roll call, a missing machine may be the one that holds a run which this coordinator has lost.
         vacant = self._vacancies(state, () if state.view else self._spec.blocks)
         called, state = state.called, replace(state, vacant=vacant, called=())
@@ -130,6 +131,9 @@ class Controller:
         decision = self._next_view(state, statuses, 1)
         if isinstance(decision, Wait):
             return self._start_again(state) if decision.obstacle is Obstacle.NO_STATE else state
+        is_only_machine = len(self._spec.blocks) == 1 and state.view is None and state.succeeds is None
+        if is_only_machine and waited_s < self._spare_wait_s:
+            return state  # It fills the roll call alone, and its annex may hold a run that this coordinator has lost.
 
         arrived = {block: m for block, m in present.items() if any(status.alive for status in m.statuses)}
         ids = tuple(machine.host.id for machine in arrived.values())
@@ -275,7 +279,11 @@ class Controller:
         gone = sorted(set(old.members) - set(new.members))
         # A joiner that is left out, because the step that it was admitted at is over, is still waiting.
         lost = [each.slot for each in gone if not (statuses[each.slot].id == each and statuses[each.slot].alive)]
-        return {slot: absent.get(state.block_of(slot)) or statuses[slot].last_loss for slot in lost}
+        return {slot: absent.get(state.block_of(slot)) or self._last_loss(state, slot) for slot in lost}
+
+    def _last_loss(self, state: State, slot: int) -> str:
+        machine = self._machines.get(state.block_of(slot))
+        return machine.statuses[slot % self._spec.block_size].last_loss if machine else ""
 
     def _await_more_replicas(self, state: State, wait: Wait, statuses: Statuses) -> State:
         settings = self._settings

@@ -136,7 +136,7 @@ class Reconciler:
             self.leaves = self.leaves or LOST_DEVICE
         old, view = before.view if before else None, state.current_view
         if view is not None and view != old:
-            self._enter(state, view, old)
+            self._enter(state, view, before)
         if view is not None and state.interrupted and self._interrupted_view != view.number:
             self._interrupted_view = view.number
             pool.tell_members(messages.Interrupt(view.number))
@@ -219,13 +219,16 @@ class Reconciler:
         self._search = self._system.find_restart(state.first_start or Start(0))
         self._search_began = self._system.now()
 
-    def _enter(self, state: State, view: View, old: View | None) -> None:
+    def _enter(self, state: State, view: View, before: State | None) -> None:
+        old = before.view if before else None
         pool, included = self.pool, state.includes_machine(self.block, self._system.host)
         # Before the view, so that its first round already carries them.
         self.signal(state)
         own = {replica for replica in view.members if included and state.block_of(replica.slot) == self.block}
         pool.enter(view, own, state.losses)
         own_slots = [slot.id.slot for slot in pool.slots] if included or self.last_view >= 0 else []
+        if before and own_slots:  # Its own losses are logged already, in slots that have moved on too.
+            own_slots += [slot for slot in state.losses if before.block_of(slot) == self.block]
         if old is not None:
             self._system.forget(old)
         if included:

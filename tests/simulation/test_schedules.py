@@ -65,6 +65,7 @@ FOUND_IN_LONG_RUNS = {
     "every replica raises in a hook, after the round that has told of its changes": 4553,
     "a job is started again, and the last holder was in an annex": 269,
     "a job is started again while its annex is open to spares": 2556,
+    "the only machine comes back to an empty coordinator, while its annex holds the state": 4161,
 }
 
 
