@@ -1,5 +1,7 @@
 """Copies between a GPU and the host that do not each make the host wait for the GPU."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
@@ -7,15 +9,39 @@ MOST_PINNED_BYTES = 64 << 20
 """For what is seldom copied. Torch never gives pinned memory back."""
 
 
+class _Downloads:
+    """Those that a stream has been given since it was last awaited. Asked itself, it is busy with later kernels too."""
+
+    _latest: ClassVar[dict[torch.device, "_Downloads"]] = {}
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream = stream
+        self._is_open = self._is_pending = True
+
+    @classmethod
+    def latest(cls, device: torch.device) -> "_Downloads":
+        """Those that a copy which has just been launched is among."""
+        stream, latest = torch.cuda.current_stream(device), cls._latest.get(device)
+        if latest is None or not latest._is_open or latest._stream != stream:
+            latest = cls._latest[device] = cls(stream)
+        return latest
+
+    def wait(self) -> None:
+        if self._is_pending:
+            self._is_open = False  # first, since another thread may launch one meanwhile
+            self._stream.synchronize()
+            self._is_pending = False
+
+
 class Readback:
-    """Copies tensors to the host as they are now, for the price of one wait, or of none if another has come since."""
+    """Copies tensors to the host as they are now, for the price of one wait, or of none if another's has come since."""
 
     def __init__(self, *, recurs: bool = False) -> None:
         """`recurs`: each step makes the same copies, which are then worth any amount of pinned memory."""
         self.count = 0
         """Of the tensors that were on a GPU."""
         self._room = float("inf") if recurs else MOST_PINNED_BYTES
-        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._downloads: set[_Downloads] = set()
 
     def start(self, tensor: Tensor) -> Tensor:
         """What it returns is garbage until `wait`. A tensor that is on the host is not copied."""
@@ -25,14 +51,20 @@ class Readback:
         if tensor.layout != torch.strided or tensor.nbytes > self._room:
             return tensor.detach().cpu()
         self._room -= tensor.nbytes
-        if tensor.device not in self._streams:
-            self._streams[tensor.device] = torch.cuda.current_stream(tensor.device)
-        return tensor.detach().to("cpu", non_blocking=True)  # into pinned memory
+        copy = tensor.detach().to("cpu", non_blocking=True)  # into pinned memory
+        self._downloads.add(_Downloads.latest(tensor.device))
+        return copy
 
     def wait(self) -> None:
-        while self._streams:
-            if not (stream := self._streams.popitem()[1]).query():
-                stream.synchronize()
+        for downloads in self._downloads:
+            downloads.wait()
+
+
+def read(tensor: Tensor) -> Tensor:
+    """Like `tensor.cpu()`, but no `Readback` that has begun before has to wait again."""
+    copy = (readback := Readback()).start(tensor)
+    readback.wait()
+    return copy
 
 
 def upload(values: Tensor, device: torch.device | str) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_ft.codec import is_plain_tensor
+from lightning_ft.codec.readback import read
 
 
 class FiniteWeights:
@@ -33,7 +34,7 @@ def checksum(tensor: Tensor) -> Tensor:
 
 
 def all_finite(checksums: Sequence[Tensor]) -> bool:
-    return not checksums or math.isfinite(sum(checksums[1:], checksums[0]).item())
+    return not checksums or math.isfinite(read(sum(checksums[1:], checksums[0])).item())
 
 
 def _suspects(module: nn.Module) -> dict[str, Tensor]:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 from torchmetrics import MeanAbsoluteError, MeanSquaredError, SpearmanCorrCoef
 
+from lightning_ft.codec.readback import Readback, read
 from tests.gpu.runs import ddp, fit, needs_simulated_gpus
 from tests.gpu.simulated import library
 from tests.harness import Points, assert_bit_equal
@@ -157,3 +158,17 @@ def test_a_step_syncs_once_more_than_under_ddp_and_keeps_its_bits(tmp_path, name
     assert_both_replaced(faulty)
     assert_bit_equal(faulty, ours)
     assert faulty.metrics == ours.metrics and verdict(faulty) is None
+
+
+def test_a_copy_that_has_been_awaited_does_not_wait_for_later_work(tmp_path):
+    class Reads(Callback):
+        def on_train_start(self, trainer, module):
+            values, early, late = torch.arange(3, device=module.device), Readback(), Readback()
+            first, _, second = early.start(values), read(values), late.start(values + 1)
+            with library.syncs_by_line() as lines:
+                early.wait()
+            assert not lines and first.tolist() == [0, 1, 2]
+            late.wait()
+            assert second.tolist() == [1, 2, 3]
+
+    assert fit(tmp_path, "nccl", replicas=1, callbacks=[Reads()], max_steps=1).trainer.global_step == 1

@@ -2,12 +2,14 @@
 
 import collections
 import ctypes
+import re
 import sys
 import traceback
 from contextlib import contextmanager
 
 MEMORY_BYTES = 4 << 30
 _OnSync = ctypes.CFUNCTYPE(None)
+_PLUMBING = re.compile("/torch/|codec/readback.py")
 native = None
 
 
@@ -43,13 +45,13 @@ def gpu(device):
 
 @contextmanager
 def syncs_by_line():
-    """Counts the host syncs by the innermost line outside torch, to say where a surplus comes from."""
+    """Counts the host syncs by the innermost line that has asked for one, to say where a surplus comes from."""
     lines = collections.Counter()
 
     @_OnSync
     def note():
         stack = reversed(traceback.extract_stack()[:-1])
-        frame = next((each for each in stack if "/torch/" not in each.filename), None)
+        frame = next((each for each in stack if not _PLUMBING.search(each.filename)), None)
         lines[f"{frame.filename}:{frame.lineno}" if frame else "the backward pass"] += 1
 
     hook = variable("on_sync", ctypes.c_void_p)
