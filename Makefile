@@ -20,7 +20,7 @@ PYTEST = $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 # Where PYTHONDONTWRITEBYTECODE is set, each interpreter that a test starts would compile all of this anew.
 COMPILE = $(BIN)/python -m compileall -q lightning_ft examples benchmarks simulation tests
 
-.PHONY: example test test-simulated-gpu test-gpu test-cluster $(ENDS:%=test-%) test-old-name test-script \
+.PHONY: example test test-simulated-gpu test-simulated-faults test-gpu test-cluster $(ENDS:%=test-%) test-old-name test-script \
 	test-ecosystem install-ends lint format benchmark
 
 example: $(VENV)/.installed
@@ -34,6 +34,11 @@ test: $(VENV)/.installed-for-development
 # In a process of their own, since the devices have to be there before torch is imported.
 test-simulated-gpu: $(VENV)/.installed-for-development
 	$(BIN)/python -m tests.gpu.simulated -m pytest --numprocesses 3 --dist load tests/gpu $(ARGS)
+
+# The core tests of faults on those devices, of which there are too few for `at_random`.
+test-simulated-faults: $(VENV)/.installed-for-development
+	$(BIN)/python -m tests.gpu.simulated -m pytest --numprocesses 3 --dist load \
+		$(filter tests/faults/%,$(CORE_TESTS)) -k 'not (at_random or fresh_interpreters)' $(ARGS)
 
 # For a machine with GPUs. `SIMULATED=1` tries the command itself without any.
 test-gpu: $(VENV)/.installed

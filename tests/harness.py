@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_ft import FaultTolerantStrategy
 from tests.as_script import may_run_as_a_script
+from tests.gpu import simulated
 
 SAMPLES = 94
 """Not a multiple of 2 * 4 or 3 * 4, so epochs have padding or a short batch."""
@@ -99,8 +100,9 @@ def make_trainer(root, *, strategy=None, devices=3, **options):
         strategy = FaultTolerantStrategy(**(strategy or {}))
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     defaults = {"max_epochs": 3, "accumulate_grad_batches": 2, "gradient_clip_val": 1.0, "enable_checkpointing": False}
-    options = quiet | defaults | options
-    return Trainer(accelerator="cpu", devices=devices, strategy=strategy, default_root_dir=root, **options)
+    device = {"accelerator": "cuda", "deterministic": True} if simulated.IS_ON else {"accelerator": "cpu"}
+    options = quiet | defaults | device | options
+    return Trainer(devices=devices, strategy=strategy, default_root_dir=root, **options)
 
 
 @may_run_as_a_script

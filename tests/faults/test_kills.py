@@ -10,6 +10,8 @@ from lightning_ft import Fault, FaultInjector
 from lightning_ft.engine.member import Member
 from lightning_ft.plugin.state.checkpointer import Checkpointer
 from lightning_ft.transport.channel import Channel, GroupBroken
+from lightning_ft.transport.device_group import DeviceGroup
+from tests.gpu import simulated
 from tests.harness import (
     SAMPLES,
     AwaitReplacements,
@@ -125,7 +127,8 @@ def test_of_the_leader_before_the_first_step(tmp_path, reference, hook):
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("transfers_done", [0, 1], ids=["before the slices", "before the sums"])
 def test_in_the_reduction(tmp_path, reference, monkeypatch, victim, transfers_done):
-    once, exchange, transfer, countdown = Once(tmp_path), Member.exchange, Channel.transfer, []
+    carrier = (DeviceGroup, "_complete") if simulated.IS_ON else (Channel, "transfer")
+    once, exchange, transfer, countdown = Once(tmp_path), Member.exchange, getattr(*carrier), []
 
     def arm(member, purpose, contribution):
         outcome = exchange(member, purpose, contribution)
@@ -139,7 +142,7 @@ def test_in_the_reduction(tmp_path, reference, monkeypatch, victim, transfers_do
         transfer(channel, *args, **kwargs)
 
     monkeypatch.setattr(Member, "exchange", arm)
-    monkeypatch.setattr(Channel, "transfer", transfer_or_die)
+    monkeypatch.setattr(*carrier, transfer_or_die)
     assert_survived(fit(tmp_path, callbacks=[AwaitReplacements(7)]), reference, lost=[victim])
 
 

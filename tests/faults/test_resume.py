@@ -100,7 +100,7 @@ def test_a_kill_during_a_snapshot(tmp_path, folder, reference, monkeypatch, fata
         [[(6, 0), (12, 1)]] if fatal_step == 12 else [[(6, 1), (12, 1)], [(7, 1), (12, 1)], [(8, 1), (12, 1)]]
     )
     assert_bit_equal(run, reference)
-    final = Net.load_from_checkpoint(latest_snapshot(folder))
+    final = Net.load_from_checkpoint(latest_snapshot(folder), map_location="cpu")
     torch.testing.assert_close(final.state_dict(), reference.model.state_dict(), rtol=0, atol=0)
 
 
@@ -359,7 +359,7 @@ def test_a_snapshot_resumes_under_ddp(tmp_path, folder, in_float64, limit):
     saver = ModelCheckpoint(tmp_path / "ddp", filename="end")
     options = {"enable_checkpointing": True, "callbacks": [saver]}
     ddp = fit(tmp_path, strategy="ddp_fork", ckpt_path=snapshot["path"], **options, **EXACT)
-    end = torch.load(tmp_path / "ddp" / "end.ckpt")
+    end = torch.load(tmp_path / "ddp" / "end.ckpt", map_location="cpu")
     assert end["global_step"] == 12
     assert_close(ddp, in_float64)
 
