@@ -193,10 +193,8 @@ class Controller:
             if self._awaits_latecomers(state, view, statuses, present):
                 return state
             losses = self._losses(state, view, decision, statuses, absent)
-            # Founders that have arrived with a machine, and were lost with it, are not waited for.
-            is_short = state.is_short or (
-                state.is_yet_to_train and any(state.block_of(s) not in absent for s in losses)
-            )
+            # A founder that is killed has arrived all the same. One whose device has failed never did.
+            is_short = state.is_short or (state.is_yet_to_train and any(statuses[s].seems_faulty for s in losses))
             issued = replace(self._issue(state, decision, losses), is_short=is_short)
             latecomers = tuple(block for block in state.latecomers if block not in issued.hosts and block in present)
             still_waiting = bool(set(waiting) - set(decision.members))

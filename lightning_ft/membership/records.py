@@ -228,7 +228,7 @@ class State(Struct, frozen=True):
     leavers: tuple[str, ...] = ()
     """The machines that are to leave for that reason."""
     is_short: bool = False
-    """Whether founders were lost during set-up. The first step waits until there are `needed` replicas again."""
+    """Whether founders' devices failed during set-up. The first step waits until there are `needed` replicas."""
 
     @property
     def current_view(self) -> View | None:

@@ -44,6 +44,8 @@ class SlotStatus:
     """What became of the slot's last replica."""
     keeps_failing: bool = False
     """Whether several in a row were lost before they got a view."""
+    seems_faulty: bool = False
+    """Whether the last was lost to an error that may be its device's, and not to a signal or the program."""
 
     @property
     def is_given_up(self) -> bool:

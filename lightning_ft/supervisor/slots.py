@@ -22,6 +22,7 @@ class Slot:
     """Whether its replica has been given a view."""
     leads: bool = False
     last_loss: str = ""
+    seems_faulty: bool = False
     has_lost_a_peer: bool = False
     """Whether its replica has been in a view that another has dropped out of."""
     fruitless_respawns: int = 0
@@ -33,7 +34,9 @@ class Slot:
     @property
     def status(self) -> SlotStatus:
         alive, replaceable = self.process is not None, self.start_at is not None
-        return SlotStatus(self.id, alive, replaceable, self.report, self.last_loss, self.false_starts > 1)
+        return SlotStatus(
+            self.id, alive, replaceable, self.report, self.last_loss, self.false_starts > 1, self.seems_faulty
+        )
 
     @property
     def holds_state(self) -> bool:

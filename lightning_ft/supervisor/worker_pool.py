@@ -265,6 +265,7 @@ class WorkerPool:
         # A set-up that needs every rank fails on all of them, and only the first that was lost is at fault.
         is_bystander = self.start is None and slot.has_lost_a_peer and holds_state and origin is None
         self._lose(slot, process, f"raised {failed.summary}", is_free=is_bystander, traceback=failed.traceback)
+        slot.seems_faulty = origin is None and not is_bystander
         if not holds_state:
             # A joiner's troubles are its own: they cost its slot a respawn, and never end a healthy run.
             self.joiner_exception = slot.id.slot, failed
@@ -292,7 +293,7 @@ class WorkerPool:
         had_committed, most = bool(process.vitals.has_committed), self._settings.max_respawns
         if not (is_free and most):
             slot.plan_replacement(self._system.now(), had_committed=had_committed, max_respawns=most)
-        slot.last_loss = cause
+        slot.last_loss, slot.seems_faulty = cause, False
         if slot.start_at is None:
             self._lost_devices[self.block.index(slot)] = cause
         self._reporter.lost(slot.id, self.step, cause, retired=slot.start_at is None, **details)

@@ -11,7 +11,7 @@ from lightning_ft import FaultTolerantStrategy, InitMismatch, PreBarrierTimeout,
 from lightning_ft.errors import UnrelatedFailure
 from lightning_ft.plugin.replica import Replica
 from lightning_ft.transport.channel import Channel
-from tests.harness import Net, Once, assert_bit_equal, fit, read_events
+from tests.harness import KillIn, Net, Once, assert_bit_equal, fit, read_events
 
 
 class RankDependent(Net):
@@ -122,6 +122,13 @@ def test_a_founder_that_is_killed_before_the_roll_call_is_replaced(tmp_path, ref
     assert [view["members"] for view in result.events("view")] == [[0, 1, 2, 3]]
     assert len(result.events("lost")) == 1
     assert_bit_equal(result, reference)
+
+
+def test_a_founder_that_is_killed_in_set_up_has_arrived_all_the_same(tmp_path, reference):
+    kill = KillIn(tmp_path, 1, hook="on_fit_start")
+    run = fit(tmp_path, devices=4, max_epochs=1, strategy={"max_respawns": 0}, callbacks=[kill])
+    assert [event["replica"] for event in run.events("lost")] == [1]
+    assert_bit_equal(run, reference)
 
 
 DEVICE_ERRORS = {
