@@ -11,7 +11,16 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_ft import Fault, FaultInjector
 from tests.harness import AwaitReplacements, Points, assert_bit_equal
-from tests.plugin.oracles import Plain, exact_through_kills, like_ddp, like_ddp_and_exact, loader, run
+from tests.plugin.oracles import (
+    Plain,
+    exact_through_kills,
+    keeps_its_bits,
+    like_ddp,
+    like_ddp_and_exact,
+    loader,
+    run,
+    stepwise,
+)
 
 
 @pytest.mark.parametrize(
@@ -25,6 +34,14 @@ def test_bf16(tmp_path, precision, dtype, atol):
             return logits
 
     like_ddp_and_exact(tmp_path, lambda: {"make_model": lambda: Checks(dtype), "precision": precision}, atol=atol)
+
+
+def test_an_optimizers_state_keeps_a_dtype_that_the_weights_have_not(tmp_path):
+    class Mixed(Plain):
+        def configure_optimizers(self):
+            return torch.optim.NAdam(self.parameters())  # Its `mu_product` is float32.
+
+    keeps_its_bits(tmp_path, stepwise(lambda: Mixed(torch.bfloat16), precision="bf16-true"))
 
 
 class Poisoned(Plain):

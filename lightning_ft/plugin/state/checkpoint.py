@@ -15,6 +15,7 @@ from lightning_ft.engine.interfaces import SECTION, Checkpoint
 from lightning_ft.errors import SnapshotError
 from lightning_ft.plugin.accessors import callbacks_of
 from lightning_ft.plugin.state.optimizer_changes import check_optimizers
+from lightning_ft.plugin.state.optimizer_tensors import own_dtypes, undo_casts
 from lightning_ft.plugin.state.placement import Placement
 from lightning_ft.plugin.state.pruning import export_pruned, export_tickets, restore_tickets
 from lightning_ft.plugin.training.buffers import Changes, FromGpu, set_buffers
@@ -54,6 +55,7 @@ def dump(trainer: Trainer, **more: object) -> Checkpoint:
         "lottery_tickets": export_tickets(trainer),
         "optimizers": _describe_optimizers(trainer),
         "default_tensors": _default_tensors(trainer),
+        "own_dtypes": own_dtypes(trainer, checkpoint),
         "should_stop": trainer.should_stop,
         "callback_metrics": dict(trainer._logger_connector._callback_metrics),
         "progress_bar_metrics": dict(trainer._logger_connector._progress_bar_metrics),
@@ -86,6 +88,7 @@ def load(trainer: Trainer, checkpoint: Checkpoint, *, began_with_same_optimizers
     if not section:
         return
     _rebind_default_tensors(trainer, section.get("default_tensors", []))
+    undo_casts(trainer, checkpoint, set(section.get("own_dtypes", ())))
     placement = Placement(checkpoint, trainer.strategy.root_device)
     placement.restore_optimizers(trainer, checkpoint)
     _load_buffers(module, section["buffers"], placement)

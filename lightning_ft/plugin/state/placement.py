@@ -3,7 +3,6 @@
 import copy
 from collections import deque
 from collections.abc import Callable
-from itertools import chain
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from lightning_ft.attributes.walk import SCALARS
 from lightning_ft.codec.readback import upload
 from lightning_ft.engine.interfaces import SECTION, Checkpoint
+from lightning_ft.plugin.state.optimizer_tensors import entries
 
 _Path = tuple[object, ...]
 
@@ -59,21 +59,8 @@ class Placement:
 
     def restore_optimizers(self, trainer: Trainer, checkpoint: Checkpoint) -> None:
         """Torch has put their states beside the parameters, and left the counters where it found them."""
-        if self._on_gpu is None:
-            return
-        for number, (optimizer, saved) in enumerate(
-            zip(trainer.optimizers, checkpoint["optimizer_states"], strict=False)
-        ):
-            indices = chain.from_iterable(group["params"] for group in saved.get("param_groups", ()))
-            parameters = chain.from_iterable(group["params"] for group in optimizer.param_groups)
-            for index, parameter in zip(indices, parameters, strict=False):
-                state, known = optimizer.state.get(parameter), saved.get("state", {}).get(index)
-                if not (isinstance(state, dict) and isinstance(known, dict)):
-                    continue
-                for key in state.keys() & known.keys():
-                    if isinstance(state[key], Tensor) and isinstance(known[key], Tensor):
-                        on_gpu = self.was_on_gpu("optimizer_states", number, "state", index, key)
-                        state[key] = state[key].to(self._device if on_gpu else "cpu")
+        for path, _, _, state, key in entries(trainer, checkpoint) if self._on_gpu is not None else ():
+            state[key] = state[key].to(self._device if self.was_on_gpu(*path) else "cpu")
 
 
 def _map(value: Any, path: _Path, change: Callable[[_Path, Tensor], Tensor]) -> Any:
