@@ -13,10 +13,10 @@ from torch.distributed import Store
 
 from lightning_ft.errors import PreBarrierTimeout, QuorumTimeout, UnrelatedFailure
 from lightning_ft.transport import nccl
-from lightning_ft.transport.blame import Standing, find_culprits, repeat_offenders
+from lightning_ft.transport.blame import Standing, find_culprits, needs_load, repeat_offenders
 from lightning_ft.transport.channel import Channel, GroupBroken
 from lightning_ft.transport.device_group import DeviceGroup, MakeBackend
-from lightning_ft.transport.device_meeting import AllGather, Outcome, meet
+from lightning_ft.transport.device_meeting import AllGather, Connect, Outcome, meet
 
 _MOST_FAILED_SET_UPS = 3
 """For which nobody was to blame."""
@@ -44,6 +44,7 @@ class GradientBackend:
         self._is_idle.set()
         self._has_summed = False
         self._strikes: list[str] = []
+        self._has_waited_in_vain = False
         self._failed_set_ups: list[float] = []
 
     @classmethod
@@ -61,7 +62,7 @@ class GradientBackend:
 
     def try_alone(self) -> None:
         """Raises if this replica cannot form a group of the devices even by itself."""
-        if self.has_own_backend and (error := self._probe(lambda own: [own], 0, [(0,)])[0].error):
+        if self.has_own_backend and (error := self._probe(self._connect, lambda own: [own], 0, [(0,)])[0].error):
             raise ConnectionError(f"NCCL cannot be set up: {error}")
 
     def job(self, work: Callable[[DeviceGroup | None], None] | None = None) -> Callable[[Channel], None]:
@@ -82,7 +83,7 @@ class GradientBackend:
                 self._do(work, group)
                 # A peer's aborted kernel may have passed garbage on to ours, which then ended without an error.
                 channel.all_gather(b"")
-                self._has_summed, self._strikes = True, []
+                self._has_summed, self._strikes, self._has_waited_in_vain = True, [], False
 
         return run
 
@@ -103,21 +104,23 @@ class GradientBackend:
         finally:
             self._is_idle.set()
         self._strikes = [*self._strikes, group.own_error] if group is not None and group.own_error else []
+        self._has_waited_in_vain |= group is not None and group.has_timed_out
         raise GroupBroken(reason)
 
     def _group_beside(self, channel: Channel) -> DeviceGroup:
         if self._beside is not None and self._beside[0] is channel:
             return self._beside[1]
-        # This also keeps a rank that is merely late from using the others' time up.
-        own = msgspec.msgpack.encode(Standing(socket.gethostname(), self._has_summed, len(self._strikes)))
-        standings = [msgspec.msgpack.decode(each, type=Standing) for each in channel.all_gather(own)]
+        own = Standing(socket.gethostname(), self._has_summed, len(self._strikes), self._has_waited_in_vain)
+        sent = channel.all_gather(msgspec.msgpack.encode(own))
+        standings = [msgspec.msgpack.decode(each, type=Standing) for each in sent]
         if offenders := repeat_offenders(standings):
             self._part_with(channel, dict.fromkeys(offenders, "".join(self._strikes[-1:])))
         group = DeviceGroup(channel.rank, channel.size, self.device, self._timeout)
-        outcomes = meet(channel.all_gather, group, range(channel.size), self._connect, self._timeout)
+        connect = functools.partial(self._connect, under_load=needs_load(standings))
+        outcomes = meet(channel.all_gather, group, range(channel.size), connect, self._timeout)
         if errors := [outcome.error for outcome in outcomes if outcome.error]:
             group.await_abort()
-            self._explain(channel, standings, "; ".join(dict.fromkeys(errors)))
+            self._explain(channel, standings, connect, "; ".join(dict.fromkeys(errors)))
 
         def close_with_the_view() -> None:
             channel.cancelled.wait()
@@ -131,24 +134,26 @@ class GradientBackend:
             self._beside, self._failed_set_ups = (channel, group), []
         return group
 
-    def _connect(self, group: DeviceGroup, store: Store) -> None:
+    def _connect(self, group: DeviceGroup, store: Store, *, under_load: bool = False) -> None:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         if self._make_backend is not None:
-            group.connect(self._make_backend, store, all_to_all=self._ordered)
+            group.connect(self._make_backend, store, all_to_all=self._ordered, under_load=under_load)
 
-    def _probe(self, all_gather: AllGather, rank: int, groups: Sequence[tuple[int, ...]]) -> list[Outcome]:
+    def _probe(
+        self, connect: Connect, all_gather: AllGather, rank: int, groups: Sequence[tuple[int, ...]]
+    ) -> list[Outcome]:
         ranks, timeout = next((each for each in groups if rank in each), ()), min(self._timeout, _LONGEST_PROBE_S)
         group = DeviceGroup(ranks.index(rank), len(ranks), self.device, timeout) if ranks else None
-        outcomes = meet(all_gather, group, ranks, self._connect, timeout)
+        outcomes = meet(all_gather, group, ranks, connect, timeout)
         if group is not None:
             group.close()
             group.await_abort()
         return outcomes
 
-    def _explain(self, channel: Channel, standings: Sequence[Standing], errors: str) -> NoReturn:
+    def _explain(self, channel: Channel, standings: Sequence[Standing], connect: Connect, errors: str) -> NoReturn:
         """After a failed set-up. Where nobody is to blame, the next view tries again, but not for ever."""
-        verdict = find_culprits(standings, functools.partial(self._probe, channel.all_gather, channel.rank))
+        verdict = find_culprits(standings, functools.partial(self._probe, connect, channel.all_gather, channel.rank))
         if verdict.culprits:
             self._part_with(channel, verdict.culprits)
         times = self._failed_set_ups = [*self._failed_set_ups, time.monotonic()]

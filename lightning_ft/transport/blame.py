@@ -27,12 +27,19 @@ class Standing(msgspec.Struct, array_like=True):
     has_summed: bool
     strikes: int
     """In how many views in a row its backend has raised in a sum, after a set-up that went well."""
+    has_waited_in_vain: bool = False
+    """For a sum, since the last that succeeded."""
 
 
 class Verdict(msgspec.Struct):
     culprits: dict[int, str]
     """By rank, an error that it had."""
     some_link_works: bool = True
+
+
+def needs_load(standings: Sequence[Standing]) -> bool:
+    """Whether tries should carry more than a few bytes. One strike is no reason, since a peer's loss may cause it."""
+    return any(standing.has_waited_in_vain or standing.strikes > 1 for standing in standings)
 
 
 def repeat_offenders(standings: Sequence[Standing]) -> list[int]:

@@ -23,6 +23,9 @@ MakeBackend = Callable[[Store, int, int], Any]
 _SHORTEST_PAUSE_S = 2e-5
 _LONGEST_PAUSE_S = 1e-3
 
+_LOAD_BYTES = 1 << 20
+"""Many packets. A link with a wrong MTU, say, carries small messages only."""
+
 
 class DeviceGroup:
     """It uses collectives only, since NCCL would set up a further communicator for each pair."""
@@ -34,6 +37,7 @@ class DeviceGroup:
         self.closed = threading.Event()
         self.own_error = ""
         """What the backend has raised here. A wait in vain may as well be a peer's fault."""
+        self.has_timed_out = False
         self.on_launch: Callable[[], None] = lambda: None
         self._device = device
         self._timeout = timeout
@@ -45,7 +49,7 @@ class DeviceGroup:
         self._in_flight: Sequence[Tensor] = ()
         threading.Thread(target=self._abort_when_closed, name="device group", daemon=True).start()
 
-    def connect(self, make_backend: MakeBackend, store: Store, *, all_to_all: bool) -> None:
+    def connect(self, make_backend: MakeBackend, store: Store, *, all_to_all: bool, under_load: bool = False) -> None:
         """Also tries the collectives, whose first use makes connections. That may take any time."""
 
         def build() -> None:
@@ -53,12 +57,13 @@ class DeviceGroup:
             self._backend.eager_connect_single_device(self._device)
 
         self._call(build, launches=True)
-        counts = torch.ones(self.size, dtype=torch.int32, device=self._device)
+        share = -(-_LOAD_BYTES // (4 * self.size)) if under_load else 1
+        counts = torch.ones(share * self.size, dtype=torch.int32, device=self._device)
         if all_to_all:
             ones, counts = counts, torch.zeros_like(counts)
-            self.all_to_all(counts, ones, [1] * self.size, [1] * self.size)
+            self.all_to_all(counts, ones, [share] * self.size, [share] * self.size)
         self.all_reduce(counts)
-        if counts.tolist() != [self.size] * self.size:
+        if set(counts.tolist()) != {self.size}:
             raise GroupBroken("the devices' group has summed wrongly")
 
     def all_to_all(self, inbox: Tensor, outbox: Tensor, received: Sequence[int], sent: Sequence[int]) -> None:
@@ -95,6 +100,7 @@ class DeviceGroup:
         while not self._call(work.is_completed):
             waited_s = time.monotonic() - start
             if waited_s > self._timeout:
+                self.has_timed_out = True
                 raise GroupBroken(f"a collective of the devices did not finish within {self._timeout:g} s")
             self.closed.wait(min(max(waited_s / 16, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S))
         self._call(work.wait)  # raises if it has failed

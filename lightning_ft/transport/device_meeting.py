@@ -54,10 +54,11 @@ def meet(
         if group is not None:
             group.close()
 
-    if group is not None:
-        threading.Thread(target=attempt, args=[group], name="device set-up", daemon=True).start()
-    start = time.monotonic()
     try:
+        all_gather(b"")  # A rank whose last abort took long would use the others' time up, and they would be blamed.
+        if group is not None:
+            threading.Thread(target=attempt, args=[group], name="device set-up", daemon=True).start()
+        start = time.monotonic()
         while True:
             waited_s = time.monotonic() - start
             if not outcomes and waited_s > timeout:

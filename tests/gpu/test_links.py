@@ -50,7 +50,8 @@ def test_the_replica_whose_link_goes_down_is_dropped(tmp_path, references, repli
     assert_bit_equal(run, references[replicas])
 
 
-def test_a_link_that_only_falls_silent_is_found_too(tmp_path, references, monkeypatch):
+@pytest.mark.parametrize("kind", ["silence", "large silence"])
+def test_a_link_that_only_falls_silent_is_found_too(tmp_path, references, monkeypatch, kind):
     class Impatient(BreakLink):
         """Only what would wait in vain gets a short deadline, so that a busy machine cannot meet one."""
 
@@ -64,7 +65,7 @@ def test_a_link_that_only_falls_silent_is_found_too(tmp_path, references, monkey
         return stock(all_gather, group, ranks, connect, 0.1 if is_in_vain else timeout)
 
     monkeypatch.setattr(backend, "meet", meet)
-    run = run_with(tmp_path, Impatient(1, "silence", 3))
+    run = run_with(tmp_path, Impatient(1, kind, 3))
     ((slot, cause),) = losses(run)
     assert slot == 1 and "no answer within" in cause
     assert_bit_equal(run, references[3])

@@ -24,7 +24,7 @@ links = {}
 """By device index, what is wrong with its link in this process. Gloo's own groups are not affected.
 
 "error": every collective raises. "peers": those with peers raise. "silence": those with peers never end.
-"large": those of more than 256 bytes raise.
+"large": those of more than 256 bytes raise. "large silence": those never end.
 """
 
 
@@ -181,7 +181,9 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         is_large = sum(output.nbytes for output in outputs) > 256
         if link == "error" or (has_peers and (link == "peers" or (link == "large" and is_large))):
             raise dist.DistBackendError(LINK_ERROR)
-        never_starts = gpu(self._device).is_hung or (link == "silence" and has_peers)
+        never_starts = gpu(self._device).is_hung or (
+            has_peers and (link == "silence" or (link == "large silence" and is_large))
+        )
         return _Work(self, None if never_starts else start(), outputs, copies)
 
 
