@@ -69,7 +69,7 @@ class Fit:
         gpus = torch.cuda.device_count()
         devices = [torch.device("cuda", slot % gpus) for slot in range(self.replicas)]
         strategy: Strategy = (
-            ForkedDDP(start_method="fork", parallel_devices=devices)
+            _ForkedDDP(start_method="fork", parallel_devices=devices)
             if self.arguments is None
             else FaultTolerantStrategy(parallel_devices=devices, **self.arguments)
         )
@@ -102,7 +102,7 @@ class AsSeparateHosts(CUDAAccelerator):
         super().setup_device(device)
 
 
-class ForkedDDP(DDPStrategy):
+class _ForkedDDP(DDPStrategy):
     """`strategy="ddp_fork"`, made safe on a machine with several GPUs."""
 
     @override

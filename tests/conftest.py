@@ -29,6 +29,10 @@ import torch
 from tests.huge_pages import move_to_huge_pages
 
 torch.set_num_threads(1)  # Another package's pytest plugin may have imported torch already.
+if torch.cuda.device_count():
+    # After that call, each GPU's autograd thread would renew a fork's thread pool, and they race. Replicas see to
+    # this themselves, but DDP's forks do not.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 _WARMED_UNDER = pytest.StashKey()
 _FIRST_TO_START = (

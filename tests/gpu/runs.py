@@ -6,10 +6,11 @@ from unittest import mock
 import pytest
 import torch
 from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.data import DataLoader
 
-from benchmarks.gpu_runs import AsSeparateHosts, ForkedDDP
+from benchmarks.gpu_runs import AsSeparateHosts
 from lightning_ft import FaultTolerantStrategy
 from lightning_ft.plugin.launch import refusals
 from tests.gpu import simulated
@@ -46,7 +47,7 @@ class Quiet(DeterministicLoss, WithoutNoise):
 
 
 def ddp(**arguments):
-    return ForkedDDP(**{"start_method": "fork", "find_unused_parameters": True} | arguments)
+    return DDPStrategy(**{"start_method": "fork", "find_unused_parameters": True} | arguments)
 
 
 def make_trainer(root, backend, *, replicas=3, strategy=FaultTolerantStrategy, **options):
