@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from benchmarks.workloads import LARGE_GPT, SMALL_GPT, Workload
+from benchmarks.workloads import LARGE_DEVICE, LARGE_GPT, SMALL_DEVICE, SMALL_GPT, Workload
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,8 @@ class Effort:
     """Interleaved runs of each system, for a ratio of step times or of start times."""
     steps: int
     """Timed steps of the small GPT in one run. The other workloads take fewer or more."""
+    stretches: int
+    """Turns that each system gets, where the jobs are started once and then take turns."""
     kills: int
     repeats: int
     """Of what takes seconds: freezes, heals, snapshots, a peer's recovery, a start of many replicas."""
@@ -25,12 +27,14 @@ class Effort:
     growth: float
     """The share of the full sizes at which tenfold growth is tried."""
     large: Workload = LARGE_GPT
+    large_device: Workload = LARGE_DEVICE
 
 
 FULL = Effort(
     "full",
     pairs=10,
     steps=20,
+    stretches=6,
     kills=12,
     repeats=3,
     slow_peers=True,
@@ -44,6 +48,7 @@ QUICK = Effort(
     "quick",
     pairs=6,
     steps=8,
+    stretches=2,
     kills=3,
     repeats=1,
     slow_peers=False,
@@ -57,6 +62,7 @@ SMOKE = Effort(
     "smoke",
     pairs=1,
     steps=2,
+    stretches=1,
     kills=1,
     repeats=1,
     slow_peers=False,
@@ -66,5 +72,6 @@ SMOKE = Effort(
     light_members=8,
     growth=0.02,
     large=SMALL_GPT,
+    large_device=SMALL_DEVICE,
 )
 """Shows that a measure runs. Its figures mean nothing."""

@@ -1,6 +1,7 @@
 """Jobs under Lightning: with our strategy, or with stock DDP. Only public hooks and the event log are used."""
 
 import json
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from benchmarks.commits import Commit, CommitLog
+from benchmarks.gates import Gate
 from benchmarks.jobs import Job
 from benchmarks.workloads import Sequences, Workload, optimizer_for
 from lightning_ft import FaultTolerantStrategy
@@ -39,21 +41,18 @@ class _ReportCommits(Callback):
         self._commits = commits
 
     @override
-    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self._commits.append(trainer.global_rank, trainer.global_step, trainer.world_size)
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
+            self._commits.append(trainer.global_rank, trainer.global_step, trainer.world_size)
 
 
-class _HoldFirstStep(Callback):
-    def __init__(self, arrivals: CommitLog, gate: Path) -> None:
-        self._arrivals = arrivals
+class _Hold(Callback):
+    def __init__(self, gate: Gate) -> None:
         self._gate = gate
 
     @override
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if trainer.global_step == 0 and not self._gate.exists():
-            self._arrivals.append(trainer.global_rank, 0, 0)
-            while not self._gate.exists():
-                time.sleep(0.1)
+        self._gate.go_through(trainer.global_rank, trainer.global_step)
 
 
 class LightningJob(Job):
@@ -66,10 +65,11 @@ class LightningJob(Job):
         self.dataset: Callable[[Path], Sequences] = lambda folder: workload.dataset()
         self.prepare: Callable[[], None] = lambda: None
         self.holds_first_step = False
+        self.accumulate_grad_batches = 1
 
     @override
     def launch(self) -> None:
-        self._arrivals = CommitLog(self.folder / "arrivals")
+        self._gate = Gate(self.folder)
         self.fork(self._fit)
 
     def _fit(self) -> None:
@@ -77,12 +77,13 @@ class LightningJob(Job):
         seed_everything(0, verbose=False)
         callbacks = [_ReportCommits(self.commits), *self.callbacks(self.folder)]
         if self.holds_first_step:
-            callbacks.append(_HoldFirstStep(self._arrivals, self.folder / "gate"))
+            callbacks.append(_Hold(self._gate))
         trainer = Trainer(
             accelerator="cpu",
             devices=self.replicas,
             strategy=self._strategy(),
             max_epochs=-1,
+            accumulate_grad_batches=self.accumulate_grad_batches,
             callbacks=callbacks,
             default_root_dir=self.folder,
             logger=False,
@@ -101,18 +102,23 @@ class LightningJob(Job):
         return float((self.folder / "began").read_text())
 
     def wait_for_arrivals(self) -> list[Commit]:
-        """With `holds_first_step`: until every replica stands before its first batch."""
+        """With `holds_first_step`: until every replica stands at the gate."""
         arrivals: list[Commit] = []
 
         def all_there() -> bool:
-            arrivals.extend(self._arrivals.read_new())
+            arrivals.extend(self._gate.arrivals.read_new())
             return len({arrival.slot for arrival in arrivals}) == self.replicas
 
-        self.wait_until(all_there, "the first batch")
+        self.wait_until(all_there, "the gate")
         return arrivals
 
     def release(self) -> None:
-        (self.folder / "gate").touch()
+        self._gate.open(until_step=sys.maxsize)
+
+    def time_stretch(self, steps: int) -> float:
+        """Lets a job that stands at the gate do so many steps. Returns their mean, with all that lies between them."""
+        began = self._gate.open(until_step=self.step + steps)
+        return (max(self.wait_for_arrivals()).time - began) / steps
 
     def events(self, name: str) -> list[dict[str, Any]]:
         return events_in(self.folder, name)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-LIFETIME_S = 600
+LIFETIME_S = 1200
 """Jobs train until they are killed. An alarm ends them even if the benchmark itself was killed first."""
 _EXIT_PATIENCE_S = 30.0
 

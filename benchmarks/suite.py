@@ -22,6 +22,7 @@ from benchmarks.jobs import Unavailable
 from benchmarks.measures import collectives, goodput, growth, healing, memory, recovery, scale, snapshots, start, steps
 
 MEASURES: dict[str, Callable[[Effort], Findings]] = {
+    "step-device": steps.device,
     "step-small": steps.small,
     "step-large": steps.large,
     "step-tiny": steps.tiny,

@@ -9,8 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import Dataset
 
+from benchmarks.device_like import DeviceLike
+
 _VOCABULARY = 65
 _DISTINCT_SAMPLES = 1024
+_MOST_FOR_ADAMW = 10_000_000
 
 
 class Gpt(nn.Module):
@@ -78,7 +81,13 @@ class Workload:
 
 
 def optimizer_for(network: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(network.parameters(), lr=3e-4)
+    if not isinstance(network, DeviceLike):
+        return torch.optim.AdamW(network.parameters(), lr=3e-4)
+    # A device would do the update too, so it should take the processor as briefly as can be. AdamW's state is what
+    # makes a heal realistic, but a large model's would keep the cores busy for a tenth of a second.
+    if sum(parameter.numel() for parameter in network.parameters()) > _MOST_FOR_ADAMW:
+        return torch.optim.SGD(network.parameters(), lr=3e-4)
+    return torch.optim.AdamW(network.parameters(), lr=3e-4, fused=True)
 
 
 MLP = Workload(Mlp, length=8, batch_size=8)
@@ -86,3 +95,7 @@ SMALL_GPT = Workload(partial(Gpt, layers=4, width=128), length=64, batch_size=8)
 """0.82 M parameters."""
 LARGE_GPT = Workload(partial(Gpt, layers=8, width=512), length=32, batch_size=1)
 """25 M parameters: 100 MB of gradients, and 300 MB of state with AdamW's."""
+SMALL_DEVICE = Workload(partial(DeviceLike, layers=12, width=256, seconds=0.2), length=8, batch_size=8)
+"""0.79 M parameters, and 0.2 s a batch."""
+LARGE_DEVICE = Workload(partial(DeviceLike, layers=24, width=1024, seconds=3.0), length=8, batch_size=8)
+"""25 M parameters, and 3 s a batch."""

@@ -2,18 +2,38 @@
 
 import statistics
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 
 from benchmarks.efforts import Effort
 from benchmarks.findings import Findings, Plot, Row, at_most, median_of
 from benchmarks.jobs import Job
-from benchmarks.lightning_jobs import ddp, ours
+from benchmarks.lightning_jobs import LightningJob, ddp, ours
+from benchmarks.links import limit_loopback
 from benchmarks.measures.peers import attempt
 from benchmarks.peers.jobs import TorchftJob
 from benchmarks.workloads import MLP, SMALL_GPT
 
 REPLICAS = 2
+_FIRST_STEPS = 3
+"""DDP lays its buckets out anew in its second step, and we watch what the first three change."""
 _OURS, _DDP, _TORCHFT = "lightning_ft", "Lightning ddp", "torchft"
+
+
+def device(effort: Effort) -> Findings:
+    """a healthy device-like step at 25 M parameters and 1 Gbit/s, against Lightning ddp (needs root, ip and tc)"""
+    limit_loopback(gbit_s=1)
+    workload = effort.large_device
+    size = f"{workload.parameter_bytes() / 4e6:.2g} M parameters, 1 Gbit/s"
+    for replicas in (2, 4):
+        jobs = {reduction: ours(workload, replicas, reduction=reduction) for reduction in ("ordered", "native")}
+        times = _take_turns({**jobs, _DDP: ddp(workload, replicas)}, effort.stretches, steps=min(effort.steps // 2, 2))
+        for reduction in jobs:
+            label = f"Healthy step, device-like, {replicas} replicas, {reduction}, over ddp"
+            row = at_most(1.0, _ratio(label, {_OURS: times[reduction], _DDP: times[_DDP]}, _DDP))
+            row.target, row.detail = "1.00 within the interval", f"{size}; {row.detail}"
+            row.met = row.met or (row.interval is not None and row.interval[0] <= 1.0)
+            yield row
 
 
 def small(effort: Effort) -> Findings:
@@ -67,6 +87,20 @@ def _interleave(
     for number in range(rounds):
         for name in reversed(list(systems)) if number % 2 else systems:
             times[name].append(_step_s(systems[name](), steps, warm_up))
+    return times
+
+
+def _take_turns(jobs: Mapping[str, LightningJob], rounds: int, steps: int) -> dict[str, list[float]]:
+    """For steps so long that starting afresh would take most of the time. One job runs while the others are held."""
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    with ExitStack() as stack:
+        for job in jobs.values():
+            job.holds_first_step = True
+            stack.enter_context(job).wait_for_arrivals()
+            job.time_stretch(_FIRST_STEPS)
+        for number in range(rounds):
+            for name in reversed(list(jobs)) if number % 2 else jobs:
+                times[name].append(jobs[name].time_stretch(steps))
     return times
 
 
