@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -120,7 +120,7 @@ class Gradients:
             self._layout.sums.subtrees.clear()
         self._layout, self._used, self._weight, self._checksums = None, 0, 0, []
 
-    def _reduce(self, layout: _Layout, own: Sums, holdings: Holdings, factors: Sequence[float]) -> list[Tensor]:
+    def _reduce(self, layout: _Layout, own: Sums, holdings: Holdings, factors: Mapping[int, float]) -> list[Tensor]:
         member, backend = self._member, self._backend
         if backend.has_own_backend:
             on_device = DeviceReducer(layout.buckets, backend.device, member.size, ordered=self._ordered)

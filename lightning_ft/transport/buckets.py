@@ -71,9 +71,9 @@ class Buckets:
     def allocate(self, device: torch.device | str = "cpu", margin: int = 0) -> list[Tensor]:
         return [torch.empty(flat.length + margin, dtype=flat.dtype, device=device) for flat in self._flats]
 
-    def factors(self, weight: int) -> list[float]:
-        """What turns the sum of `weight` shards' flat tensors into the mean gradient."""
-        return [(self._shards if _sum_may_overflow(flat) else 1) / weight for flat in self._flats]
+    def factors(self, weight: int) -> dict[int, float]:
+        """By flat tensor, what turns the sum of `weight` shards' into the mean gradient."""
+        return {i: (self._shards if _sum_may_overflow(flat) else 1) / weight for i, flat in enumerate(self._flats)}
 
     @torch.no_grad()
     def take(self) -> tuple[list[Tensor], int]:

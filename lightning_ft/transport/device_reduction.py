@@ -4,7 +4,7 @@ The part of a total that is not yet filled is the inbox, and what is sent leaves
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -22,10 +22,10 @@ class DeviceReducer:
         self._shards = shards
         self._ordered = ordered
 
-    def reduce(self, group: DeviceGroup | None, own: Sums, holdings: Holdings, factors: Sequence[float]) -> None:
+    def reduce(self, group: DeviceGroup | None, own: Sums, holdings: Holdings, factors: Mapping[int, float]) -> None:
         """As `Reducer.reduce`. Those of `own` that are parked on the host pass through the device one at a time."""
-        for index, (room, factor) in enumerate(zip(self.totals, factors, strict=True)):
-            pieces = {subtree: flats[index] for subtree, flats in own.items()}
+        for index, factor in factors.items():
+            room, pieces = self.totals[index], {subtree: flats[index] for subtree, flats in own.items()}
             first, *others = pieces.values()
             total = room[: len(first)]
             if group is not None and self._ordered:

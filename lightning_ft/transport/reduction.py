@@ -5,12 +5,13 @@ fixed tree gives the same bits whoever computed which shard.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_ft.transport import memory
+from lightning_ft.transport.channel import Channel
 
 Subtree = tuple[int, int]
 """The shards under one node of the tree: from the first number up to, but without, the second."""
@@ -26,17 +27,6 @@ _LEAST_SHARE_BYTES = 1 << 20
 
 _SWAP_WHOLE_BYTES = 1 << 20
 """Up to here, two ranks that each sum everything are faster than two that share the work in a further message."""
-
-
-class Transport(Protocol):
-    """What carries the gradients: see `Channel`. All ranks make the same calls, even with nothing to transfer."""
-
-    rank: int
-    size: int
-
-    def transfer(self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]) -> None: ...
-
-    def all_reduce(self, tensor: Tensor) -> None: ...
 
 
 def halves(subtree: Subtree) -> tuple[Subtree, Subtree]:
@@ -103,8 +93,7 @@ class Reducer:
         self._own_references = [memory.references(total) for total in totals]
         self._shards = shards
         self._ordered = ordered
-        self._bytes = sum(total.nbytes for total in totals)
-        self._rounds: list[list[list[_Cut]]] = []
+        self._rounds: tuple[Sequence[int], list[list[list[_Cut]]]] = (), []
         self._inboxes: dict[int, Tensor] = {}
 
     @property
@@ -112,36 +101,38 @@ class Reducer:
         """Whether somebody has kept a view of the last sum, as an optimizer may of the previous gradient."""
         return [memory.references(total) for total in self.totals] != self._own_references
 
-    def reduce(self, transport: Transport, own: Sums, holdings: Holdings, factors: Sequence[float]) -> None:
-        """Fills each of `totals` with its sum times its factor. Change none of the tensors until the next all-gather.
+    def reduce(self, channel: Channel, own: Sums, holdings: Holdings, factors: Mapping[int, float]) -> None:
+        """Fills those of `totals` that have a factor with their sums times it. Change none until the next all-gather.
 
         `holdings` lists each rank's subtrees in ascending order; shards in none are left out.
         """
-        if self._ordered and transport.size > 1:
-            self._reduce_ordered(transport, own, holdings, factors)
+        if self._ordered and channel.size > 1:
+            self._reduce_ordered(channel, own, holdings, factors)
             return
-        for index, total in enumerate(self.totals):
-            sum_into(total, self._shards, {subtree: flats[index] for subtree, flats in own.items()}, {}, factors[index])
-            transport.all_reduce(torch.view_as_real(total) if total.is_complex() else total)
+        for index, factor in factors.items():
+            total = self.totals[index]
+            sum_into(total, self._shards, {subtree: flats[index] for subtree, flats in own.items()}, {}, factor)
+            channel.all_reduce(torch.view_as_real(total) if total.is_complex() else total)
 
-    def _reduce_ordered(self, transport: Transport, own: Sums, holdings: Holdings, factors: Sequence[float]) -> None:
+    def _reduce_ordered(self, channel: Channel, own: Sums, holdings: Holdings, factors: Mapping[int, float]) -> None:
         """In each round a rank receives its share of every subtree and sums these. The sums travel with the next."""
-        rank = transport.rank
-        peers = [peer for peer in range(transport.size) if peer != rank]
+        rank = channel.rank
+        peers = [peer for peer in range(channel.size) if peer != rank]
         remote = [(peer, subtree) for peer in peers for subtree in holdings[peer]]
-        swaps_whole = transport.size == 2 and self._bytes <= _SWAP_WHOLE_BYTES
-        if not self._rounds:
-            whole = [_Cut(index, 0, len(total)) for index, total in enumerate(self.totals)]
-            self._rounds = [[whole, whole]] if swaps_whole else self._deal(transport.size)
+        totals = {index: self.totals[index] for index in factors}
+        swaps_whole = channel.size == 2 and sum(total.nbytes for total in totals.values()) <= _SWAP_WHOLE_BYTES
+        if self._rounds[0] != list(totals):
+            whole = [_Cut(index, 0, len(total)) for index, total in totals.items()]
+            self._rounds = list(totals), [[whole, whole]] if swaps_whole else self._deal(totals, channel.size)
         sends: list[tuple[int, Tensor]] = []
         receives: list[tuple[int, Tensor]] = []
-        for shares in self._rounds:
+        for shares in self._rounds[1]:
             inboxes = {subtree: self._inbox(number, shares[rank]) for number, (_, subtree) in enumerate(remote)}
             sends += [
                 (peer, cut.of(own[subtree])) for peer in peers for subtree in holdings[rank] for cut in shares[peer]
             ]
             receives += [(peer, tensor) for peer, subtree in remote for tensor in inboxes[subtree]]
-            transport.transfer(sends, receives)
+            channel.transfer(sends, receives)
             sums = [cut.of(self.totals) for cut in shares[rank]]
             for number, cut in enumerate(shares[rank]):
                 local = {subtree: cut.of(flats) for subtree, flats in own.items()}
@@ -151,16 +142,17 @@ class Reducer:
                 return
             sends = [(peer, tensor) for peer in peers for tensor in sums]
             receives = [(peer, cut.of(self.totals)) for peer in peers for cut in shares[peer]]
-        transport.transfer(sends, receives)
+        channel.transfer(sends, receives)
 
-    def _deal(self, ranks: int) -> list[list[list[_Cut]]]:
+    def _deal(self, totals: Mapping[int, Tensor], ranks: int) -> list[list[list[_Cut]]]:
         """Cuts the totals into shares of about equal size: by round, and then by the rank that sums them."""
         round_bytes = max(_ROUND_BYTES, ranks * _LEAST_SHARE_BYTES)
-        count = max(-(-self._bytes // round_bytes), 1) * ranks
-        share_bytes = max(-(-self._bytes // count), 1)
+        all_bytes = sum(total.nbytes for total in totals.values())
+        count = max(-(-all_bytes // round_bytes), 1) * ranks
+        share_bytes = max(-(-all_bytes // count), 1)
         shares: list[list[_Cut]] = [[] for _ in range(count)]
         position = 0
-        for index, total in enumerate(self.totals):
+        for index, total in totals.items():
             start = 0
             while start < len(total):
                 share, filled = divmod(position, share_bytes)

@@ -53,7 +53,7 @@ def reduce(ranks, gradients, owners, order, factor, *, ordered=True):
         own = sums[channel.rank].subtrees
         before = {subtree: [flat.clone() for flat in flats] for subtree, flats in own.items()}
         reducer = Reducer([torch.full_like(flat, torch.nan) for flat in gradients[0]], len(owners), ordered=ordered)
-        reducer.reduce(channel, own, holdings, [factor] * len(gradients[0]))
+        reducer.reduce(channel, own, holdings, dict.fromkeys(range(len(gradients[0])), factor))
         channel.all_gather(b"")
         torch.testing.assert_close(own, before, rtol=0, atol=0)  # they have to survive for another attempt
         return reducer.totals
@@ -107,7 +107,7 @@ def test_the_sum_on_devices_has_those_bits_too(ranks_of, data):
     for shard, owner in enumerate(owners):
         if owner is not None:
             sums[owner].add(shard, [flat.clone() for flat in gradients[shard]])
-    holdings, factors = [sorted(own.subtrees) for own in sums], [0.3] * len(lengths)
+    holdings, factors = [sorted(own.subtrees) for own in sums], dict.fromkeys(range(len(lengths)), 0.3)
 
     def work(channel):
         reducer, own = DeviceReducer(buckets, CPU, len(owners), ordered=True), sums[channel.rank].subtrees
