@@ -13,13 +13,15 @@ class Effort:
     steps: int
     """Timed steps of the small GPT in one run. The other workloads take fewer or more."""
     stretches: int
-    """Turns that each system gets, where the jobs are started once and then take turns."""
+    """Interleaved runs of each system in the device-like measures."""
     kills: int
+    """In all stretches together."""
     repeats: int
-    """Of what takes seconds: freezes, heals, snapshots, a peer's recovery, a start of many replicas."""
+    """Of what takes seconds: freezes, heals, snapshots, a start of many replicas."""
     slow_peers: bool
-    """Whether to wait for torchft's default timeouts, and for torchrun outside the goodput."""
+    """Whether to wait for torchft's default timeouts, and for torchrun."""
     goodput_s: float
+    """Of one stretch."""
     replica_counts: tuple[int, ...]
     beyond_ordered: int
     """How many replicas to count connections with."""
@@ -35,10 +37,10 @@ FULL = Effort(
     pairs=10,
     steps=20,
     stretches=6,
-    kills=12,
+    kills=18,
     repeats=3,
     slow_peers=True,
-    goodput_s=120,
+    goodput_s=10,
     replica_counts=(4, 8, 16, 32),
     beyond_ordered=40,
     light_members=1024,
@@ -49,7 +51,7 @@ QUICK = Effort(
     pairs=6,
     steps=8,
     stretches=2,
-    kills=3,
+    kills=6,
     repeats=1,
     slow_peers=False,
     goodput_s=10,
@@ -66,7 +68,7 @@ SMOKE = Effort(
     kills=1,
     repeats=1,
     slow_peers=False,
-    goodput_s=5,
+    goodput_s=2,
     replica_counts=(3, 4),
     beyond_ordered=4,
     light_members=8,

@@ -2,10 +2,8 @@
 
 import itertools
 import os
-import random
 import signal
-import statistics
-import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -19,27 +17,34 @@ _STEPS_AFTER = 3
 
 
 @dataclass(frozen=True)
-class Recoveries:
+class Recovery:
+    slot: int
+    point: float
+    """How far into a step the fault came, from 0 to 1."""
     healthy_step_s: float
-    gaps_s: list[float]
-    """For each fault, the longest time that any other slot went without a new step."""
-    returns_s: list[float]
-    """From each fault to the replacement's first step."""
+    gap_s: float
+    """The longest time that any other slot went without a new step."""
+    return_s: float
+    """From the fault to the replacement's first step."""
+
+    @property
+    def gap_steps(self) -> float:
+        return self.gap_s / self.healthy_step_s
 
 
-def rehearse(job: Job, signum: signal.Signals, count: int, healthy_steps: int) -> Recoveries:
-    """Strikes each slot in turn, at a random point of a step. The job is ended afterwards."""
-    healthy_s, gaps_s, returns_s = [], [], []
-    points = random.Random(0)
+def rehearse(job: Job, signum: signal.Signals, points: Mapping[int, float], healthy_steps: int) -> list[Recovery]:
+    """Strikes each key's slot, counted round, at that point of a step. The job is ended afterwards."""
+    recoveries: list[Recovery] = []
     with job:
-        for number in range(count):
-            healthy_s.append(job.time_steps(healthy_steps, warm_up=1 if number else 3))
-            job.wait_for_time(time.monotonic() + points.random() * healthy_s[-1])
-            slot, step, struck = number % job.replicas, job.step, time.monotonic()
-            returns_s.append(replace(job, slot, signum).time - struck)
+        for turn, point in points.items():
+            healthy_s = job.time_steps(healthy_steps, warm_up=0 if recoveries else 2)
+            struck = job.wait_for_point(point, healthy_s)
+            slot, step = turn % job.replicas, job.step
+            return_s = replace(job, slot, signum).time - struck
             job.wait_for_step(job.step + _STEPS_AFTER)
-            gaps_s.append(max(_longest_gap(job, other, step) for other in range(job.replicas) if other != slot))
-    return Recoveries(statistics.median(healthy_s), gaps_s, returns_s)
+            gap_s = max(_longest_gap(job, other, step) for other in range(job.replicas) if other != slot)
+            recoveries.append(Recovery(slot, point, healthy_s, gap_s, return_s))
+    return recoveries
 
 
 def replace(job: Job, slot: int, signum: signal.Signals = signal.SIGKILL) -> Commit:

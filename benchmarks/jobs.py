@@ -93,7 +93,15 @@ class Job:
             time.sleep(_POLL_S)
 
     def wait_for_time(self, moment: float) -> None:
-        self.wait_until(lambda: time.monotonic() >= moment, "the end of a pause")
+        self.wait_until(lambda: time.monotonic() >= moment - _POLL_S, "the end of a pause")
+        time.sleep(max(moment - time.monotonic(), 0))
+
+    def wait_for_point(self, share: float, step_s: float) -> float:
+        """Until a healthy step of that length is next so far along. Returns that moment."""
+        now = time.monotonic()
+        moment = now + (self.latest[0].time + share * step_s - now) % step_s
+        self.wait_for_time(moment)
+        return moment
 
     def wait_for_step(self, step: int) -> None:
         """Until every slot has committed it or a later one, with the whole batch."""

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 from benchmarks.jobs import Unavailable
+from benchmarks.workloads import Workload
 
 _CLONE_NEWNET = 0x40000000
 
@@ -24,6 +25,15 @@ def limit_loopback(gbit_s: float) -> None:
         done = subprocess.run(command.split(), capture_output=True, text=True, timeout=60)
         if done.returncode != 0:
             raise Unavailable(f"`{command}` failed: {done.stderr.strip()}")
+
+
+def set_scene(workload: Workload, gbit_s: float = 10) -> str:
+    """For a measure that can do without the limit. Returns the model's size and the link's speed, for its rows."""
+    try:
+        limit_loopback(gbit_s)
+    except Unavailable:
+        return f"{workload.size()}, an unlimited loopback"
+    return f"{workload.size()}, {gbit_s:g} Gbit/s"
 
 
 def loopback_bytes() -> int:

@@ -19,18 +19,31 @@ from benchmarks import processes, tables
 from benchmarks.efforts import Effort
 from benchmarks.findings import Findings, Outcome, Results, Row
 from benchmarks.jobs import Unavailable
-from benchmarks.measures import collectives, goodput, growth, healing, memory, recovery, scale, snapshots, start, steps
+from benchmarks.measures import (
+    collectives,
+    goodput,
+    growth,
+    healing,
+    memory,
+    recovery,
+    scale,
+    short,
+    snapshots,
+    start,
+    steps,
+)
 
 MEASURES: dict[str, Callable[[Effort], Findings]] = {
     "step-device": steps.device,
+    "short": short.short,
+    "kill": recovery.kill,
+    "goodput": goodput.goodput,
     "step-small": steps.small,
     "step-large": steps.large,
     "step-tiny": steps.tiny,
     "all-reduce": collectives.all_reduce,
-    "kill": recovery.kill,
     "freeze": recovery.freeze,
     "heal": healing.heal,
-    "goodput": goodput.goodput,
     "snapshot": snapshots.snapshot,
     "memory": memory.memory,
     "hand-back": memory.hand_back,

@@ -79,6 +79,9 @@ class Workload:
     def parameter_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.network().parameters())
 
+    def size(self) -> str:
+        return f"{sum(parameter.numel() for parameter in self.network().parameters()) / 1e6:.2g} M parameters"
+
 
 def optimizer_for(network: nn.Module) -> torch.optim.Optimizer:
     if not isinstance(network, DeviceLike):

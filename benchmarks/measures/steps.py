@@ -10,21 +10,21 @@ from benchmarks.findings import Findings, Plot, Row, at_most, median_of
 from benchmarks.jobs import Job
 from benchmarks.lightning_jobs import LightningJob, ddp, ours
 from benchmarks.links import limit_loopback
-from benchmarks.measures.peers import attempt
+from benchmarks.measures.peers import interleave
 from benchmarks.peers.jobs import TorchftJob
-from benchmarks.workloads import MLP, SMALL_GPT
+from benchmarks.workloads import MLP, SMALL_GPT, Workload
 
 REPLICAS = 2
 _FIRST_STEPS = 3
 """DDP lays its buckets out anew in its second step, and we watch what the first three change."""
-_OURS, _DDP, _TORCHFT = "lightning_ft", "Lightning ddp", "torchft"
+_OURS, _DDP, _TORCHFT = "lightning_ft", "Lightning ddp", "torchft, tuned"
 
 
 def device(effort: Effort) -> Findings:
     """a healthy device-like step at 25 M parameters and 1 Gbit/s, against Lightning ddp (needs root, ip and tc)"""
     limit_loopback(gbit_s=1)
     workload = effort.large_device
-    size = f"{workload.parameter_bytes() / 4e6:.2g} M parameters, 1 Gbit/s"
+    size = f"{workload.size()}, 1 Gbit/s"
     for replicas in (2, 4):
         jobs = {reduction: ours(workload, replicas, reduction=reduction) for reduction in ("ordered", "native")}
         times = _take_turns({**jobs, _DDP: ddp(workload, replicas)}, effort.stretches, steps=min(effort.steps // 2, 2))
@@ -39,14 +39,8 @@ def device(effort: Effort) -> Findings:
 def small(effort: Effort) -> Findings:
     """a healthy step of the small GPT, against Lightning ddp and torchft"""
     label = "Healthy step, small GPT"
-    systems: dict[str, Callable[[], Job]] = {
-        _OURS: partial(ours, SMALL_GPT, REPLICAS),
-        _DDP: partial(ddp, SMALL_GPT, REPLICAS),
-    }
-    torchft = partial(TorchftJob, REPLICAS, tuned=True)
-    if (yield from attempt(label, torchft(), partial(_step_s, steps=1, warm_up=0))):
-        systems[_TORCHFT] = torchft
-    times = _interleave(systems, effort.pairs, effort.steps, warm_up=3)
+    torchft = partial(TorchftJob, SMALL_GPT, REPLICAS, tuned=True)
+    times = yield from interleave(label, _pair(SMALL_GPT), [torchft], effort.pairs, _timer(effort.steps, warm_up=3))
     row = at_most(1.03, _ratio(f"{label}, over Lightning ddp", times, _DDP))
     row.target = "1.00 within the interval, at most 1.03"
     row.met = row.met and (row.interval or [statistics.median(row.samples)])[0] <= 1.0
@@ -58,36 +52,32 @@ def small(effort: Effort) -> Findings:
 
 def large(effort: Effort) -> Findings:
     """a healthy step at 25 M parameters, against Lightning ddp"""
-    systems = {_OURS: partial(ours, effort.large, REPLICAS), _DDP: partial(ddp, effort.large, REPLICAS)}
     # DDP lays its buckets out anew in its second step.
-    times = _interleave(systems, effort.pairs, max(effort.steps // 4, 2), warm_up=2)
+    times = yield from interleave(
+        "", _pair(effort.large), [], effort.pairs, _timer(max(effort.steps // 4, 2), warm_up=2)
+    )
     yield at_most(0.95, _ratio("Healthy step, 25 M parameters, over Lightning ddp", times, _DDP))
     yield _plot("step-large", times)
 
 
 def tiny(effort: Effort) -> Findings:
     """a healthy step of a tiny MLP, which is all overhead, against Lightning ddp"""
-    systems = {_OURS: partial(ours, MLP, REPLICAS), _DDP: partial(ddp, MLP, REPLICAS)}
-    times = _interleave(systems, effort.pairs, effort.steps * 10, warm_up=20)
+    times = yield from interleave("", _pair(MLP), [], effort.pairs, _timer(effort.steps * 10, warm_up=20))
     extra_ms = [1000 * (own - other) for own, other in zip(times[_OURS], times[_DDP], strict=True)]
     yield at_most(0.5, median_of("Healthy step, tiny MLP, less Lightning ddp's", extra_ms, "ms", _both(times, _DDP)))
     yield _plot("step-tiny", times)
 
 
-def _step_s(job: Job, steps: int, warm_up: int) -> float:
-    with job:
-        return job.time_steps(steps, warm_up)
+def _pair(workload: Workload) -> dict[str, Callable[[], Job]]:
+    return {_OURS: partial(ours, workload, REPLICAS), _DDP: partial(ddp, workload, REPLICAS)}
 
 
-def _interleave(
-    systems: Mapping[str, Callable[[], Job]], rounds: int, steps: int, warm_up: int
-) -> dict[str, list[float]]:
-    """Each round starts each system afresh. The order alternates, so that a drift of the machine favours none."""
-    times: dict[str, list[float]] = {name: [] for name in systems}
-    for number in range(rounds):
-        for name in reversed(list(systems)) if number % 2 else systems:
-            times[name].append(_step_s(systems[name](), steps, warm_up))
-    return times
+def _timer(steps: int, warm_up: int) -> Callable[[Job, int], float]:
+    def step_s(job: Job, _: int) -> float:
+        with job:
+            return job.time_steps(steps, warm_up)
+
+    return step_s
 
 
 def _take_turns(jobs: Mapping[str, LightningJob], rounds: int, steps: int) -> dict[str, list[float]]:

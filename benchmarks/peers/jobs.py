@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import pickle
 import sys
 from functools import partial
 from importlib.machinery import PathFinder
@@ -10,6 +11,7 @@ from multiprocessing.process import BaseProcess
 from typing_extensions import override
 
 from benchmarks.jobs import Job, Unavailable
+from benchmarks.workloads import Workload
 
 PEERS_VARIABLE = "LIGHTNING_FT_PEERS"
 """Names the folder that holds the packages of requirements.txt."""
@@ -18,10 +20,11 @@ _MOST_CRASHES = 10
 
 
 class TorchftJob(Job):
-    """The small GPT under torchft. A dead replica is started again at once, in a fresh interpreter."""
+    """A dead replica is started again at once, in a fresh interpreter."""
 
-    def __init__(self, replicas: int, *, tuned: bool) -> None:
+    def __init__(self, workload: Workload, replicas: int, *, tuned: bool) -> None:
         super().__init__(f"torchft, {'tuned' if tuned else 'default'}", replicas)
+        self._workload = workload
         self._timeouts = "tuned" if tuned else "default"
         self._packages = os.environ.get(PEERS_VARIABLE, "")
         self._processes: dict[int, BaseProcess] = {}
@@ -29,6 +32,7 @@ class TorchftJob(Job):
 
     @override
     def launch(self) -> None:
+        (self.folder / "workload").write_bytes(pickle.dumps(self._workload))
         if PathFinder.find_spec("torchft", [self._packages, *sys.path]) is None:
             raise Unavailable("torchft is not installed; see benchmarks/peers/requirements.txt")
         self._lighthouse = self.fork(partial(self._call, "serve_lighthouse", self.folder, self._timeouts))
@@ -56,13 +60,15 @@ class TorchftJob(Job):
 
 
 class TorchrunJob(Job):
-    """The small GPT under torch's DDP. When a rank dies, torchrun restarts all of them from a checkpoint."""
+    """Torch's DDP. When a rank dies, torchrun restarts all of them from a checkpoint."""
 
-    def __init__(self, replicas: int) -> None:
+    def __init__(self, workload: Workload, replicas: int) -> None:
         super().__init__("torchrun", replicas)
+        self._workload = workload
 
     @override
     def launch(self) -> None:
+        (self.folder / "workload").write_bytes(pickle.dumps(self._workload))
         self.run_module(
             "torch.distributed.run",
             "--standalone",

@@ -1,6 +1,7 @@
-"""One replica of the small GPT under torchft, and its lighthouse. Every server listens on loopback only."""
+"""One replica under torchft, and its lighthouse. Every server listens on loopback only."""
 
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -17,7 +18,7 @@ from torchft.checkpointing import HTTPTransport
 from torchft.coordination import LighthouseServer, ManagerServer
 
 from benchmarks.commits import CommitLog
-from benchmarks.workloads import SMALL_GPT, optimizer_for
+from benchmarks.workloads import optimizer_for
 
 LOOPBACK = "127.0.0.1"
 _TIMEOUT = {"default": timedelta(seconds=60), "tuned": timedelta(seconds=1)}
@@ -66,7 +67,8 @@ def serve_lighthouse(folder: Path, timeouts: str) -> None:
 
 def train(folder: Path, timeouts: str, slot: int) -> None:
     os.environ["no_proxy"] = LOOPBACK
-    network, dataset, commits = SMALL_GPT.network(), SMALL_GPT.dataset(), CommitLog(folder / "commits")
+    workload = pickle.loads((folder / "workload").read_bytes())
+    network, dataset, commits = workload.network(), workload.dataset(), CommitLog(folder / "commits")
     plain_optimizer = optimizer_for(network)
 
     def load(state: dict[str, Any]) -> None:
@@ -97,7 +99,7 @@ def train(folder: Path, timeouts: str, slot: int) -> None:
     model, optimizer = _SurvivingDDP(manager, network), torchft.Optimizer(manager, plain_optimizer)
     while True:
         optimizer.zero_grad()
-        model(dataset.random_batch(SMALL_GPT.batch_size)).backward()
+        model(dataset.random_batch(workload.batch_size)).backward()
         before = manager.current_step()
         optimizer.step()
         if manager.current_step() > before and not manager.errored():

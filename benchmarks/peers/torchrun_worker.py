@@ -1,5 +1,6 @@
-"""One rank of the small GPT under torch's DDP, which resumes from rank 0's last checkpoint."""
+"""One rank under torch's DDP, which resumes from rank 0's last checkpoint."""
 
+import pickle
 import signal
 import sys
 from pathlib import Path
@@ -10,14 +11,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.commits import CommitLog
 from benchmarks.processes import LIFETIME_S
-from benchmarks.workloads import SMALL_GPT, optimizer_for
+from benchmarks.workloads import optimizer_for
 
 CHECKPOINT_EVERY_STEPS = 5
 
 
 def train(folder: Path) -> None:
     dist.init_process_group("gloo")
-    network, dataset, commits = SMALL_GPT.network(), SMALL_GPT.dataset(), CommitLog(folder / "commits")
+    workload = pickle.loads((folder / "workload").read_bytes())
+    network, dataset, commits = workload.network(), workload.dataset(), CommitLog(folder / "commits")
     optimizer, step, checkpoint = optimizer_for(network), 0, folder / "checkpoint"
     if checkpoint.exists():
         weights, moments, step = torch.load(checkpoint)
@@ -26,7 +28,7 @@ def train(folder: Path) -> None:
     model = DistributedDataParallel(network)
     while True:
         optimizer.zero_grad()
-        model(dataset.random_batch(SMALL_GPT.batch_size)).backward()
+        model(dataset.random_batch(workload.batch_size)).backward()
         optimizer.step()
         step += 1
         commits.append(dist.get_rank(), step, dist.get_world_size())

@@ -3,7 +3,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+
+from benchmarks.device_like import DeviceLike
 from benchmarks.findings import Row, at_least, at_most, median_interval
+from benchmarks.measures.goodput import work_until
 
 
 def test_a_smoke_run_stores_and_prints_its_figures(tmp_path):
@@ -27,6 +31,22 @@ def test_the_interval_of_a_median_is_the_sign_tests():
     assert median_interval(range(1, 7)) == (1, 6)
     assert median_interval(range(10, 0, -1)) == (2, 9)
     assert median_interval(range(1, 21)) == (6, 15)
+
+
+def test_goodput_counts_the_step_that_is_cut_off_in_part():
+    assert work_until(5, [(1, 1), (4, 1), (6, 1)])[-1] == (5, 2.5)
+    assert work_until(5, [(1, 1), (4, 1)])[-1] == (5, 2)
+
+
+def test_the_device_like_gradients_are_those_of_its_loss():
+    network = DeviceLike(4, layers=2, width=8, seconds=0).double()
+    names, weights = zip(*network.named_parameters(), strict=True)
+    tokens = torch.arange(10.0, dtype=torch.double).view(2, 5)
+
+    def loss(*values):
+        return torch.func.functional_call(network, dict(zip(names, values, strict=True)), tokens)
+
+    assert torch.autograd.gradcheck(loss, weights)
 
 
 def test_a_target_can_be_missed():
