@@ -2,8 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -11,11 +11,12 @@ from torch import Tensor
 from lightning_ft.engine.finite import all_finite, checksum
 from lightning_ft.engine.interfaces import Trainable
 from lightning_ft.engine.member import Member
+from lightning_ft.engine.overlap import Overlap, Plan
 from lightning_ft.errors import CollectiveMismatch
 from lightning_ft.transport.backend import GradientBackend
-from lightning_ft.transport.buckets import Buckets
-from lightning_ft.transport.device_reduction import DeviceReducer
-from lightning_ft.transport.reduction import Holdings, PartialSums, Reducer, Subtree, Sums
+from lightning_ft.transport.buckets import Buckets, is_worth_overlapping
+from lightning_ft.transport.reduction import PartialSums, Subtree
+from lightning_ft.transport.totals import Totals
 
 T = TypeVar("T")
 
@@ -27,8 +28,9 @@ _MOST_LAYOUTS = 4
 class _Layout:
     buckets: Buckets
     sums: PartialSums
-    reducer: Reducer | None = None
-    reducer_view: int = -1
+    totals: Totals
+    late: set[int] = field(default_factory=set)
+    """Flat tensors that have once changed after all their gradients had arrived, and so are never summed early."""
 
 
 class _Offer(NamedTuple):
@@ -38,12 +40,14 @@ class _Offer(NamedTuple):
     weight: int
     attachment: Any
     is_finite: bool
+    summed: int
+    """A bit for each flat tensor whose sum, made during the backward pass, holds this member's final gradients."""
 
 
 class Gradients:
     """Keeps this member's shards' gradients through failed attempts, until a sum of all is agreed on.
 
-    A device never holds more than two copies of the gradients, and none of ours while it computes a batch.
+    A device never holds more than two copies of the gradients, and none of ours when it begins a batch.
     """
 
     def __init__(self, model: Trainable, member: Member, backend: GradientBackend, *, ordered: bool) -> None:
@@ -53,27 +57,46 @@ class Gradients:
         self._ordered = ordered
         self._layouts: dict[tuple[object, ...], _Layout] = {}
         self._layout: _Layout | None = None
-        self._totals_on_device: list[Tensor] = []
+        self._overlap: Overlap | None = None
+        self._fed: _Layout | None = None
         self._used = 0
         self._weight = 0
         self._checksums: list[Tensor] = []
         self.first_non_finite: tuple[int, list[int]] | None = None
         """A step, and the slots whose gradients were not finite in it. An audit of finite weights clears it."""
 
+    def begin_overlap(self, purpose: str) -> None:
+        """Every member calls this at the same point, some time before the backward pass that precedes a `commit`."""
+        member = self._member
+        self._end_overlap()
+        if member.is_in_line and len(member.view.slots) > 1:
+            parameters, backend = self._model.parameters().values(), self._backend
+            if is_worth_overlapping(parameters, backend.device) and backend.can_overlap():
+                self._overlap = Overlap(member, f"the backward pass of {purpose}")
+
+    def feed_overlap(self, shard: int, weight: int = 1) -> None:
+        """The backward pass that begins is expected to be this member's last, and to be banked with these arguments."""
+        if self._overlap is None or not self._overlap.is_open or self._fed or self._layout:
+            return
+        layout = self._fed = self._current_layout()
+        layout.totals.begin(self._overlap.view)
+        plan = Plan(layout.buckets.signature, [(shard, shard + 1)], weight)
+        self._overlap.feed(plan, layout.buckets, layout.totals, layout.late)
+
     def bank(self, shard: int, weight: int = 1) -> None:
         """Sets the parameters' gradients aside as those of `shard`. `weight` says how many shards' worth they are."""
         layout = self._layout = self._layout or self._current_layout()
-        flats, used = layout.buckets.take()
-        self._checksums += map(checksum, flats)
+        flats, used = self._take(layout)
         layout.sums.add(shard, flats)
         self._used |= used
         self._weight += weight
         if len(layout.sums.subtrees) > 1 or not self._backend.has_own_backend:
-            self.park()
+            layout.sums.park()
 
     def park(self) -> None:
         """Makes room on the device for a further batch of the same step."""
         if self._layout is not None:
+            self._end_overlap()
             self._layout.sums.park()
 
     def commit(self, purpose: str, prepare: Callable[[], Callable[[], T]]) -> dict[int, T]:
@@ -86,13 +109,17 @@ class Gradients:
         if layout is None:
             raise RuntimeError("No gradient has been banked.")
 
-        def attempt() -> tuple[dict[int, _Offer], list[Tensor]]:
-            self._free_last_attempt()
+        def attempt() -> dict[int, _Offer]:
+            if self._overlap is None or self._overlap.view != member.view.number or self._fed is not layout:
+                self._end_overlap()
+                layout.totals.release()
             attach = prepare()
             subtrees = dict(layout.sums.subtrees)
             # The step's one host sync. It comes first, so that a slow or failed kernel is not the transport's.
             is_finite = all_finite(self._checksums)
-            own = _Offer(layout.buckets.signature, sorted(subtrees), self._used, self._weight, attach(), is_finite)
+            plan, attachment = Plan(layout.buckets.signature, sorted(subtrees), self._weight), attach()
+            summed = self._overlap.finish(plan) if self._overlap else 0
+            own = _Offer(plan.signature, plan.subtrees, self._used, plan.weight, attachment, is_finite, summed)
             offers = {slot: _Offer._make(offer) for slot, offer in member.exchange(purpose, tuple(own)).items()}
             if others := [slot for slot, offer in offers.items() if offer.signature != own.signature]:
                 raise CollectiveMismatch(
@@ -101,10 +128,17 @@ class Gradients:
                 )
             holdings = [offer.subtrees for offer in offers.values()]
             factors = layout.buckets.factors(sum(offer.weight for offer in offers.values()))
-            return offers, self._reduce(layout, subtrees, holdings, factors)
+            summed = functools.reduce(operator.and_, (offer.summed for offer in offers.values()))
+            if not summed:
+                layout.totals.begin(member.view.number)
+            due = {index: factor for index, factor in factors.items() if not summed >> index & 1}
+            member.run(layout.totals.job(subtrees, holdings, due))
+            return offers
 
-        offers, totals = member.commit(f"the agreement on {purpose}", attempt)
-        layout.buckets.install(totals, functools.reduce(operator.or_, (offer.used for offer in offers.values())))
+        offers = member.commit(f"the agreement on {purpose}", attempt)
+        layout.buckets.install(
+            layout.totals.flats, functools.reduce(operator.or_, (offer.used for offer in offers.values()))
+        )
         layout.buckets.recycle(next(reversed(layout.sums.subtrees.values())))
         self.discard()
         if culprits := [slot for slot, offer in offers.items() if not offer.is_finite]:
@@ -113,30 +147,34 @@ class Gradients:
 
     def discard(self) -> None:
         """Forgets all that is banked."""
-        self._free_last_attempt()
+        self._end_overlap()
         if self._layout is not None:
+            self._layout.totals.release()
             for flats in self._layout.sums.subtrees.values():
                 flats.clear()  # An abandoned job may still refer to the list.
             self._layout.sums.subtrees.clear()
         self._layout, self._used, self._weight, self._checksums = None, 0, 0, []
 
-    def _reduce(self, layout: _Layout, own: Sums, holdings: Holdings, factors: Mapping[int, float]) -> list[Tensor]:
-        member, backend = self._member, self._backend
-        if backend.has_own_backend:
-            on_device = DeviceReducer(layout.buckets, backend.device, member.size, ordered=self._ordered)
-            self._totals_on_device = on_device.totals
-            member.run(backend.job(lambda group: on_device.reduce(group, own, holdings, factors)))
-            return on_device.totals
-        if layout.reducer is None or layout.reducer_view != member.view.number or layout.reducer.totals_are_in_use:
-            layout.reducer = Reducer(layout.buckets.allocate(), member.size, ordered=self._ordered)
-            layout.reducer_view = member.view.number
-        reducer = layout.reducer
-        member.run(lambda channel: reducer.reduce(channel, own, holdings, factors))
-        return reducer.totals
+    def _take(self, layout: _Layout) -> tuple[list[Tensor], int]:
+        early = self._overlap.early if self._overlap else None
+        if early is not None:
+            early.stop()
+            if early.is_banked or self._fed is not layout:
+                early = None
+                self._end_overlap()
+        flats, used = layout.buckets.take()
+        checksums = [checksum(flat) for flat in flats]
+        self._checksums += checksums
+        if early is not None:
+            early.check(flats, checksums)
+        return flats, used
 
-    def _free_last_attempt(self) -> None:
-        self._backend.await_release()
-        self._totals_on_device.clear()
+    def _end_overlap(self) -> None:
+        """Whatever it has summed is void."""
+        overlap, fed, self._overlap, self._fed = self._overlap, self._fed, None, None
+        if overlap is not None and fed is not None:
+            overlap.abandon()
+            fed.totals.release()
 
     def _current_layout(self) -> _Layout:
         parameters = self._model.parameters()
@@ -146,7 +184,7 @@ class Gradients:
             size, device = self._member.size, self._backend.device
             # The backend's all-reduce wants few large tensors, and a GPU copies faster than it launches transfers.
             buckets = Buckets(parameters, size, device, pack_all=not self._ordered or device.type != "cpu")
-            layout = _Layout(buckets, PartialSums(size))
+            layout = _Layout(buckets, PartialSums(size), Totals(buckets, self._backend, size, ordered=self._ordered))
         kept = _MOST_LAYOUTS - 1 if self._model.is_manual else 0
         self._layouts = dict(list(self._layouts.items())[-kept:] if kept else []) | {key: layout}
         return layout

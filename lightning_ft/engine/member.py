@@ -18,6 +18,7 @@ import operator
 import signal
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from enum import IntFlag
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -104,6 +105,7 @@ class Member:
         self._view: View | None = None
         self._group: Group | None = None
         self._group_lock = threading.Lock()
+        self._started: tuple[Group, Callable[[], None]] | None = None
         self._intact = False
         self.rounds = 0
         self._last_outcome: dict[int, bytes] = {}
@@ -130,6 +132,11 @@ class Member:
     def live(self) -> list[int]:
         """The last round's members, on which all agree, unlike on the view."""
         return list(self.flags)
+
+    @property
+    def is_in_line(self) -> bool:
+        """Whether it made the last round in this view. If not, no member gets an answer here before the next round."""
+        return self._intact and self._view_of_last_round == self.view.number
 
     @property
     def is_stopping(self) -> bool:
@@ -178,7 +185,7 @@ class Member:
     def try_transfer(self, work: Callable[[Channel], T]) -> T | None:
         """The same where nothing can be done again. After one has failed, so do all until the next round."""
         try:
-            return self.run(work) if self._intact and self._view_of_last_round == self.view.number else None
+            return self.run(work) if self.is_in_line else None
         except GroupBroken as error:
             self._give_up_group(error)
             return None
@@ -245,12 +252,30 @@ class Member:
         """An all-gather within one attempt at a round. It raises `GroupBroken` if the view ends."""
         return self._open(purpose, self._all_gather(purpose, contribution))[1]
 
+    def exchange_within(self, view: View, purpose: str, channel: Channel, contribution: T) -> dict[int, T]:
+        """The same, for work that has been given the channel of `view`."""
+        messages = channel.all_gather(self.codec.dumps((purpose, 0, contribution)))
+        return self._open(purpose, dict(zip(view.slots, messages, strict=True)))[1]
+
     def run(self, work: Callable[[Channel], T]) -> T:
         """Uses the view's process group within one attempt at a round. It raises `GroupBroken` if the view ends."""
-        if self._group is None:
-            raise RuntimeError("This replica has not been given a view yet.")
+        self.settle()
         with self._link.waiting():
-            return self._group.run(work)
+            return self._current_group.run(work)
+
+    def start(self, work: Callable[[Channel], None], hurry: Callable[[], None]) -> None:
+        """Leaves `work` to run beside this thread. `hurry` is called when the group is needed for anything else."""
+        self.settle()
+        self._started = self._current_group, hurry
+        self._current_group.start(work)
+
+    def settle(self) -> None:
+        """Waits for the end of what was started. If the view has ended, the group's next use says so."""
+        started, self._started = self._started, None
+        if started is not None:
+            started[1]()
+            with self._link.waiting(), suppress(GroupBroken):
+                started[0].finish()
 
     def tell_supervisor(self, message: Started | Leaving | Saved) -> None:
         self._link.send(message)
@@ -282,6 +307,12 @@ class Member:
         self._give_up_group(GroupBroken("this replica takes no more part"))
         while True:
             self._receive()
+
+    @property
+    def _current_group(self) -> Group:
+        if self._group is None:
+            raise RuntimeError("This replica has not been given a view yet.")
+        return self._group
 
     def _check_phase(self) -> None:
         if self.in_phase and self.phase_is_lost:

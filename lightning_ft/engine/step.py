@@ -65,6 +65,17 @@ class Step:
     def add_batch(self, position: int) -> None:
         self.window.append(position)
 
+    def expect_reduction(self) -> None:
+        """Before the step's last batch, or any of a manual model's."""
+        self.gradients.begin_overlap(self._name)
+
+    def before_last_backward(self) -> None:
+        """Of this replica's own batches, or any that a manual model reduces."""
+        member = self._member
+        has_more = len(member.view.shards_of(member.slot)) > 1 and self.policy.fixed
+        if self.model.is_manual or not (has_more or self.verifier.is_due or self._due_from_backlog()):
+            self.gradients.feed_overlap(member.slot)
+
     def reduce(self) -> None:
         """Ends a manual model's backward pass, after which it clips and updates."""
         self._keeps_gradients = False
@@ -72,6 +83,7 @@ class Step:
         present = self.gradients.commit(f"a backward pass of {self._name}", lambda: lambda: None)
         self._missed_a_reduction |= set(range(self._member.size)) - present.keys()
         self._unreduced = {slot: batches for slot, batches in self._unreduced.items() if slot not in present}
+        self.expect_reduction()
 
     def skip_reduction(self) -> None:
         """Ends a manual model's backward pass whose gradients stay on this replica for now."""

@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 import msgspec
@@ -35,6 +36,7 @@ class GradientBackend:
     ) -> None:
         self.has_own_backend = make_backend is not None
         self.device = device
+        self.side_stream: torch.cuda.Stream | None = None
         self._make_backend = make_backend
         self._timeout = min(timeout, threading.TIMEOUT_MAX)
         self._ordered = ordered
@@ -71,11 +73,15 @@ class GradientBackend:
         A rank that is alone gets no group. The job raises `UnrelatedFailure` where this rank's link is down.
         """
         self.await_release()
-        stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+        # On the caller's stream, our kernels stay in order with its.
+        return self.job_on(torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None, work)
 
+    def job_on(
+        self, stream: torch.cuda.Stream | None, work: Callable[[DeviceGroup | None], None] | None
+    ) -> Callable[[Channel], None]:
         def run(channel: Channel) -> None:
             if stream is not None:
-                # Both are each thread's own. On the caller's stream, our kernels stay in order with its.
+                # Both are each thread's own.
                 torch.cuda.set_device(self.device)
                 torch.cuda.set_stream(stream)
             group = self._group_beside(channel) if channel.size > 1 else None
@@ -87,6 +93,21 @@ class GradientBackend:
 
         return run
 
+    def can_overlap(self) -> bool:
+        """Whether sums can be made beside a backward pass: on the host, or on the `side_stream`."""
+        if self.device.type == "cuda" and self.has_own_backend and self.side_stream is None:
+            with suppress(RuntimeError):  # a device with a single stream
+                self.side_stream = torch.cuda.Stream(self.device, priority=-1)
+        return self.device.type == "cpu" or self.side_stream is not None
+
+    def mark(self) -> Callable[[], bool]:
+        """What it returns says, without waiting, whether the kernels that have been launched so far have ended."""
+        if self.device.type != "cuda":
+            return lambda: True
+        event = torch.cuda.Event()
+        event.record(torch.cuda.current_stream(self.device))
+        return event.query
+
     def await_release(self) -> None:
         """Once a view has ended: until its kernels are aborted, and its job holds no device memory of its own."""
         if (beside := self._beside) is not None and beside[0].cancelled.is_set():
@@ -94,6 +115,8 @@ class GradientBackend:
             beside[1].close()
             if beside[1].await_abort():
                 self._is_idle.wait(_LONGEST_UNWINDING_S)
+            if self.side_stream is not None:  # Its last kernels may use what the caller is about to free.
+                torch.cuda.current_stream(self.device).wait_stream(self.side_stream)
 
     def _do(self, work: Callable[[DeviceGroup | None], None], group: DeviceGroup | None) -> None:
         self._is_idle.clear()

@@ -4,7 +4,7 @@ The part of a total that is not yet filled is the inbox, and what is sent leaves
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -18,9 +18,17 @@ class DeviceReducer:
     """For one attempt at a step. Like `Reducer`, it sums out of place, so that local results survive a failure."""
 
     def __init__(self, buckets: Buckets, device: torch.device, shards: int, *, ordered: bool) -> None:
-        self.totals = buckets.allocate(device, margin=shards * ALIGNMENT)
+        self.totals: dict[int, Tensor] = {}
+        self._buckets = buckets
+        self._device = device
         self._shards = shards
         self._ordered = ordered
+
+    def reserve(self, indices: Iterable[int], pieces: int = 0) -> None:
+        """Before these totals are summed. `pieces`: how many the ranks hold in all, if more than there are shards."""
+        for index in indices:
+            self.totals.pop(index, None)  # first, to make room
+            self.totals[index] = self._buckets.allocate(index, self._device, max(self._shards, pieces) * ALIGNMENT)
 
     def reduce(self, group: DeviceGroup | None, own: Sums, holdings: Holdings, factors: Mapping[int, float]) -> None:
         """As `Reducer.reduce`. Those of `own` that are parked on the host pass through the device one at a time."""

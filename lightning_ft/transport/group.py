@@ -91,21 +91,33 @@ class Group:
                 tensors for a moment, so do not use them again.
         """
         with self._one_caller:
-            if self._reasons:
-                raise GroupBroken(self._reasons[0])
-            try:
+            return cast(T, self._finish(work))
+
+    def start(self, work: Callable[[Channel], object]) -> None:
+        """The first half of `run`. Nothing else may be run before `finish`."""
+        self._jobs.put(work)
+
+    def finish(self) -> None:
+        with self._one_caller:
+            self._finish(None)
+
+    def _finish(self, work: Callable[[Channel], object] | None) -> object:
+        if self._reasons:
+            raise GroupBroken(self._reasons[0])
+        try:
+            if work is not None:
                 self._jobs.put(work)
-                answer = self._await_answer()
-            except BaseException as error:
-                # Ctrl-C, say. The work goes on without a caller, and its answer would reach the next one.
-                self.interrupt(f"the caller left with {type(error).__name__}")
-                raise
+            answer = self._await_answer()
+        except BaseException as error:
+            # Ctrl-C, say. The work goes on without a caller, and its answer would reach the next one.
+            self.interrupt(f"the caller left with {type(error).__name__}")
+            raise
         if answer is None:
             raise GroupBroken(self._reasons[0])
         result, failure = answer
         if failure is not None:
             raise failure
-        return cast(T, result)
+        return result
 
     def interrupt(self, reason: str) -> None:
         """Breaks the group, and shuts its sockets so that the peers notice. Any thread may call it, at any time."""

@@ -16,7 +16,8 @@ from lightning_ft.transport.channel import Channel
 Subtree = tuple[int, int]
 """The shards under one node of the tree: from the first number up to, but without, the second."""
 
-Sums = Mapping[Subtree, list[Tensor]]
+Flats = Sequence[Tensor] | Mapping[int, Tensor]
+Sums = Mapping[Subtree, Flats]
 _Pieces = Mapping[Subtree, Tensor]
 Holdings = Sequence[Sequence[Subtree]]
 
@@ -78,7 +79,7 @@ class _Cut(NamedTuple):
     start: int
     stop: int
 
-    def of(self, flats: Sequence[Tensor]) -> Tensor:
+    def of(self, flats: Flats) -> Tensor:
         return flats[self.flat][self.start : self.stop]
 
 

@@ -36,6 +36,7 @@ def mean(group, gradient_backend, *, ordered=True):
     buckets = Buckets(parameters, group.size, CPU, pack_all=True)
     (own, used), reducer = buckets.take(), DeviceReducer(buckets, CPU, group.size, ordered=ordered)
     holdings, factors = [[(rank, rank + 1)] for rank in range(group.size)], buckets.factors(group.size)
+    reducer.reserve(factors)
     group.run(gradient_backend.job(lambda t: reducer.reduce(t, {holdings[group.rank][0]: own}, holdings, factors)))
     buckets.install(reducer.totals, used)
     return {round(value, 2) for parameter in parameters.values() for value in parameter.grad.tolist()}

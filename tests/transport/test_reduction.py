@@ -112,9 +112,10 @@ def test_the_sum_on_devices_has_those_bits_too(ranks_of, data):
     def work(channel):
         reducer, own = DeviceReducer(buckets, CPU, len(owners), ordered=True), sums[channel.rank].subtrees
         before = copy.deepcopy(own)
+        reducer.reserve(factors)
         backend_of(channel.rank, size).job(lambda group: reducer.reduce(group, own, holdings, factors))(channel)
         torch.testing.assert_close(own, before, rtol=0, atol=0)
-        return [total[: len(flat)] for total, flat in zip(reducer.totals, gradients[0], strict=True)]
+        return [total[: len(flat)] for total, flat in zip(reducer.totals.values(), gradients[0], strict=True)]
 
     on_host = reduce(ranks_of(size), gradients, owners, range(len(owners)), 0.3)
     torch.testing.assert_close(ranks_of(size).run(work), on_host, rtol=0, atol=0)

@@ -99,6 +99,8 @@ class LightningTrainable:
             self._tally, self._buffers = {}, StepBuffers(self._trainer.lightning_module)
             self._stale_gradients, self._reseeds = not self.is_manual, 0
         self.step.add_batch(position)
+        if self._reduces_in_backward:
+            self.step.expect_reduction()
         with self._computing(self._member.slot, position):
             yield
         self.watch.after_computing(is_last=self._reduces_in_backward, updates=self.is_manual)
@@ -140,6 +142,11 @@ class LightningTrainable:
             self._reduces_in_backward = before
 
     def before_backward(self) -> None:
+        self._begin_gradients()
+        if self.step.window and self._reduces_in_backward and not self._standing_in:
+            self.step.before_last_backward()
+
+    def _begin_gradients(self) -> None:
         self._has_run_backward = True
         # However the user zeroes gradients, each shard starts without any, as an adopted one does.
         if self._stale_gradients:
@@ -174,7 +181,7 @@ class LightningTrainable:
 
     def end_step(self) -> None:
         position = self.step.window[-1]
-        self.before_backward()  # In case there was none.
+        self._begin_gradients()  # In case there was no backward pass.
         self.step.commit()
         self._collectives.has_just_resumed = False
         self.is_past_update = self._has_committed = True
@@ -322,7 +329,7 @@ class LightningTrainable:
     def _compute_afresh(self, shard: int, positions: Sequence[int]) -> None:
         self._stale_gradients = True
         self._compute_for(shard, positions)
-        self.before_backward()  # In case there was none.
+        self._begin_gradients()  # In case there was no backward pass.
 
     def _compute_for(self, shard: int, positions: Sequence[int]) -> None:
         """Runs forward and backward for another replica's batches, as Lightning would have there."""

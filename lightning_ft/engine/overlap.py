@@ -1,0 +1,143 @@
+"""Sums gradients on the group's thread while the backward pass goes on.
+
+The members vote on which flat tensors they have ready, sum those that all have, and vote again. So the order in which
+gradients arrive may differ between them, and some may never arrive. None of this commits anything: the step's offers
+say which of the sums still hold, and the rest are made then.
+"""
+
+import collections
+import functools
+import operator
+import queue
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from lightning_ft.engine.early_flats import EarlyFlats
+from lightning_ft.engine.member import Member
+from lightning_ft.transport.buckets import Buckets
+from lightning_ft.transport.channel import Channel, GroupBroken
+from lightning_ft.transport.reduction import Subtree, Sums
+from lightning_ft.transport.totals import Totals
+
+_KERNEL_POLL_S = 5e-4
+_INTERRUPT_POLL_S = 0.05
+
+
+class Plan(NamedTuple):
+    """What a member expects to offer."""
+
+    signature: str
+    subtrees: list[Subtree]
+    weight: int
+
+
+class _Vote(NamedTuple):
+    plan: tuple[str, list[Subtree], int] | None
+    ready: int
+    """A bit for each flat tensor."""
+    is_last: bool
+    """Whether no more will become ready."""
+
+
+class _Filled(NamedTuple):
+    flat: int
+    is_computed: Callable[[], bool]
+    """The host is ahead of a GPU."""
+
+
+class _Work(NamedTuple):
+    plan: Plan
+    own: Sums
+    buckets: Buckets
+    totals: Totals
+    late: set[int]
+
+
+class Overlap:
+    """All members begin one at the same point. It ends by itself when this member needs the group for anything else."""
+
+    def __init__(self, member: Member, purpose: str) -> None:
+        self.view = member.view.number
+        self.is_open = True
+        self.early: EarlyFlats | None = None
+        self._member = member
+        self._exchange = functools.partial(member.exchange_within, member.view, purpose)
+        self._work: _Work | None = None
+        self._news: queue.SimpleQueue[_Filled | None] = queue.SimpleQueue()
+        # The rest is the group's thread's, until the member has settled.
+        self._computing: collections.deque[_Filled] = collections.deque()
+        self._ready = self._summed = 0
+        self._has_all = False
+        member.start(self._run, self._close)
+
+    def feed(self, plan: Plan, buckets: Buckets, totals: Totals, late: set[int]) -> None:
+        """From the backward pass that begins. Flat tensors that change once filled are added to `late`."""
+
+        def on_filled(index: int) -> None:
+            if self.is_open:
+                self._news.put(_Filled(index, totals.reserve_early(index)))
+
+        self.early = EarlyFlats(buckets, late, on_filled)
+        self._work = _Work(plan, {plan.subtrees[0]: self.early.flats}, buckets, totals, late)
+
+    def finish(self, plan: Plan) -> int:
+        """Given what this member does offer, a bit for each flat tensor whose sum holds its gradients."""
+        self._member.settle()
+        if self.early is None or self._work is None or plan != self._work.plan:
+            return 0
+        self._work.late.update(self.early.changed())
+        return self._summed & ~sum(1 << index for index in self._work.late)
+
+    def abandon(self) -> None:
+        self._member.settle()
+        if self.early is not None:
+            self.early.release()
+
+    def _close(self) -> None:
+        self.is_open = False
+        self._news.put(None)
+
+    def _run(self, channel: Channel) -> None:
+        voted_in_vain = 0
+        while True:
+            self._await_more_than(self._summed | voted_in_vain, channel)
+            work = self._work
+            own = work and tuple(work.plan), self._ready, self._has_all
+            votes = [_Vote._make(vote) for vote in self._exchange(channel, own).values()]
+            plans = [Plan._make(vote.plan) for vote in votes if vote.plan]
+            if work is None or len(plans) < len(votes) or len({plan.signature for plan in plans}) > 1:
+                return
+            if all(each.is_last for each in votes) or any(
+                each.is_last and each.ready == self._summed for each in votes
+            ):
+                return
+            due = functools.reduce(operator.and_, (vote.ready for vote in votes)) & ~self._summed
+            voted_in_vain = 0 if due else self._ready
+            if due:
+                factors = work.buckets.factors(sum(plan.weight for plan in plans))
+                factors = {index: factor for index, factor in factors.items() if due >> index & 1}
+                work.totals.early_job(work.own, [plan.subtrees for plan in plans], factors)(channel)
+                self._summed |= due
+
+    def _await_more_than(self, known: int, channel: Channel) -> None:
+        """As long as the backward pass takes, which the supervisor bounds."""
+        while True:
+            while not self._news.empty():
+                self._note(self._news.get())
+            while self._computing and self._computing[0].is_computed():
+                self._ready |= 1 << self._computing.popleft().flat
+            if self._has_all:
+                return self._computing.clear()
+            if self._ready & ~known:
+                return
+            if channel.cancelled.is_set():
+                raise GroupBroken("the group was interrupted")
+            with suppress(queue.Empty):
+                self._note(self._news.get(timeout=_KERNEL_POLL_S if self._computing else _INTERRUPT_POLL_S))
+
+    def _note(self, news: _Filled | None) -> None:
+        if news is None:
+            self._has_all = True
+        else:
+            self._computing.append(news)

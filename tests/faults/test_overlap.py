@@ -1,0 +1,179 @@
+"""Gradients are summed while the backward pass goes on, and that changes no bit."""
+
+import functools
+import signal
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lightning_ft.transport import buckets
+from lightning_ft.transport.totals import Totals
+from tests.harness import AwaitReplacements, Once, assert_bit_equal, fit
+
+SMALL_FLATS = {"cpu": 1 << 10, "cuda": 1 << 10}
+NO_OVERLAP = {"cpu": 1 << 40, "cuda": 1 << 40}
+
+
+class Watch:
+    """Holds replica 1's backward pass of each step's last batch, before its first layer, until a sum has been made."""
+
+    def __init__(self, monkeypatch):
+        self.has_summed, self.before_sum, early_job = threading.Event(), lambda: None, Totals.early_job
+
+        def watched(totals, *arguments):
+            def job(channel):
+                self.before_sum()
+                early_job(totals, *arguments)(channel)
+                self.has_summed.set()
+
+            return job
+
+        monkeypatch.setattr(Totals, "early_job", watched)
+        monkeypatch.setattr(buckets, "FULL_BYTES", SMALL_FLATS)
+        monkeypatch.setattr(buckets, "_LARGE_BYTES", 1 << 11)
+
+    def hold(self, module, stream):
+        def wait(_):
+            assert self.has_summed.wait(30), "nothing was summed during the backward pass"
+
+        trainer = module.trainer
+        if self.holds and trainer.global_step in module.held_steps and not trainer.fit_loop._should_accumulate():
+            self.has_summed.clear()
+            stream.register_hook(wait)
+
+
+watch = None
+
+
+@pytest.fixture
+def overlapping(monkeypatch):
+    def begin():
+        monkeypatch.setitem(globals(), "watch", Watch(monkeypatch))
+        return watch
+
+    monkeypatch.setattr(buckets, "FULL_BYTES", NO_OVERLAP)
+    return begin
+
+
+class Deep(LightningModule):
+    """Its weights of 4 KB are flat tensors by themselves, and those of 1 KB are packed."""
+
+    def __init__(self, held_steps=range(100)):
+        super().__init__()
+        self.first, self.head = nn.Linear(6, 16), nn.Linear(16, 2)
+        self.layers = nn.ModuleList(nn.Linear(a, b) for a, b in [(16, 16), (16, 16), (16, 64), (64, 16), (16, 16)])
+        self.held_steps = held_steps
+
+    def training_step(self, batch, batch_idx):
+        stream = self.first(batch[0])
+        if watch is not None:
+            watch.hold(self, stream)
+        return nn.functional.cross_entropy(self.head(self.body(stream, batch)), batch[1])
+
+    def body(self, stream, batch):
+        return functools.reduce(lambda stream, layer: layer(stream).tanh(), self.layers, stream)
+
+    def configure_optimizers(self):
+        if watch is not None:
+            watch.holds = self.global_rank == 1
+        return torch.optim.Adam(self.parameters(), lr=0.01)
+
+
+class Branching(Deep):
+    """Which layers are used, and in what order their gradients arrive, differs between the replicas."""
+
+    def body(self, stream, batch):
+        for number in ([0, 1, 2, 3], [2, 3, 1, 0, 4], [2, 3, 4])[int(batch[2][0]) % 3]:
+            stream = self.layers[number](stream).tanh()
+        return stream
+
+
+class Reentrant(Deep):
+    """Each segment's backward pass adds to the gradients that the one before has left."""
+
+    def body(self, stream, batch):
+        for _ in range(2):
+            stream = checkpoint(super().body, stream, batch, use_reentrant=True)
+        return stream
+
+
+class Editing(Deep):
+    def backward(self, loss, *args, **kwargs):
+        kept = []
+        hook = self.layers[1].weight.register_post_accumulate_grad_hook(lambda weight: kept.append(weight.grad))
+        loss.backward()
+        hook.remove()
+        # In steps of their own, since a flat tensor that has once changed is not summed early again.
+        step = self.trainer.global_step
+        if step == 0:
+            self.layers[3].weight.grad.data.mul_(2)
+        elif step == 1:
+            self.layers[4].weight.grad.data.neg_()
+            self.layers[2].weight.grad = self.layers[2].weight.grad * 3
+        else:
+            kept[0].mul_(5)
+
+
+class Talking(Deep):
+    def body(self, stream, batch):
+        def mean_of_all(gradient):
+            dist.all_reduce(total := gradient.sum())
+            return gradient + total / 100
+
+        stream = super().body(stream, batch)
+        stream = self.layers[0](stream)
+        stream.register_hook(mean_of_all)
+        return self.layers[4](stream)
+
+
+class Manual(Deep):
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        for _ in range(2):
+            self.optimizers().zero_grad()
+            self.manual_backward(super().training_step(batch, batch_idx))
+            self.optimizers().step()
+
+
+def run(root, model, **options):
+    return fit(root, model, val=False, **{"max_epochs": 1, "gradient_clip_val": None} | options)
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (Deep, {}),
+        (Deep, {"devices": 2, "strategy": {"reduction": "native"}, "accumulate_grad_batches": 1}),
+        (functools.partial(Branching, held_steps=()), {"accumulate_grad_batches": 1}),
+        (functools.partial(Reentrant, held_steps=[0]), {}),
+        (functools.partial(Editing, held_steps=[0, 1]), {}),
+        (functools.partial(Talking, held_steps=()), {}),
+        (Manual, {"accumulate_grad_batches": 1}),
+    ],
+    ids=["plain", "native", "unused", "reentrant", "edited", "collective", "manual"],
+)
+def test_the_bits_are_those_of_a_sum_after_the_backward_pass(tmp_path, overlapping, model, options):
+    after = run(tmp_path / "after", model, **options)
+    overlapping()
+    assert_bit_equal(run(tmp_path / "during", model, **options), after)
+
+
+@pytest.mark.parametrize("policy", ["fixed", "wait"])
+def test_a_kill_in_the_middle_of_an_early_sum_changes_no_bit(tmp_path, overlapping, policy):
+    healthy, once = run(tmp_path / "healthy", Deep), Once(tmp_path)
+
+    def before(trainer, module):
+        overlapping().before_sum = lambda: watch.holds and trainer.global_step == 1 and once.kill(signal.SIGKILL)
+
+    options = {"callbacks": [AwaitReplacements(2)], "strategy": {"batch_policy": policy}}
+    struck = run(tmp_path / "struck", Deep, before=before, **options)
+    assert len(struck.events("healed")) == 1
+    assert_bit_equal(struck, healthy)
