@@ -70,9 +70,10 @@ class LightningJob(Job):
     @override
     def launch(self) -> None:
         self._gate = Gate(self.folder)
-        self.fork(self._fit)
+        self.fork(self.fit)
 
-    def _fit(self) -> None:
+    def fit(self) -> None:
+        """In this process."""
         self.prepare()
         seed_everything(0, verbose=False)
         callbacks = [_ReportCommits(self.commits), *self.callbacks(self.folder)]
@@ -93,7 +94,8 @@ class LightningJob(Job):
         )
         module = WorkloadModule(self._workload.network())
         loader = DataLoader(self.dataset(self.folder), self._workload.batch_size, shuffle=True, collate_fn=as_loaded)
-        (self.folder / "began").write_text(str(time.monotonic()))
+        if trainer.is_global_zero:
+            (self.folder / "began").write_text(str(time.monotonic()))
         trainer.fit(module, loader)
 
     @property

@@ -72,6 +72,12 @@ class Site(SupervisorProcess):
         self._kernel.spawn(replica, Program(replica, config, self._oracle).main, self._kernel.rng.random() * 0.05)
         return replica
 
+    def keep_warm(self) -> None:
+        pass
+
+    def warmth(self) -> None:
+        pass
+
     def probe(self, targets: Sequence[Host]) -> dict[str, Answer]:
         """As with real sockets, an answer comes at the next look, and the lack of one after a timeout."""
         if not targets and not self._answers:

@@ -204,7 +204,8 @@ class FaultTolerantStrategy(ParallelStrategy):
     def _own_ranks(self) -> tuple[int, int]:
         """A supervisor's node rank and local rank."""
         if Rerun.current is not None:
-            return Rerun.current.slot // self._devices, Rerun.current.local_rank
+            role = Rerun.current.role()
+            return role.slot // self._devices, role.local_rank
         return ranks_of(self.cluster_environment, self._devices, self.num_nodes, self._coordinator is not None)
 
     @property
@@ -291,7 +292,8 @@ class FaultTolerantStrategy(ParallelStrategy):
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
         if self._replica is None and isinstance(self._launcher, Launcher):
-            return cast(T, self._launcher.broadcast(obj, self.root_device))
+            # Not `root_device`, for which a warm process would wait.
+            return cast(T, self._launcher.broadcast(obj, (self.parallel_devices or [torch.device("cpu")])[0]))
         # Loggers are pinned before any replica starts, so `trainer.log_dir` is safe to read on one replica alone.
         if self._replica is None or Patch.ASKS_LOG_DIR.caller()[1]:
             return obj

@@ -172,6 +172,17 @@ class Reconciler:
         slots = (slot.id.slot for slot in pool.slots if state.view or slot.id.slot in state.incarnations)
         pool.fill(configure, {slot: state.incarnations.get(slot, 0) for slot in slots})
 
+    def keep_warm(self) -> None:
+        """Only once each replica here has taken a step, so that none competes with it for the machine as it starts."""
+        pool, state = self.pool, self.state
+        if warmth := self._system.warmth():
+            self.reporter.warm(self.leader, pool.step, warmth)
+        trains = state is not None and state.spec.fitting and state.current_view and self.has_started and not pool.done
+        slots = [slot for slot in pool.slots if slot.start_at is not None]
+        is_settled = all(slot.process and slot.process.vitals.has_committed for slot in slots)
+        if trains and is_settled and self._settings.max_respawns and not (self.is_stopping or self.leaves):
+            self._system.keep_warm()
+
     @property
     def _restart(self) -> Restart | None:
         search = self._search

@@ -6,6 +6,7 @@ from lightning_ft.events import EventLog, say
 from lightning_ft.ipc.config import Restart
 from lightning_ft.membership.records import Retirement, State
 from lightning_ft.membership.views import ReplicaId, View
+from lightning_ft.supervisor.starting.warm import Warmth
 
 
 class Reporter:
@@ -71,6 +72,17 @@ class Reporter:
     def stands_in(self, replica: ReplicaId, step: int, host: str) -> None:
         self.event("spare", replica, step, host=host)
         say(f"this spare takes over replica {replica.slot}, which its own machine cannot run")
+
+    def warm(self, leader: ReplicaId, step: int, warmth: Warmth) -> None:
+        self.event("warm", leader, step, process=warmth.pid, obstacle=warmth.obstacle, ended=warmth.has_ended)
+        if warmth.has_ended:
+            self.condition("cold", f"the warm process has ended ({warmth.obstacle}); the next replacement starts cold")
+        elif warmth.obstacle and "warm" not in self._said:
+            self.condition(
+                "warm",
+                f"the program {warmth.obstacle}, so a replacement runs what follows only after a loss. To have it "
+                "back sooner, do that in a setup hook",
+            )
 
     def generation(self, leader: ReplicaId, number: int, lost_at_step: int, restart: Restart) -> None:
         lost_steps = max(lost_at_step - restart.step, 0)

@@ -150,6 +150,7 @@ class Supervisor:
                 reconciler.fill_slots(state)
         except SnapshotError as error:
             return Ending("failed", f"Every replica was lost, and: {error}", "ReplicaFailed", resumable=True)
+        reconciler.keep_warm()
         return self._give_up()
 
     def _wind_up(self, ending: Ending) -> Ending | None:

@@ -38,6 +38,7 @@ class System:
     ) -> None:
         self.address = placement.address
         self._starter = starter
+        self.keep_warm, self.warmth = starter.keep_warm, starter.warmth
         self._find_restart = find_restart
         with ExitStack() as opened:
             self._store = StoreServer(placement.address)

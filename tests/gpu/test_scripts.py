@@ -4,6 +4,7 @@ from tests.gpu.runs import needs_a_gpu
 from tests.harness import read_events
 from tests.plugin.test_scripts import write
 from tests.programs import run_python
+from tests.supervisor.test_warm import give_a_role, warmed
 
 PROGRAM = """
 from lightning_ft import Fault, FaultInjector, FaultTolerantStrategy
@@ -32,3 +33,12 @@ def test_auto_forks_until_cuda_has_started_and_then_runs_the_script(tmp_path):
     run_python(tmp_path, write(tmp_path, PROGRAM))
     assert (tmp_path / "starts").read_text() == "once forked once once once "
     assert len(read_events(tmp_path, "healed")) == 1
+
+
+@needs_a_gpu
+def test_a_warm_process_waits_before_it_takes_memory_on_a_device(tmp_path, capfd):
+    program = "import torch\nassert torch.cuda.is_available()\nprint(torch.ones(3, device='cuda').sum().item())"
+    with warmed(tmp_path, program) as (process, warmth):
+        assert warmth.obstacle == "starts CUDA in line 4 of train.py"
+        assert give_a_role(process).wait() == 0
+    assert capfd.readouterr().out == "3.0\n"

@@ -194,3 +194,60 @@ assert type(saved["hyper_parameters"]["settings"]) is type(model.made) is Settin
 
 def test_spawned_replicas_know_the_scripts_classes_and_say_what_they_lack(tmp_path):
     assert "They lack the program's patches" in run_python(tmp_path, write(tmp_path, SPAWNED)).stderr
+
+
+WARM = """
+import glob, json, time
+from lightning_ft import FaultTolerantStrategy
+
+def events(name):
+    lines = (line for path in glob.glob("ft_events/*") for line in open(path) if line.endswith("\\n"))
+    return [event for event in map(json.loads, lines) if event["event"] == name]
+
+def await_warm(count):
+    while len(events("warm")) < count:
+        time.sleep(0.05)
+    return events("warm")[count - 1]["process"]
+
+class Strikes(L.Callback):
+    def on_train_batch_start(self, trainer, *_):
+        losses = len(events("lost"))
+        if os.environ["RANK"] == "0" and trainer.global_step == losses + 1 < len(sys.argv):
+            warm = await_warm(losses + 1)
+            if sys.argv[1 + losses] == "both":
+                os.kill(warm, signal.SIGKILL)
+                await_warm(losses + 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+class Ranked(Net):
+    def training_step(self, x):
+        return super().training_step(x + noise + int(os.environ["LOCAL_RANK"]) + torch.rand(()))
+
+def fit(method, *callbacks):
+    torch.manual_seed(0)
+    model, strategy = Ranked(), FaultTolerantStrategy(start_method=method, batch_policy="wait")
+    trainer = L.Trainer(strategy=strategy, callbacks=list(callbacks), enable_checkpointing=False, **QUIET)
+    trainer.log_dir
+    trainer.fit(model)
+    return list(model.parameters())
+
+L.seed_everything(0)
+noise = torch.rand(4)
+print("the data is built")
+assert all(map(torch.equal, fit("script", Strikes()), fit("fork")))
+"""
+
+
+@pytest.mark.parametrize(
+    "victims", [["replica"], pytest.param(["replica", "both"], marks=pytest.mark.slow_script)], ids=" then ".join
+)
+def test_a_warm_process_becomes_the_replacement_and_its_own_death_is_harmless(tmp_path, victims):
+    run = run_python(tmp_path, write(tmp_path, WARM), *victims)
+    warm = read_events(tmp_path, "warm")
+    first, *later = [event["pid"] for event in read_events(tmp_path, "started") if event["incarnation"]]
+    assert (warm[0]["process"], warm[0]["obstacle"]) == (first, None)
+    assert len(read_events(tmp_path, "lost")) == len(read_events(tmp_path, "healed")) == len(victims)
+    assert run.stdout.count("the data is built") == 3 + len(victims)
+    if later:
+        assert [event["ended"] for event in warm[1:3]] == [False, True] and warm[1]["process"] not in later
+        assert run.stderr.count("the next replacement starts cold") == 1

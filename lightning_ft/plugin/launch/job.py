@@ -98,7 +98,7 @@ class Job:
     arguments: dict[str, Any]
     briefing: Briefing
     handback: Handback | None = None
-    """Forks share one that is made before them, which spares each replacement the time."""
+    """Made before a fork, or while a warm process has time, which spares each replacement that."""
 
     def __call__(self, config: ReplicaConfig, link: Link, files: OpenFiles) -> None:
         trainer, briefing, slot = self.trainer, self.briefing, config.id.slot

@@ -5,7 +5,7 @@ have callbacks and loggers that no other rank has.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -18,7 +18,7 @@ from lightning_ft.events import say
 from lightning_ft.ipc import parcel
 from lightning_ft.plugin.accessors import callbacks_of
 from lightning_ft.plugin.callbacks.snapshot import Snapshot
-from lightning_ft.plugin.launch.handback import roots
+from lightning_ft.plugin.launch.handback import Handback, roots
 from lightning_ft.plugin.launch.job import Job
 from lightning_ft.supervisor.starting.files import paths_being_written
 
@@ -44,14 +44,14 @@ def pack(job: Job) -> Iterator[bytes]:
     return packer.parts()
 
 
-def take(job: Job, parts: Iterator[bytes], slot: int) -> None:
+def take(job: Job, parts: Iterator[bytes]) -> Callable[[], None]:
+    """Returns what is left to do in slot 0, since a warm process does not know its slot yet."""
     trainer, owners = job.trainer, roots(job.trainer, {})
     sections = dict(parcel.unpack(parts, owners.__getitem__))
     tensors, paths, job.arguments["ckpt_path"], root, files = sections[""]
     vars(trainer).update(_default_root_dir=root)
     _take_weights(trainer.lightning_module, tensors)
-    if slot == 0 and (closed := sorted(files - paths_being_written())):
-        say(f"only the caller has {', '.join(closed)} open, so hooks write nothing there. {_CURE}")
+    own_paths = []
     for name in paths:
         kind, state = section if type(section := sections.get(name)) is tuple else (None, None)
         if is_lacking := name not in owners:
@@ -63,10 +63,21 @@ def take(job: Job, parts: Iterator[bytes], slot: int) -> None:
             owners[name] = object.__new__(kind)
         if is_lacking or isinstance(owners[name], Checkpoint | Snapshot | Logger):
             vars(owners[name]).update(state or paths[name])
-        elif slot == 0:  # Another rank's paths may be its own.
-            vars(owners[name]).update(paths[name])
+        else:
+            own_paths.append(name)  # Another rank's may be its own.
     callbacks_of(trainer)[:] = [owners[name] for name in paths if name.startswith("callback")]
     trainer.loggers = [owners[name] for name in paths if name.startswith("logger")]
+    job.handback = Handback(trainer, job.arguments)
+
+    def as_rank_zero() -> None:
+        if closed := sorted(files - paths_being_written()):
+            say(f"only the caller has {', '.join(closed)} open, so hooks write nothing there. {_CURE}")
+        for name in own_paths:
+            for key, path in paths[name].items():
+                if type(own := vars(owners[name]).get(key)) is not type(path) or own != path:
+                    vars(owners[name])[key], job.handback = path, None  # It would take this for the call's work.
+
+    return as_rank_zero
 
 
 def _take_weights(module: nn.Module, tensors: dict[str, Any]) -> None:

@@ -4,6 +4,8 @@ import os
 import pickle
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
+from subprocess import Popen
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
@@ -14,10 +16,12 @@ from lightning_ft.ipc.config import ReplicaConfig
 from lightning_ft.plugin.launch import handback, opening
 from lightning_ft.plugin.launch.job import Briefing, Job
 from lightning_ft.supervisor.starting import history, script
+from lightning_ft.supervisor.starting.files import OpenFiles
 from lightning_ft.supervisor.starting.history import HISTORY, Call, Outcome
 from lightning_ft.supervisor.starting.program import Program
 from lightning_ft.supervisor.starting.script import Rerun
 from lightning_ft.supervisor.starting.starter import Child, Closers, Starter, start_interpreter
+from lightning_ft.supervisor.starting.warm import Role, WarmProcess, Warmth
 
 
 class _Brief(NamedTuple):
@@ -30,28 +34,46 @@ class _Brief(NamedTuple):
 
 
 class _Reruns(Starter):
-    """Each runs the program again."""
+    """Each runs the program again. The next replacement does so ahead of time."""
 
     def __init__(self, program: Program, job: Job, brief: _Brief) -> None:
         self._program, self._job, self._brief = program, job, brief
+        self._warm: WarmProcess | None = None
+
+    @override
+    def _warm_up(self) -> None:
+        if self._warm is None:
+            with suppress(OSError):  # The machine is short of something, and the run can do without.
+                self._warm = WarmProcess(lambda line_fd: self._run({"line_fd": line_fd}, [line_fd], self._variables(0)))
+
+    @override
+    def warmth(self) -> Warmth | None:
+        return self._warm.news() if self._warm else None
 
     @override
     def close(self) -> None:
+        if self._warm is not None:
+            self._warm.end()
         HISTORY.cut(self._brief.opening)
 
     @override
     def _start(self, config: ReplicaConfig, connection_fd: int, vitals_fd: int, closers: Closers) -> Child:
-        program, briefing, slot = self._program, self._job.briefing, config.id.slot
-        arguments = {"target": program.target, "is_module": program.is_module, "words": program.arguments}
-        arguments |= {
-            "parent": os.getpid(),
-            "slot": slot,
-            "local_rank": briefing.local_rank(slot),
-            "seed": HISTORY.seed,
-        }
-        arguments |= {"config": pickle.dumps(config), "brief": pickle.dumps(self._brief)}
-        descriptors = {"connection_fd": connection_fd, "vitals_fd": vitals_fd, "archive_fd": HISTORY.archive.fileno()}
-        variables = briefing.variables(self._job.trainer, slot)
+        slot, variables = config.id.slot, self._variables(config.id.slot)
+        role = Role(
+            slot, self._job.briefing.local_rank(slot), variables, pickle.dumps(config), connection_fd, vitals_fd
+        )
+        warm, self._warm = self._warm, None
+        return (warm and warm.give(role)) or self._run({"role": role}, [connection_fd, vitals_fd], variables)
+
+    def _variables(self, slot: int) -> dict[str, str]:
+        return self._job.briefing.variables(self._job.trainer, slot)
+
+    def _run(self, own: dict[str, object], descriptors: list[int], variables: dict[str, str]) -> Popen[bytes]:
+        program, archive_fd = self._program, HISTORY.archive.fileno()
+        arguments = own | {"target": program.target, "is_module": program.is_module, "words": program.arguments}
+        arguments |= {"parent": os.getpid(), "seed": HISTORY.seed, "brief": pickle.dumps(self._brief)}
+        arguments |= {"archive_fd": archive_fd}
+        descriptors = [*descriptors, archive_fd]
         return start_interpreter(script.__name__, arguments, descriptors, cwd=program.folder, variables=variables)
 
 
@@ -79,10 +101,12 @@ def pass_or_serve(
     if call == brief.call:
         job = Job(trainer, function, arguments, brief.briefing)
         try:
-            opening.take(job, history.read(rerun.archive_fd, brief.opening), rerun.slot)
+            as_rank_zero, files = opening.take(job, history.read(rerun.archive_fd, brief.opening)), OpenFiles()
+            if rerun.role(None).slot == 0:
+                as_rank_zero()
         except Exception as error:
             rerun.fail(error)
-        rerun.serve(job)
+        rerun.serve(job, files)
     if (outcome := brief.outcomes.get(call)) is None:
         rerun.fail(script.never_came(f"called {call}, which the caller has not,"))
     if outcome.offset is None and outcome.error is None:

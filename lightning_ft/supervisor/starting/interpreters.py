@@ -45,7 +45,8 @@ class Interpreters(Starter):
     @override
     def _start(self, config: ReplicaConfig, connection_fd: int, vitals_fd: int, closers: Closers) -> Child:
         descriptors = {"connection_fd": connection_fd, "vitals_fd": vitals_fd, "job_fd": self._file.fileno()}
-        return start_interpreter(__name__, {"argv": sys.argv, "config": pickle.dumps(config)}, descriptors)
+        arguments = {"argv": sys.argv, "config": pickle.dumps(config), **descriptors}
+        return start_interpreter(__name__, arguments, descriptors.values())
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -4,6 +4,7 @@ It loads no torch, since a program may have to import something else first.
 """
 
 import functools
+import importlib
 import os
 import pickle
 import random
@@ -11,11 +12,15 @@ import runpy
 import signal
 import sys
 from dataclasses import dataclass
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, cast
 
 from lightning_ft import import_hook
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.lifetime import die_with_parent, take_forks_along
+from lightning_ft.supervisor.starting.hazards import READS_ITS_RANK, Hazards, NotRankZero, meet
+from lightning_ft.supervisor.starting.warm import Role, Waiting
+
+_RANK_ZERO = "lightning_utilities.core.rank_zero"
 
 
 @dataclass(frozen=True)
@@ -25,19 +30,24 @@ class Rerun:
     current: ClassVar["Rerun | None"] = None
     """None in any other process."""
 
-    slot: int
-    local_rank: int
     seed: int
-    config: bytes
     brief: bytes
-    connection_fd: int
-    vitals_fd: int
     archive_fd: int
+    given: Role | None
+    waiting: Waiting | None
+    """A warm process has this instead."""
 
-    def serve(self, job: Any) -> NoReturn:
+    def role(self, hazard: str | None = READS_ITS_RANK) -> Role:
+        """A warm process waits for it. `hazard`: what the program does that needs it, or None at the call."""
+        if self.waiting is None:
+            return cast(Role, self.given)
+        return meet(self.waiting, hazard) if hazard else self.waiting.wait()
+
+    def serve(self, job: Any, files: Any = None) -> NoReturn:
         from lightning_ft.supervisor.starting.entry import serve
 
-        serve(lambda: job, pickle.loads(self.config), self.connection_fd, self.vitals_fd)
+        role = self.role(None)
+        serve(lambda: job, pickle.loads(role.config), role.connection_fd, role.vitals_fd, files)
 
     def fail(self, error: BaseException) -> NoReturn:
         """Past the program's handlers, which may save or upload."""
@@ -45,26 +55,33 @@ class Rerun:
         def job(*_: object) -> None:
             raise error
 
+        if self.waiting is not None:
+            self.waiting.end_unless_needed(error)
         self.serve(job)
 
 
 def main(arguments: dict[str, Any]) -> NoReturn:
     die_with_parent(arguments["parent"])
     take_forks_along()
+    waiting = Waiting(arguments["line_fd"]) if "line_fd" in arguments else None
     # Or the program's own children would inherit the mask. Until the call, a signal costs nothing but this process.
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    Rerun.current = rerun = Rerun(**{name: arguments[name] for name in Rerun.__match_args__})
-    for descriptor in (rerun.connection_fd, rerun.vitals_fd, rerun.archive_fd):
-        os.set_inheritable(descriptor, False)
+    seed, brief, archive_fd = arguments["seed"], arguments["brief"], arguments["archive_fd"]
+    Rerun.current = rerun = Rerun(seed, brief, archive_fd, arguments.get("role"), waiting)
+    os.set_inheritable(archive_fd, False)
     # What a program draws before it sets a seed, such as a split, has to be the same in a replacement.
-    random.seed(rerun.seed)
-    import_hook.after("torch", lambda torch: torch.default_generator.manual_seed(rerun.seed))
-    import_hook.after("numpy.random", lambda generator: generator.seed(rerun.seed & 0xFFFFFFFF))
-    # Between calls, rank zero's work is the caller's.
-    rank = rerun.slot or int(os.environ["WORLD_SIZE"])
-    import_hook.after(
-        "lightning_utilities.core.rank_zero", lambda module: vars(module.rank_zero_only).update(rank=rank)
-    )
+    random.seed(seed)
+    import_hook.after("torch", lambda torch: torch.default_generator.manual_seed(seed))
+    import_hook.after("numpy.random", lambda generator: generator.seed(seed & 0xFFFFFFFF))
+    if waiting is None:
+        _take(rerun.role())
+    else:
+        waiting.on_role.append(_take)
+        Hazards(waiting)
+        # The first optimizer would import it, in a second or two. This early, since the program may meet a hazard.
+        import_hook.after(import_hook.PLUGIN, lambda _: importlib.import_module("torch._dynamo"))
+    unknown = NotRankZero(lambda: _logging_rank(rerun.role()))
+    import_hook.after(_RANK_ZERO, lambda module: vars(module.rank_zero_only).setdefault("rank", unknown))
     target, words = arguments["target"], arguments["words"]
     sys.argv[:] = [target, *words]
     run = functools.partial(runpy.run_module, alter_sys=True) if arguments["is_module"] else runpy.run_path
@@ -75,6 +92,17 @@ def main(arguments: dict[str, Any]) -> NoReturn:
     except BaseException as error:
         rerun.fail(error)
     rerun.fail(never_came("ended"))
+
+
+def _take(role: Role) -> None:
+    for descriptor in (role.connection_fd, role.vitals_fd):
+        os.set_inheritable(descriptor, False)
+    import_hook.after(_RANK_ZERO, lambda module: vars(module.rank_zero_only).update(rank=_logging_rank(role)))
+
+
+def _logging_rank(role: Role) -> int:
+    """Between calls, rank zero's work is the caller's."""
+    return role.slot or int(role.variables["WORLD_SIZE"])
 
 
 def never_came(instead: str) -> ConfigurationError:

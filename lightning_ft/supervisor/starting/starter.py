@@ -8,13 +8,14 @@ import subprocess
 import sys
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from lightning_ft.ipc import vitals
 from lightning_ft.ipc.config import ReplicaConfig
 from lightning_ft.supervisor.processes import ReplicaProcess
 from lightning_ft.supervisor.signals import PASSED_ON
+from lightning_ft.supervisor.starting.warm import Warmth
 
 Closers = Sequence[Callable[[], None]]
 Child = int | subprocess.Popen[bytes]
@@ -46,6 +47,18 @@ class Starter(ABC):
             theirs.close()
             os.close(memory)
 
+    def keep_warm(self) -> None:
+        """Sees to it that the next replica starts quickly."""
+        with _signals_held():
+            self._warm_up()
+
+    def warmth(self) -> Warmth | None:
+        """What has become of that since the last call."""
+        return None
+
+    def _warm_up(self) -> None:  # noqa: B027
+        """Most need nothing for that."""
+
     @abstractmethod
     def close(self) -> None:
         """The call is over."""
@@ -57,19 +70,19 @@ class Starter(ABC):
 def start_interpreter(
     module: str,
     arguments: Mapping[str, object],
-    descriptors: Mapping[str, int],
+    descriptors: Collection[int],
     *,
     cwd: str | None = None,
     variables: Mapping[str, str] | None = None,
-) -> Child:
-    """It calls the module's `main` with the `arguments` and the `descriptors`."""
+) -> subprocess.Popen[bytes]:
+    """It inherits the `descriptors`, and calls the module's `main` with the `arguments`."""
     # A file, because writing to a pipe would block the supervisor until the interpreter has started.
     with tempfile.TemporaryFile() as file:
-        pickle.dump({"path": list(map(os.path.abspath, sys.path)), **arguments, **descriptors}, file)
+        pickle.dump({"path": list(map(os.path.abspath, sys.path)), **arguments}, file)
         file.seek(0)
         command = [sys.executable, "-c", _BOOTSTRAP.format(module=module)]
         environment = {**os.environ, **(variables or {})}
-        return subprocess.Popen(command, stdin=file, pass_fds=list(descriptors.values()), cwd=cwd, env=environment)
+        return subprocess.Popen(command, stdin=file, pass_fds=descriptors, cwd=cwd, env=environment)
 
 
 @contextmanager
