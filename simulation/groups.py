@@ -47,6 +47,7 @@ class _Meeting:
 class Group:
     """One member's end, and also the channel that its work is given."""
 
+    is_mesh = True
     released = threading.Event()
     released.set()  # Abandoned work has no thread here to go on in.
 

@@ -5,7 +5,9 @@ from collections import Counter
 from contextlib import redirect_stderr
 from dataclasses import dataclass
 from random import Random
+from unittest.mock import patch
 
+from lightning_ft.transport import packing
 from simulation.cluster import Cluster
 from simulation.devices import with_bad_devices
 from simulation.faults import Faults
@@ -34,7 +36,8 @@ def simulate(seed: int, *, tracing: bool = False, scenario: Scenario | None = No
     scheduler = Scheduler(cluster, oracle, progress)
     faults = Faults(cluster, scheduler, oracle, progress)
     kernel.later(faults.calm_from + PATIENCE_S, progress.runs_out)
-    with redirect_stderr(_Console(kernel)):
+    # The toy's weights count as large, so that followers send their share of them.
+    with redirect_stderr(_Console(kernel)), patch.object(packing, "SMALL_BYTES", 16):
         scheduler.begin()
         kernel.run(until=lambda: scheduler.is_over)
     return Outcome(kernel.violation, cluster.scenario.size, faults.fired + oracle.seen, kernel.trace)

@@ -38,7 +38,7 @@ class Healer:
         with self._state.model.alone():
             checkpoint = self._state.save(for_peer=True) if self._member.leads else {SECTION: {}}
         checkpoint[SECTION][RUN_IS_OVER] = True
-        hand_over(self._member, checkpoint, self._state.model.named_tensors())
+        hand_over(self._member, checkpoint, self._state.model.named_tensors)
 
     def _admission(self, checkpoint: Checkpoint) -> Checkpoint:
         member, model = self._member, self._state.model
@@ -46,7 +46,7 @@ class Healer:
         def attempt() -> None:
             nonlocal checkpoint
             started = self._now()
-            received = hand_over(member, checkpoint, model.named_tensors() if member.healed else model.destinations())
+            received = hand_over(member, checkpoint, model.named_tensors if member.healed else model.destinations)
             if received is None:
                 return
             # Kept, because this replica may be the only one left to heal others before the round is over.
@@ -55,9 +55,11 @@ class Healer:
             member.vitals.step = self._state.global_step
             member.mark_healed()
             seconds = self._now() - started
-            self._log.event("healed", donor=received.donor, bytes=received.bytes, seconds=seconds)
+            self._log.event(
+                "healed", donor=received.donors[0], donors=received.donors, bytes=received.bytes, seconds=seconds
+            )
             self._log.say(
-                f"replica {member.slot} healed from replica {received.donor} ({describe_bytes(received.bytes)} in "
+                f"replica {member.slot} healed from replica {received.donors[0]} ({describe_bytes(received.bytes)} in "
                 f"{seconds:.2f} s); {len(member.view.members)} of {member.size}"
             )
             if checkpoint[SECTION].get(RUN_IS_OVER):

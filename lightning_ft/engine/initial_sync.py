@@ -67,13 +67,16 @@ def sync_initial_state(member: Member, tensors: Mapping[str, Tensor], mode: Init
             rank = view.rank_of(slot)
             for name in names:
                 receivers[name].add(rank)
-        parcels = [Parcel(tensors[name].dtype, tensors[name].numel(), frozenset(to)) for name, to in receivers.items()]
+        source = view.rank_of(view.leader)
+        parcels = [
+            Parcel(tensors[name].dtype, tensors[name].numel(), source, frozenset(to)) for name, to in receivers.items()
+        ]
         inbox = {name: tensors[name].new_empty(tensors[name].numel()) for name in needs.get(member.slot, [])}
         outbox = {name: tensors[name].detach().reshape(-1) for name, to in receivers.items() if to and member.leads}
         held = inbox | outbox
         flats = {index: held[name] for index, name in enumerate(receivers) if name in held}
         if needs:
-            member.run(lambda channel: multicast(channel, view.rank_of(view.leader), parcels, flats))
+            member.run(lambda channel: multicast(channel, parcels, flats))
         return needs, inbox
 
     needs, inbox = member.commit("the initial sync", send_what_differs)

@@ -9,7 +9,7 @@ import msgspec
 from lightning_ft.coordinator.interface import Coordinator
 from lightning_ft.membership.records import ControllerRecord, Machine, RunSpec, State
 
-PROTOCOL = 5
+PROTOCOL = 6
 """Raised whenever replicas or supervisors of two releases could misunderstand each other."""
 TOKEN_VARIABLE = "LIGHTNING_FT_TOKEN"
 MAX_RECORD_BYTES = 16 * 2**20

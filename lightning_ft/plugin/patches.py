@@ -101,6 +101,7 @@ class Patch(Enum):
         "_select_ckpt_path _parse_ckpt_path _hpc_resume_path ._loaded_checkpoint ._ckpt_path",
         "load the newest snapshot after the loss of all replicas, and no file in a joiner",
     )
+    STATE_CAST = "torch.optim:Optimizer", "_process_value_according_to_param_policy", "load its state in linear time"
     # Rank-zero failover
     FILE_EXISTS = _CHECKPOINT, "file_exists", "ask the next leader if this one is lost"
     LINK = _CHECKPOINT, "_link_checkpoint", "replace the link atomically, on whoever leads"

@@ -32,6 +32,7 @@ from lightning_ft.plugin.namespaces import suit_to_its_trainer
 from lightning_ft.plugin.patches import Patch
 from lightning_ft.plugin.replica import Replica
 from lightning_ft.plugin.state.checkpoint import section_of
+from lightning_ft.plugin.state.linear_loads import copy_into
 from lightning_ft.plugin.state.pruning import prune_like
 from lightning_ft.plugin.training.trainable import LightningTrainable
 from lightning_ft.settings import BatchPolicy, Duration, InitSync, OnLostDevice, Reduction, Settings, StartMethod
@@ -351,6 +352,8 @@ class FaultTolerantStrategy(ParallelStrategy):
             state = prune_like(module, checkpoint["state_dict"], section_of(dict(checkpoint)).get("pruned", {}))
         except AttributeError as error:  # A layer that was pruned is missing.
             raise misfit(error) from None
+        if copy_into(module, state):
+            return
         try:
             super().load_model_state_dict({**checkpoint, "state_dict": state}, strict)
         except RuntimeError as error:

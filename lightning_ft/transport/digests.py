@@ -1,5 +1,6 @@
 """Checksums that tell whether two replicas hold the same bits. They guard against accidents, not attackers."""
 
+import ctypes
 import io
 import pickle
 from collections.abc import Iterable, Sequence
@@ -11,11 +12,13 @@ import torch
 import xxhash
 from torch import Tensor
 
-from lightning_ft.codec import bytes_of
+from lightning_ft.codec import bytes_of, is_plain_tensor
 from lightning_ft.codec.readback import Readback
 
 _ROW_WORDS = 2048
 _SQUARE_BYTES = 4 * _ROW_WORDS**2
+_COPIED_BYTES = 32 << 10
+"""Up to here, a copy of a tensor's bytes is quicker to make than a view of them."""
 
 
 class Digest:
@@ -30,6 +33,9 @@ class Digest:
 
     def add(self, tensor: Tensor) -> None:
         self._checksum.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+        if not self._as_on_a_gpu and _is_bare_memory(tensor) and tensor.nbytes <= _COPIED_BYTES:
+            self._checksum.update(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
+            return
         if tensor.layout != torch.strided:
             sparse = tensor.detach().to_sparse().coalesce()
             self.add(sparse.indices())
@@ -47,6 +53,13 @@ class Digest:
         for folded in self._folds:
             checksum.update(folded.numpy().data)
         return checksum.hexdigest()
+
+
+def _is_bare_memory(tensor: Tensor) -> bool:
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    return (
+        tensor.is_cpu and is_plain_tensor(tensor) and not is_lazy and tensor.is_contiguous() and tensor.data_ptr() != 0
+    )
 
 
 def digest(tensors: Iterable[Tensor]) -> str:

@@ -6,6 +6,7 @@ from lightning.pytorch import Callback
 
 from lightning_ft import Fault, FaultInjector
 from lightning_ft.plugin.state.checkpointer import Checkpointer
+from lightning_ft.transport import packing
 from tests.harness import AwaitReplacements, Net, assert_bit_equal, fit
 
 
@@ -28,6 +29,7 @@ def test_healing_needs_no_second_copy_where_that_is_safe(tmp_path, monkeypatch, 
         return goes_on
 
     monkeypatch.setattr(Checkpointer, "load", watched)
+    monkeypatch.setattr(packing, "SMALL_BYTES", 16)
     options = {"devices": 2, "max_epochs": 1, "val": False}
     faults = [FaultInjector([Fault(1, 1)]), AwaitReplacements(2)]
     run = fit(tmp_path / "faults", Net, callbacks=[*callbacks, *faults], **options)

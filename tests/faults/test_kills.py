@@ -7,8 +7,10 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_ft import Fault, FaultInjector
+from lightning_ft.engine import state_transfer
 from lightning_ft.engine.member import Member
 from lightning_ft.plugin.state.checkpointer import Checkpointer
+from lightning_ft.transport import packing
 from lightning_ft.transport.channel import Channel, GroupBroken
 from lightning_ft.transport.device_group import DeviceGroup
 from tests.gpu import simulated
@@ -208,21 +210,24 @@ def test_two_at_once(tmp_path, reference, victims):
     assert len(run.events("healed")) == 2
 
 
-@pytest.mark.parametrize("role", ["donor", "joiner"])
-def test_during_the_transfer_of_a_heal(tmp_path, reference, monkeypatch, role):
-    once, transfer = Once(tmp_path), Channel.transfer
+@pytest.mark.parametrize("victim", [0, 1, 2], ids=["leader", "follower", "joiner"])
+def test_during_the_transfer_of_a_heal(tmp_path, reference, monkeypatch, victim):
+    once, transfer, multicast = Once(tmp_path), Channel.transfer, state_transfer.multicast
 
     def half_and_die(channel, sends=(), receives=()):
-        is_heal = len(sends if role == "donor" else receives) > 15
-        if is_heal and not once.fired:
-            transfer(channel, sends[:5], receives[:5])
-            once.kill()
-        transfer(channel, sends, receives)
+        transfer(channel, sends[: len(sends) // 2], receives[: len(receives) // 2])
+        once.kill()
 
-    monkeypatch.setattr(Channel, "transfer", half_and_die)
+    def striking(*args, **options):
+        if slot() == victim and not once.fired:
+            monkeypatch.setattr(Channel, "transfer", half_and_die)
+        multicast(*args, **options)
+
+    monkeypatch.setattr(packing, "SMALL_BYTES", 16)  # or the follower would have nothing to send
+    monkeypatch.setattr(state_transfer, "multicast", striking)
     run = fit(tmp_path, callbacks=[FaultInjector([Fault(2, 3)]), AwaitReplacements(4, 7)])
-    assert_survived(run, reference, lost=[2, 0 if role == "donor" else 2])
-    assert run.events("healed")[0]["donor"] == (1 if role == "donor" else 0)
+    assert_survived(run, reference, lost=[2, victim])
+    assert run.events("healed")[0]["donors"] == [donor for donor in (0, 1) if donor != victim]
 
 
 def test_of_the_joiner_while_it_loads(tmp_path, reference, monkeypatch):

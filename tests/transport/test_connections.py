@@ -37,7 +37,7 @@ def test_a_large_group_gathers_reduces_and_multicasts_over_few_connections(monke
     size, source = 37, 34
     receivers = [frozenset(range(size)) - {source}, frozenset({7, 36}), frozenset(), frozenset({2})]
     originals = [torch.randn(700), torch.arange(300), torch.ones(5), torch.tensor([True])]
-    parcels = [Parcel(tensor.dtype, len(tensor), to) for tensor, to in zip(originals, receivers, strict=True)]
+    parcels = [Parcel(tensor.dtype, len(tensor), source, to) for tensor, to in zip(originals, receivers, strict=True)]
 
     def work(channel):
         assert channel.all_gather(bytes([channel.rank]) * 99) == [bytes([rank]) * 99 for rank in range(size)]
@@ -46,9 +46,7 @@ def test_a_large_group_gathers_reduces_and_multicasts_over_few_connections(monke
         assert total.eq(size).all()
         wanted = {n: original for n, original in enumerate(originals) if channel.rank in receivers[n]}
         received = {n: torch.zeros_like(original) for n, original in wanted.items()}
-        multicast.multicast(
-            channel, source, parcels, dict(enumerate(originals)) if channel.rank == source else received
-        )
+        multicast.multicast(channel, parcels, dict(enumerate(originals)) if channel.rank == source else received)
         torch.testing.assert_close(received, wanted, rtol=0, atol=0)
         channel.all_gather(b"")
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from lightning_ft.engine.interfaces import SECTION, Checkpoint
 from lightning_ft.errors import SnapshotError
 from lightning_ft.plugin.accessors import callbacks_of
+from lightning_ft.plugin.state.linear_loads import groups_by_parameter
 from lightning_ft.plugin.state.optimizer_changes import check_optimizers
 from lightning_ft.plugin.state.optimizer_tensors import own_dtypes, undo_casts
 from lightning_ft.plugin.state.placement import Placement
@@ -77,7 +78,8 @@ def load(trainer: Trainer, checkpoint: Checkpoint, *, began_with_same_optimizers
         _regroup(trainer, section_of(checkpoint)["optimizers"])
     classes = [kind for kind, _ in section_of(checkpoint).get("optimizers", [])]
     check_optimizers(trainer.optimizers, connector._loaded_checkpoint["optimizer_states"], classes, trainer.ckpt_path)
-    connector.restore_training_state()
+    with groups_by_parameter():
+        connector.restore_training_state()
     connector._loaded_checkpoint = {}
     for callback in callbacks_of(trainer):
         # Its state is an offset to the time since `on_train_start`, which may have been a while ago.
@@ -189,6 +191,7 @@ def copy_containers(value: Any) -> Any:
     if isinstance(value, dict):
         duplicate = copy.copy(value)
         for key, item in value.items():
-            duplicate[key] = copy_containers(item)
+            if isinstance(item, (dict, list)):
+                duplicate[key] = copy_containers(item)
         return duplicate
     return [copy_containers(item) for item in value] if type(value) is list else value

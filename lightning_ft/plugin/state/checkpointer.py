@@ -68,7 +68,7 @@ class Checkpointer:
         self._seeds = seeds
         self._log = log
         self._trainable = trainable
-        self._destinations: dict[str, Tensor] = {}
+        self._destinations: dict[str, Tensor] | None = None
 
     def save(self, *, final: bool = False, for_peer: bool = False) -> Checkpoint:
         trainer, fit_loop, trainable = self._trainer, self._trainer.fit_loop, self._trainable
@@ -120,7 +120,7 @@ class Checkpointer:
         """Runs the start hooks of the epochs so far, which may add parameter groups or set attributes, then loads."""
         checkpoint = Placement(checkpoint, self._trainer.strategy.root_device).restored(checkpoint)
         trainer, section = self._trainer, section_of(checkpoint)
-        self._destinations = {}
+        self._destinations = None
         self.resumption.in_force = section.get("configured", self.resumption.in_force)
         learn_markers(section.get("markers", {}))
         self._collectives.transcript.update(section.get("transcript", {}))
@@ -161,7 +161,8 @@ class Checkpointer:
         return donors_tensors(self._trainer)
 
     def destinations(self) -> dict[str, Tensor]:
-        self._destinations = self._destinations or joiners_destinations(self._trainer)
+        if self._destinations is None:
+            self._destinations = joiners_destinations(self._trainer)
         return self._destinations
 
     def fingerprint(self) -> str:

@@ -1,5 +1,7 @@
 """The large tensors of a replica's state by name, so that a joiner can have a destination ready for each."""
 
+from typing import Any
+
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, LearningRateMonitor, ProgressBar
@@ -8,6 +10,8 @@ from torch.optim import SGD, Adam, Optimizer
 
 from lightning_ft.codec import is_plain_tensor
 from lightning_ft.plugin.accessors import callbacks_of, is_stock
+from lightning_ft.plugin.state.linear_loads import converts_its_state
+from lightning_ft.transport import packing
 from lightning_ft.transport.memory import is_dense
 
 _HOOKS = ("on_train_epoch_start", "on_save_checkpoint", "on_load_checkpoint")
@@ -15,13 +19,12 @@ _LEAVE_WEIGHTS_ALONE = (ProgressBar, LearningRateMonitor, GradientAccumulationSc
 
 
 def donors_tensors(trainer: Trainer) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for name, parameter in trainer.lightning_module.named_parameters():
-        tensors[name] = parameter
-        for number, optimizer in enumerate(trainer.optimizers):
-            tensors |= {f"{name} {number} {key}": value for key, value in optimizer.state.get(parameter, {}).items()}
-    tensors.update(trainer.lightning_module.named_buffers())
-    return {name: tensor for name, tensor in tensors.items() if is_plain_tensor(tensor)}
+    module, states = trainer.lightning_module, [optimizer.state for optimizer in trainer.optimizers]
+    tensors: dict[str, Tensor] = {name: p for name, p in module.named_parameters() if _needs_a_place(p)}
+    for name, parameter in list(tensors.items()):
+        for number, state in enumerate(states):
+            tensors |= {f"{name} {number} {key}": v for key, v in state.get(parameter, {}).items() if _is_large(v)}
+    return tensors | {name: buffer for name, buffer in module.named_buffers() if _needs_a_place(buffer)}
 
 
 def joiners_destinations(trainer: Trainer) -> dict[str, Tensor]:
@@ -37,7 +40,7 @@ def joiners_destinations(trainer: Trainer) -> dict[str, Tensor]:
     }
     destinations = {}
     for name, parameter in trainer.lightning_module.named_parameters():
-        if not is_plain_tensor(parameter):
+        if not _is_large(parameter):
             continue
         destinations[name] = parameter.detach().clone()
         if in_place and is_dense(parameter):
@@ -47,6 +50,16 @@ def joiners_destinations(trainer: Trainer) -> dict[str, Tensor]:
             keys = moments.get((number, id(parameter)), ())
             destinations |= {f"{name} {number} {key}": torch.zeros_like(parameter) for key in keys}
     return destinations
+
+
+def _is_large(value: Any) -> bool:
+    """Others arrive packed together."""
+    return is_plain_tensor(value) and value.nbytes > packing.SMALL_BYTES
+
+
+def _needs_a_place(weight: Tensor) -> bool:
+    """Even a small one must not arrive on a GPU, only to be copied."""
+    return is_plain_tensor(weight) and (weight.is_cuda or weight.nbytes > packing.SMALL_BYTES)
 
 
 def _sparing_the_gpu(module: nn.Module, *, in_place: bool) -> dict[str, Tensor]:
@@ -70,20 +83,12 @@ def _nothing_writes_weights(trainer: Trainer) -> bool:
     return not (
         _overrides(module, LightningModule, _HOOKS)
         or any(_overrides(c, Callback, _HOOKS) and not _is_harmless(c) for c in callbacks_of(trainer))
-        or any(map(_converts_its_state, module.modules()))
+        or converts_its_state(module)
     )
 
 
 def _is_harmless(callback: Callback) -> bool:
     return isinstance(callback, _LEAVE_WEIGHTS_ALONE) and is_stock(type(callback))
-
-
-def _converts_its_state(part: nn.Module) -> bool:
-    if part._state_dict_hooks or part._load_state_dict_pre_hooks or part._load_state_dict_post_hooks:
-        return True
-    methods = ("state_dict", "_save_to_state_dict", "load_state_dict", "_load_from_state_dict", "set_extra_state")
-    homes = (getattr(getattr(part, name), "__module__", None) or "" for name in methods)
-    return not all(home.startswith("torch.nn.modules.") for home in homes)
 
 
 def _overrides(instance: object, base: type, names: tuple[str, ...]) -> bool:

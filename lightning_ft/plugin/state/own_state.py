@@ -169,7 +169,8 @@ class OwnState:
 
     def adopt(self, records: Mapping[str, Record], large: Mapping[str, Any]) -> list[str]:
         """Takes a predecessor's records, and what `export` gave. Returns the attributes that it could not restore."""
-        self.look(thorough=True)
+        if large["values"]:
+            self.look(thorough=True)
         for name, value in large["values"].items():
             self._take(name, value)
         small = {name: record for name, record in records.items() if not name.endswith(_VALUES)}
@@ -185,7 +186,8 @@ class OwnState:
     def adopt_small(self, records: Mapping[str, Record]) -> list[str]:
         self.look(thorough=True)
         lacking = self.tracker.adopt({n: r for n, r in records.items() if not n.endswith(_VALUES)}, self._holders)
-        self.look(thorough=True)
+        if records:
+            self.look(thorough=True)
         return lacking
 
     @property
