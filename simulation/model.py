@@ -253,6 +253,25 @@ class Toy:
         for position in positions:
             self.backward(shard, position)
 
+    def reason_to_keep_whole(self, shard: int) -> str | None:
+        """Members may differ in what they know."""
+        return "a hunch" if mix(shard, self._slot, self.global_step) % 11 == 0 else None
+
+    def take_over_part(self, shard: int, positions: Sequence[int], share: Sequence[int]) -> Callable[[], Any]:
+        self.take_over(shard, positions)
+        # As a batch that depends on the earlier ones, which is found out too late to avoid.
+        is_wrong = positions[0] != self.counters.position and mix(shard, positions[0], self.global_step) % 23 == 0
+        if is_wrong and self.weights.grad is not None:
+            self.weights.grad += 1
+        effects = self.take_effects(shard)(), is_wrong
+        return lambda: effects
+
+    def doubt_about(self, shard: int, parts: Sequence[Any]) -> str | None:
+        return "a part is wrong" if any(is_wrong for _, is_wrong in parts) else None
+
+    def join_effects(self, parts: Sequence[Any]) -> tuple[int, bool]:
+        return parts[0][0][0], any(stops for (_, stops), _ in parts)
+
     @contextmanager
     def trying(self, shard: int, positions: Sequence[int]) -> Iterator[None]:
         self.take_over(shard, positions)

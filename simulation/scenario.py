@@ -127,7 +127,7 @@ class Scenario:
     @property
     def validates_at(self) -> int:
         """The position before which each epoch has a validation."""
-        return 2
+        return max(self.accumulates, 2)
 
     @property
     def waits_from_the_start(self) -> bool:
@@ -201,8 +201,8 @@ def draw(rng: Random) -> Scenario:
         train_until=rng.choice(faults).at if evaluates else faults[-1].at + rng.uniform(-0.1, 1.4),
         evaluates=evaluates,
         faults=faults,
-        epoch_batches=rng.choice((3, 5, 12)),
-        accumulates=rng.choice((1, 1, 2)),
+        epoch_batches=(epoch_batches := rng.choice((3, 5, 12))),
+        accumulates=rng.choice((1, 1, 2)) * (2 if epoch_batches == 12 else 1),
         habits=Habits(),
         snapshot_interval_s=rng.choice((None, None, None, 0.2)),
         validation_batches=rng.choice((0, 0, 0, 4)),

@@ -1,5 +1,6 @@
 """Random access to the batches of any shard of a map-style loader."""
 
+import itertools
 import signal
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -110,17 +111,21 @@ class _Orders:
         self.plan: list[Any] = []
         self.seed = 0
         self.first = 0
+        self.is_wanted: Callable[[int], bool] = lambda position: True
 
     def order(self, position: int) -> _Order:
         return derive(self.seed, position), self.plan[position % len(self.plan)]
 
     def __iter__(self) -> Iterator[_Order]:
-        cycle_end = (self.first // len(self.plan) + 1) * len(self.plan)
-        return map(self.order, range(self.first, cycle_end))
+        return map(self.order, itertools.chain([self.first], self.after(self.first)))
+
+    def after(self, position: int) -> Iterator[int]:
+        cycle_end = (position // len(self.plan) + 1) * len(self.plan)
+        return filter(self.is_wanted, range(position + 1, cycle_end))
 
 
 class _ShardReader:
-    """Reads one shard. Sequential reads are prefetched by the loader's workers; a jump starts them anew."""
+    """Reads one shard. Expected reads are prefetched by the loader's workers; a jump starts them anew."""
 
     def __init__(self, loader: DataLoader[Any], shard: int, size: int, padded: bool) -> None:
         self._source, self._shard, self._size, self._padded = loader, shard, size, padded
@@ -129,6 +134,7 @@ class _ShardReader:
         self._pass: Pass | None = None
         self._iterator: Iterator[Any] | None = None
         self._next_position = -1
+        self.is_expected = self._orders.is_wanted
         self.flaw: str | None = None
         self._workers = None
         if loader.num_workers:
@@ -160,12 +166,12 @@ class _ShardReader:
         return self._orders.plan
 
     def batch(self, current: Pass, position: int, workers_numbers: dict[str, Any]) -> Any:
-        length = len(self.plan(current))
+        self.plan(current)
         if self._workers is None:
             return self._batches.load(self._orders.order(position))
         if self._iterator is None or position != self._next_position:
             self._iterator = None  # Ends the old workers before new ones start.
-            self._orders.first = position
+            self._orders.first, self._orders.is_wanted = position, self.is_expected
             self._batches.hand_on(workers_numbers)
             with RankReads.ignored():  # Torch reads it, for DataPipes.
                 self._iterator = iter(self._workers)
@@ -174,8 +180,8 @@ class _ShardReader:
         self.flaw = self.flaw or flaw
         if has_read_rank:
             RankReads.note()
-        self._next_position = position + 1
-        if self._next_position % length == 0:
+        self._next_position = next(self._orders.after(position), -1)
+        if self._next_position < 0:
             self._iterator = None
         return batch
 
@@ -226,6 +232,10 @@ class ShardedLoader:
         if loader.num_workers and (known is None or not (known.started == current or loader.persistent_workers)):
             known = self._workers_numbers = WorkersNumbers(current, self._numbers())
         return self._reader(shard).batch(current, position, known.values if known else {})
+
+    def expect(self, shard: int, is_expected: Callable[[int], bool]) -> None:
+        """The positions that workers load ahead, from their next start on. Any other may still be asked for."""
+        self._reader(shard).is_expected = is_expected
 
     def batches(self, shard: int, current: Pass) -> Iterator[Any]:
         return (self.batch(shard, current, position) for position in range(len(self.plan(shard, current))))

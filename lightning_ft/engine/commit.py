@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -61,6 +61,8 @@ class Gradients:
         self._fed: _Layout | None = None
         self._used = 0
         self._weight = 0
+        self._parts: dict[Subtree, int] = {}
+        """Of shards that are split, with the parameters that each has used."""
         self._checksums: list[Tensor] = []
         self.first_non_finite: tuple[int, list[int]] | None = None
         """A step, and the slots whose gradients were not finite in it. An audit of finite weights clears it."""
@@ -93,21 +95,40 @@ class Gradients:
         if len(layout.sums.subtrees) > 1 or not self._backend.has_own_backend:
             layout.sums.park()
 
+    def bank_part(self, shard: int, start: int) -> int:
+        """The same for some of a lost shard's batches. Returns a bit for each parameter that they have used."""
+        layout, part = self._banked, (shard, shard + 1, start)
+        flats, used = self._take(layout)
+        layout.sums.subtrees[part], self._parts[part] = flats, used
+        layout.sums.park()
+        layout.buckets.fill_unused(flats, used, -0.0)  # Adding +0.0 would change a gradient of -0.0.
+        return used
+
+    def drop_part(self, shard: int, start: int) -> None:
+        del self._parts[shard, shard + 1, start]
+        self._banked.sums.subtrees.pop((shard, shard + 1, start)).clear()
+
+    def end_chain(self, shard: int, used: Iterable[int]) -> None:
+        """For the holder of a shard's first part: what none of the parts has used is +0.0, as in a whole shard."""
+        layout = self._banked
+        layout.buckets.fill_unused(layout.sums.subtrees[shard, shard + 1, 0], functools.reduce(operator.or_, used), 0.0)
+
     def park(self) -> None:
         """Makes room on the device for a further batch of the same step."""
         if self._layout is not None:
             self._end_overlap()
             self._layout.sums.park()
 
-    def commit(self, purpose: str, prepare: Callable[[], Callable[[], T]]) -> dict[int, T]:
+    def commit(
+        self, purpose: str, prepare: Callable[[], Callable[[], T]], accept: Callable[[list[T]], bool] = lambda _: True
+    ) -> dict[int, T]:
         """Leaves the mean of all banked gradients in the parameters, and returns what each member has attached.
 
         `prepare` runs once for each view in which this is attempted: it may bank more. What it returns is called for
         the attachment after the step's one wait for the device, which also completes whatever it has begun to read.
+        It runs again if `accept`, which has to answer alike on all members, turns the attachments down.
         """
-        member, layout = self._member, self._layout
-        if layout is None:
-            raise RuntimeError("No gradient has been banked.")
+        member, layout = self._member, self._banked
 
         def attempt() -> dict[int, _Offer]:
             if self._overlap is None or self._overlap.view != member.view.number or self._fed is not layout:
@@ -117,15 +138,19 @@ class Gradients:
             subtrees = dict(layout.sums.subtrees)
             # The step's one host sync. It comes first, so that a slow or failed kernel is not the transport's.
             is_finite = all_finite(self._checksums)
-            plan, attachment = Plan(layout.buckets.signature, sorted(subtrees), self._weight), attach()
+            used = functools.reduce(operator.or_, self._parts.values(), self._used)
+            weight = self._weight + sum(start == 0 for _, _, start in self._parts)
+            plan, attachment = Plan(layout.buckets.signature, sorted(subtrees), weight), attach()
             summed = self._overlap.finish(plan) if self._overlap else 0
-            own = _Offer(plan.signature, plan.subtrees, self._used, plan.weight, attachment, is_finite, summed)
+            own = _Offer(plan.signature, plan.subtrees, used, plan.weight, attachment, is_finite, summed)
             offers = {slot: _Offer._make(offer) for slot, offer in member.exchange(purpose, tuple(own)).items()}
             if others := [slot for slot, offer in offers.items() if offer.signature != own.signature]:
                 raise CollectiveMismatch(
                     f"At {purpose}, replicas {others} train other parameters than replica {member.slot}. "
                     "Every replica must freeze and unfreeze the same ones."
                 )
+            if not accept([offer.attachment for offer in offers.values()]):
+                return attempt()
             holdings = [offer.subtrees for offer in offers.values()]
             factors = layout.buckets.factors(sum(offer.weight for offer in offers.values()))
             summed = functools.reduce(operator.and_, (offer.summed for offer in offers.values()))
@@ -153,7 +178,13 @@ class Gradients:
             for flats in self._layout.sums.subtrees.values():
                 flats.clear()  # An abandoned job may still refer to the list.
             self._layout.sums.subtrees.clear()
-        self._layout, self._used, self._weight, self._checksums = None, 0, 0, []
+        self._layout, self._used, self._weight, self._parts, self._checksums = None, 0, 0, {}, []
+
+    @property
+    def _banked(self) -> _Layout:
+        if self._layout is None:
+            raise RuntimeError("No gradient has been banked.")
+        return self._layout
 
     def _take(self, layout: _Layout) -> tuple[list[Tensor], int]:
         early = self._overlap.early if self._overlap else None

@@ -58,6 +58,18 @@ class Trainable(Protocol):
     def take_over(self, shard: int, positions: Sequence[int]) -> None:
         """Leaves the gradients and effects that these batches would have left on their own replica."""
 
+    def reason_to_keep_whole(self, shard: int) -> str | None:
+        """Why that shard's accumulated batches cannot be computed apart, if that is known beforehand."""
+
+    def take_over_part(self, shard: int, positions: Sequence[int], share: Sequence[int]) -> Callable[[], Any]:
+        """`take_over` and `take_effects` for some of a step's batches. `share`: all of that shard's that come here."""
+
+    def doubt_about(self, shard: int, parts: Sequence[Any]) -> str | None:
+        """From its parts' effects, in order: why they may not add up to what the shard's replica would have had."""
+
+    def join_effects(self, parts: Sequence[Any]) -> Any:
+        """Those of the whole shard."""
+
     def trying(self, shard: int, positions: Sequence[int]) -> AbstractContextManager[None]:
         """Within it, the parameters hold those batches' gradients. Afterwards nothing is left of them."""
 

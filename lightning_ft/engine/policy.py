@@ -14,9 +14,6 @@ _MOST_REPLICAS_FOR_ORDERED = 32
 Window = tuple[int, tuple[int, ...]]
 """A shard, and the positions of the batches that it owed to one optimizer step."""
 
-_GOLDEN_RATIO = 0.6180339887498949
-"""The fractional parts of its multiples are spread evenly over any run of steps."""
-
 
 def uses_ordered_reduction(settings: Settings, size: int, device: torch.device) -> bool:
     if settings.reduction != "auto":
@@ -59,6 +56,7 @@ class Policy:
         self.device = device
         self.ordered = uses_ordered_reduction(settings, size, device)
         self.verify_every = settings.verify_every
+        self.replacement_timeout = settings.replacement_timeout
         self.traits: Findings = {}
         self.goes_without = False
         """Whether the wait for a replacement has been given up, until all slots are filled again."""
@@ -171,16 +169,22 @@ def _kernels_are_deterministic() -> bool:
 
 
 class Backlog:
-    """The batches that steps went without, spread over the members and the epoch's rest. All keep the same one."""
+    """The batches that steps went without, until the members make them up within the epoch. All keep the same one."""
 
     def __init__(self, windows: Iterable[Window] = ()) -> None:
         self.windows = list(windows)
 
-    def share_of(self, slot: int, members: Sequence[int], steps_left: int, turn: int) -> list[Window]:
-        """What `slot` makes up in this step, one of `steps_left` in the epoch. `turn` rotates the extra work."""
-        # Rounding the rate up would slow every step of an outage, and rounding it down would leave all to the end.
-        due = self.windows[: int(len(self.windows) / max(steps_left, 1) + turn * _GOLDEN_RATIO % 1)]
-        return [window for number, window in enumerate(due) if members[(turn + number) % len(members)] == slot]
+    def share_of(self, slot: int, members: Sequence[int], size: int, steps_left: int) -> list[Window]:
+        """What `slot` makes up in this step, one of `steps_left` in the epoch.
+
+        A step takes as long with one member's extra window as with one for each. So while more are being missed,
+        they are saved up until each member can take one.
+        """
+        count, owed, absent = len(members), len(self.windows), size - len(members)
+        rounds = max(-(-owed // (count * max(steps_left, 1))), -(-absent // count))
+        if absent and steps_left > 1:
+            rounds = min(rounds, owed // count)
+        return self.windows[: rounds * count][members.index(slot) :: count]
 
     def settle(self, made_up: Iterable[Window], missed: Iterable[Window]) -> None:
         done = set(made_up)

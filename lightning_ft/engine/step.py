@@ -10,6 +10,7 @@ from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Member
 from lightning_ft.engine.phases import Phases
 from lightning_ft.engine.policy import Backlog, Policy, Trait, Window
+from lightning_ft.engine.takeover import Takeover
 from lightning_ft.engine.verification import Verifier
 from lightning_ft.transport.backend import GradientBackend
 
@@ -22,12 +23,13 @@ class _Share(NamedTuple):
     made_up: list[Window]
     statement: Statement
     keeps_gradients: bool
+    takeover: tuple[Any, ...] | None
 
     @classmethod
     def of(cls, sent: tuple[Any, ...]) -> "_Share":
         """It travels as bare tuples, since naming a class in a message costs as much as all the rest."""
-        effects, made_up, statement, keeps_gradients = sent
-        return cls(effects, made_up, Statement(*statement), keeps_gradients)
+        effects, made_up, statement, keeps_gradients, takeover = sent
+        return cls(effects, made_up, Statement(*statement), keeps_gradients, takeover)
 
 
 class Step:
@@ -57,17 +59,23 @@ class Step:
         self._member = member
         self._log = log
         self.gradients = Gradients(model, member, backend, ordered=policy.ordered)
+        self.takeover = Takeover(model, member, policy, self.gradients)
         self._missed_a_reduction: set[int] = set()
         self._unreduced: dict[int, list[int]] = {}
         """By slot, the earlier batches whose gradients a manual model has left on that replica alone."""
         self._keeps_gradients = self._is_late = False
 
     def add_batch(self, position: int) -> None:
+        if not self.window:
+            self.takeover.begin()
         self.window.append(position)
 
     def expect_reduction(self) -> None:
         """Before the step's last batch, or any of a manual model's."""
-        self.gradients.begin_overlap(self._name)
+        member = self._member
+        # A survivor that has fed its own batch to the sum could not begin a lost one until all the others had too.
+        if not self.policy.fixed or len(member.live) == member.size:
+            self.gradients.begin_overlap(self._name)
 
     def before_last_backward(self) -> None:
         """Of this replica's own batches, or any that a manual model reduces."""
@@ -94,19 +102,20 @@ class Step:
         model, member, phases = self.model, self._member, self.phases
         if made_up := self._due_from_backlog():
             model.make_up(made_up)
-        effects = {member.slot: model.take_effects(member.slot)}
+        effects = model.take_effects(member.slot)
         is_late = phases.is_whole and Trait.LATE in self.policy.traits
         own = phases.census.begin_statement(looks=not is_late and (self.policy.is_about_to_wait or phases.is_watched))
 
         def share() -> Callable[[], tuple[Any, ...]]:
-            self._take_over_lost_shards(effects)
+            taken_over = self.takeover.compute(self.window)
             # What a lost replica has taken with it may be cleared on the others before the next census.
             is_short = not is_late and len(member.view.slots) < member.size
             statement = phases.census.begin_statement(looks=True) if is_short else own
 
             def read() -> tuple[Any, ...]:
-                values = {shard: effect() for shard, effect in effects.items()}
-                return values, made_up, (self.policy.news, *statement()[1:]), model.keeps_gradients
+                others, takeover = taken_over()
+                values = {member.slot: effects(), **others}
+                return values, made_up, (self.policy.news, *statement()[1:]), model.keeps_gradients, takeover
 
             return read
 
@@ -118,7 +127,7 @@ class Step:
             if digest is not None:
                 self.gradients.park()
                 self.verifier.verify(digest, tuple(self.window))
-            sent = self.gradients.commit(self._name, share)
+            sent = self.gradients.commit(self._name, share, self._accept)
         shares = {slot: _Share.of(each) for slot, each in sent.items()}
         # Gradients that are still on their replicas would be lost with one, so their batches stay undoable.
         goes_on = phases.is_whole and any(each.keeps_gradients for each in shares.values())
@@ -156,7 +165,7 @@ class Step:
 
     def close_unused_shards(self) -> None:
         owed = [shard for shard, _ in self.backlog.windows]
-        self.model.keep_shards({*self._member.view.shards_of(self._member.slot), *owed})
+        self.model.keep_shards({*self._member.view.shards_of(self._member.slot), *self.takeover.shards, *owed})
 
     @property
     def _name(self) -> str:
@@ -165,25 +174,18 @@ class Step:
     def _has_committed(self, step: int) -> None:
         self._member.vitals.has_committed, self._member.vitals.step = True, step
 
-    def _take_over_lost_shards(self, effects: dict[int, Any]) -> None:
-        """Runs in each view that attempts the step. What an earlier one has computed is kept, in `effects` too."""
-        for shard in self._member.view.shards_of(self._member.slot) if self.policy.fixed else ():
-            if shard not in effects:
-                if reason := self.policy.other_bits:
-                    self.policy.note(Trait.INEXACT, f"another has stood in for replica {shard}, although {reason}")
-                self.gradients.park()
-                self.model.take_over(shard, tuple(self.window))
-                self.gradients.bank(shard)
-                effects[shard] = self.model.take_effects(shard)
+    def _accept(self, sent: list[tuple[Any, ...]]) -> bool:
+        return self.takeover.accept([each[-1] for each in sent])
 
     def _due_from_backlog(self) -> list[Window]:
         if not self.backlog.windows or self.policy.obstacle:
             return []
         model, member = self.model, self._member
-        return self.backlog.share_of(member.slot, member.live, model.steps_left(self.window[0]), model.global_step)
+        return self.backlog.share_of(member.slot, member.live, member.size, model.steps_left(self.window[0]))
 
     def _settle(self, shares: list[_Share]) -> None:
         effects = {shard: effect for share in shares for shard, effect in share.effects.items()}
+        effects |= self.takeover.effects_of_split_shards
         self.model.apply_effects({shard: effects[shard] for shard in sorted(effects)})
         absent = (set(range(self._member.size)) - effects.keys()) | self._missed_a_reduction
         missed = [(shard, (*self._unreduced.pop(shard, ()), *self.window)) for shard in sorted(absent)]

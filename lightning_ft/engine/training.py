@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from lightning_ft.deadlines import BackgroundCall
 from lightning_ft.engine.abandonment import CUT_SHORT, Abandonment
+from lightning_ft.engine.absence import Absence
 from lightning_ft.engine.audit import Auditor
 from lightning_ft.engine.boundary import Boundary
 from lightning_ft.engine.claim import Claim
@@ -51,6 +52,7 @@ class Training:
         self._member = member
         self._log = log
         self._claim = Claim(step.policy, member, log)
+        self._absence = Absence(member, step.policy, step.takeover, log, now)
         self._state = state = ReplicaState(model, step, health, self._claim)
         self.healer = Healer(member, state, log, now)
         self._snapshots = SnapshotWriter(schedule, member, state, log, in_background, sleep) if schedule else None
@@ -127,6 +129,7 @@ class Training:
         if is_step:
             self._step.close_unused_shards()
             self.health.step_begins()
+            self._absence.step_begins()
         self._at_boundary = self._auditor.is_current = False
         phases.open(phase, watched=watched or self._step.verifier.is_due)
 

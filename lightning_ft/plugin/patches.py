@@ -74,6 +74,8 @@ class Patch(Enum):
         "log reset update_metrics _get_cache",
         "log by shard",
     )
+    GRADIENT = "torch.nn:Parameter", "grad", "notice a batch that uses the gradients of those before it"
+    STATISTICS = "torch:Tensor", "__torch_function__", "notice a batch that reads BatchNorm's running statistics"
     ENVIRON = "os:_Environ", "__getitem__", "notice a step that reads RANK"
     STEP_ROW = _LOGGING, "update_train_step_metrics", "tell a training step's logged row from others"
     LOG_ROW = _LOGGING, "log_metrics", "add the ft/ figures to that row"

@@ -60,6 +60,8 @@ class FaultTolerantStrategy(ParallelStrategy):
         batch_policy: `"fixed"`: survivors compute a lost replica's batches in the same step. `"elastic"`: the step
             goes without them, and they are made up later in the epoch. `"wait"`: survivors abandon the step,
             and do it again with the replacement. `"auto"`: fixed where steps are seen to allow it, otherwise wait.
+            Without gradient accumulation, a takeover doubles the step however many replicas there are, until a
+            replacement or a spare is healed.
         reduction: `"ordered"` sums in a fixed order, so that faults change no bit. `"native"` is the backend's
             all-reduce. `"auto"`: ordered on gloo up to 32 replicas, and under `deterministic=True`.
         max_respawns: Replacements in a row, for one slot, that may die before they commit a step. 0: never replace.

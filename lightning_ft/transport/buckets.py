@@ -150,6 +150,11 @@ class Buckets:
     def forget_filled(self) -> None:
         self._filled = {}
 
+    def fill_unused(self, flats: list[Tensor], used: int, value: float) -> None:
+        for number, slice_ in enumerate(self._slices):
+            if not used >> number & 1:
+                _view(flats[slice_.flat], slice_).fill_(value)
+
     def recycle(self, flats: list[Tensor]) -> None:
         """Takes back what `take` returned. Reusing the packed ones spares the next step its page faults."""
         if self._device.type != "cpu":

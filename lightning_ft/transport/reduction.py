@@ -1,9 +1,11 @@
 """Sums the shards' gradients across a view.
 
 The ordered sum is a fixed binary tree over the shard numbers. Floating-point addition is not associative, so only a
-fixed tree gives the same bits whoever computed which shard.
+fixed tree gives the same bits whoever computed which shard. Where several members have computed a shard's accumulated
+batches, its leaf is a chain, which adds their parts one after the other as autograd does.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,12 +15,17 @@ from torch import Tensor
 from lightning_ft.transport import memory
 from lightning_ft.transport.channel import Channel
 
-Subtree = tuple[int, int]
-"""The shards under one node of the tree: from the first number up to, but without, the second."""
+Subtree = tuple[int, ...]
+"""The shards under one node of the tree: from the first number up to, but without, the second.
+
+A third number makes it a part of one shard, and is its place in that shard's chain.
+"""
 
 Flats = Sequence[Tensor] | Mapping[int, Tensor]
 Sums = Mapping[Subtree, Flats]
 _Pieces = Mapping[Subtree, Tensor]
+_Subtotal = tuple[Tensor, bool] | None
+"""The sum of some pieces, if there are any, and whether it may be overwritten."""
 Holdings = Sequence[Sequence[Subtree]]
 
 _ROUND_BYTES = 8 << 20
@@ -45,9 +52,6 @@ class PartialSums:
     def __init__(self, size: int) -> None:
         self.size = size
         self.subtrees: dict[Subtree, list[Tensor]] = {}
-
-    def __contains__(self, shard: int) -> bool:
-        return any(first <= shard < end for first, end in self.subtrees)
 
     def add(self, shard: int, flats: list[Tensor]) -> None:
         """`flats` may be overwritten."""
@@ -193,15 +197,19 @@ def scale(total: Tensor, factor: float, out: Tensor) -> None:
         torch.mul(total, factor, out=out)
 
 
-def _subtotal(
-    subtree: Subtree, kept: _Pieces, disposable: _Pieces, target: Tensor | None
-) -> tuple[Tensor, bool] | None:
-    """The sum of the pieces within `subtree`, if any, and whether it may be overwritten."""
+def _subtotal(subtree: Subtree, kept: _Pieces, disposable: _Pieces, target: Tensor | None) -> _Subtotal:
     if subtree in kept or subtree in disposable:
         return (kept[subtree], False) if subtree in kept else (disposable[subtree], True)
-    if not any(subtree[0] <= first < subtree[1] for pieces in (kept, disposable) for first, _ in pieces):
+    within = [each for pieces in (kept, disposable) for each in pieces if subtree[0] <= each[0] < subtree[1]]
+    if not within:
         return None
+    if subtree[1] - subtree[0] == 1:
+        return functools.reduce(_add, (_subtotal(part, kept, disposable, None) for part in sorted(within)))
     left, right = (_subtotal(half, kept, disposable, None) for half in halves(subtree))
+    return _add(left, right, target)
+
+
+def _add(left: _Subtotal, right: _Subtotal, target: Tensor | None = None) -> _Subtotal:
     if left is None or right is None:
         return left or right
     if target is None:

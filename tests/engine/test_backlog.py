@@ -10,17 +10,17 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=1
 members = st.lists(st.integers(0, SIZE - 1), min_size=1, unique=True).map(sorted)
 
 
-def shares(backlog, asked, steps_left, turn):
-    return {slot: Backlog(backlog.windows).share_of(slot, asked, steps_left, turn) for slot in asked}
+def shares(backlog, asked, steps_left):
+    return {slot: Backlog(backlog.windows).share_of(slot, asked, SIZE, steps_left) for slot in asked}
 
 
 @seeded
-@given(history=st.lists(members, min_size=1, max_size=30), first_turn=st.integers(0, 10**7))
-def test_each_batch_is_computed_once_or_given_up(history, first_turn):
+@given(history=st.lists(members, min_size=1, max_size=30))
+def test_each_batch_is_computed_once_or_given_up(history):
     """Work is dealt to the last step's members, some of which are lost by the end of this one."""
     backlog, computed, asked = Backlog(), [], list(range(SIZE))
     for step, alive in enumerate(history):
-        dealt = shares(backlog, asked, len(history) - step, first_turn + step)
+        dealt = shares(backlog, asked, len(history) - step)
         made_up = [window for slot in alive for window in dealt.get(slot, ())]
         computed += made_up + [(slot, (step,)) for slot in alive]
         backlog.settle(made_up, [(slot, (step,)) for slot in range(SIZE) if slot not in alive])
@@ -33,13 +33,25 @@ def test_each_batch_is_computed_once_or_given_up(history, first_turn):
 
 
 @seeded
-@given(missed=st.integers(0, 200), steps=st.integers(1, 60), asked=members, first_turn=st.integers(0, 10**7))
-def test_missed_batches_are_spread_evenly_over_steps_and_members(missed, steps, asked, first_turn):
+@given(asked=members, steps=st.integers(1, 60))
+def test_an_absence_costs_only_its_share(asked, steps):
+    """A step takes as long as its busiest member."""
+    backlog, extra, absent = Backlog(), 0, set(range(SIZE)) - set(asked)
+    for step in range(steps):
+        dealt = shares(backlog, asked, steps - step)
+        extra += max(map(len, dealt.values()))
+        backlog.settle((window for share in dealt.values() for window in share), [(slot, (step,)) for slot in absent])
+    assert extra == -(-len(absent) * (steps - 1) // len(asked))
+    assert len(backlog.windows) == len(absent)
+
+
+@seeded
+@given(missed=st.integers(0, 200), steps=st.integers(1, 60))
+def test_a_long_backlog_is_spread_over_the_rest_of_the_epoch(missed, steps):
+    """As a snapshot of an earlier release may hold."""
     backlog = Backlog((0, (position,)) for position in range(missed))
     for step in range(steps):
-        dealt = shares(backlog, asked, steps - step, first_turn + step)
-        counts = [len(share) for share in dealt.values()]
-        assert missed // steps <= sum(counts) <= -(-missed // steps)
-        assert max(counts) - min(counts) <= 1
+        dealt = shares(backlog, list(range(SIZE)), steps - step)
+        assert max(map(len, dealt.values())) <= -(-missed // (steps * SIZE))
         backlog.settle((window for share in dealt.values() for window in share), ())
     assert not backlog.windows

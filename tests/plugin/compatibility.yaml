@@ -12,6 +12,8 @@
   - test_tied_weights_and_parameter_groups
   - test_reduce_lr_on_plateau
   - test_gradient_accumulation_scheduler
+  - test_the_survivors_share_the_batches_evenly_and_keep_the_bits
+  - test_one_survivor_takes_the_whole_shard_if_its_batches_depend_on_each_other
   - test_an_optimizer_step_of_the_users_with_gradient_noise
   - test_a_step_that_reads_the_trainers_position
 "`WeightAveraging`, `StochasticWeightAveraging`":
@@ -75,8 +77,8 @@
 '`batch_policy="elastic"` by choice':
   - test_a_collective_in_the_training_step
   - test_without_a_fault_it_is_ddp
-  - test_missed_batches_are_spread_over_the_rest_of_the_epoch
-  - test_missed_batches_are_spread_evenly_over_steps_and_members
+  - test_missed_batches_are_saved_up_until_each_member_can_take_one
+  - test_an_absence_costs_only_its_share
   - test_missed_batches_are_made_up_before_max_steps
   - test_a_replica_that_dies_while_it_makes_up_a_batch
   - test_the_backlog_survives_a_resume

@@ -57,15 +57,13 @@ def test_without_a_fault_it_is_ddp(tmp_path, capfd):
 
 
 @pytest.mark.parametrize("slot", [0, 2], ids=["leader", "follower"])
-def test_missed_batches_are_spread_over_the_rest_of_the_epoch(tmp_path, slot):
+def test_missed_batches_are_saved_up_until_each_member_can_take_one(tmp_path, slot):
     faulty = run(tmp_path, program(), Outage(tmp_path, slot, range(1, 5)))
     updates, sizes = faulty.model.updates, windows(faulty)
     assert len(updates) == faulty.trainer.global_step == 32
     assert seen(updates[:16]) == seen(updates[16:]) == Counter(range(96))
     assert not faulty.events("dropped")
-    assert sizes[:2] == [3, 2], "the step of the fault goes without the lost shard"
-    assert max(sizes) == 4, "no step makes up more than one window"
-    assert 4 in sizes[5:11] and 4 in sizes[11:16] and set(sizes[16:]) == {3}
+    assert sizes[:6] == [3, 2, 2, 2 + 2, 2, 3 + 2] and set(sizes[6:]) == {3}
     assert_like_one_process(faulty, DATA)
 
 
@@ -101,7 +99,7 @@ def test_missed_batches_are_made_up_before_max_steps(tmp_path):
 
 def test_the_backlog_survives_a_resume(tmp_path):
     snapshots = tmp_path / "snapshots"
-    whole = run(tmp_path, program(), Outage(tmp_path, 1, range(1, 5)), Snapshot(snapshots, every_n_steps=6, keep=10))
+    whole = run(tmp_path, program(), Outage(tmp_path, 1, range(1, 6)), Snapshot(snapshots, every_n_steps=6, keep=10))
     assert sum(windows(whole)[:6]) < 6 * 3
     for later in sorted(snapshots.glob("*.ckpt"))[1:]:
         later.unlink()

@@ -51,6 +51,8 @@ def parts(tmp_path, wandb, mlflow):
 def test_each_target_is_there_and_is_missed_when_it_is_not(parts, monkeypatch):
     check_patches(parts)
     for patch, name in NAMES:
+        if patch is Patch.GRADIENT:
+            continue  # It is inherited from a class written in C, from which nothing can be deleted.
         holders = [part for part in parts if isinstance(part, patch.owner)] if name.startswith(".") else [patch.owner]
         attribute = name.lstrip(".")
         with monkeypatch.context() as renamed:

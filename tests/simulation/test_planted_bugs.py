@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 from msgspec.structs import replace
 
-from lightning_ft.engine import audit
+from lightning_ft.engine import audit, takeover
 from lightning_ft.engine.boundary import Boundary
 from lightning_ft.engine.census import Census
 from lightning_ft.engine.commit import Gradients
@@ -19,6 +19,7 @@ from lightning_ft.engine.policy import Policy, Trait
 from lightning_ft.engine.snapshot_writer import SnapshotWriter
 from lightning_ft.engine.state import ReplicaState
 from lightning_ft.engine.step import Step
+from lightning_ft.engine.takeover import Takeover
 from lightning_ft.engine.training import Training
 from lightning_ft.engine.verification import Verifier
 from lightning_ft.membership import last_snapshot, recovery, rules, spares
@@ -42,7 +43,9 @@ NO_HABITS = Habits()
 KILL = Fault(Kind.KILL_REPLICA, 0.5, Point.COMPUTING, 0.0)
 
 
-def scenario_with(seed, machines, faults, block_size=1, spares=0, habits=NO_HABITS, train_until=2.5, **more):
+def scenario_with(
+    seed, machines, faults, block_size=1, spares=0, habits=NO_HABITS, train_until=2.5, accumulates=None, **more
+):
     scenario = draw(Random(seed))
     policy = {"batch_policy": "fixed", "reduction": "native", "verify_every": None, "replacement_timeout": 1.0} | more
     settings = dataclasses.replace(
@@ -50,6 +53,7 @@ def scenario_with(seed, machines, faults, block_size=1, spares=0, habits=NO_HABI
     )
     shape = {"machines": machines, "block_size": block_size, "spares": spares, "embedded": False}
     program = {"snapshot_every": 3, "evaluates": False, "habits": habits, "train_until": train_until}
+    program |= {"accumulates": accumulates, "epoch_batches": 2 * accumulates} if accumulates else {}
     program |= {"accumulates": 1} if Habit.MANUAL in habits else {}
     return dataclasses.replace(scenario, **shape, **program, settings=settings, faults=tuple(faults))
 
@@ -143,19 +147,26 @@ def test_a_commit_that_divides_by_the_world_size_whoever_took_part(monkeypatch):
 
 
 def test_a_takeover_that_leaves_the_lost_shard_out(monkeypatch):
-    monkeypatch.setattr(Step, "_take_over_lost_shards", lambda self, effects: effects)
+    monkeypatch.setattr(takeover, "deal", lambda *arguments: {})
     assert_caught(monkeypatch, "every batch once", KILL)
 
 
 def test_a_takeover_of_only_the_last_accumulated_batch(monkeypatch):
-    take_over = Step._take_over_lost_shards
-
-    def only_the_last(self, effects):
-        with mock.patch.object(self, "window", self.window[-1:]):
-            return take_over(self, effects)
-
-    monkeypatch.setattr(Step, "_take_over_lost_shards", only_the_last)
+    compute = Takeover.compute
+    monkeypatch.setattr(Takeover, "compute", lambda self, window: compute(self, window[-1:]))
     assert_caught(monkeypatch, "every batch once", KILL)
+
+
+def test_spread_batches_that_are_added_out_of_order(monkeypatch):
+    bank_part = Gradients.bank_part
+    monkeypatch.setattr(Gradients, "bank_part", lambda self, shard, start: bank_part(self, shard, -start))
+    monkeypatch.setattr(Gradients, "drop_part", lambda self, s, start, drop=Gradients.drop_part: drop(self, s, -start))
+    assert_caught(monkeypatch, "the same bits", KILL, machines=4, reduction="ordered", accumulates=6, max_respawns=0)
+
+
+def test_spread_batches_that_are_used_in_spite_of_a_doubt(monkeypatch):
+    monkeypatch.setattr(Toy, "doubt_about", lambda self, shard, parts: None)
+    assert_caught(monkeypatch, "every batch once", KILL, machines=4, accumulates=6, max_respawns=0)
 
 
 def test_a_takeover_that_adds_the_lost_shard_out_of_order(monkeypatch):

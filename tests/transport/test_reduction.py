@@ -121,6 +121,33 @@ def test_the_sum_on_devices_has_those_bits_too(ranks_of, data):
     torch.testing.assert_close(ranks_of(size).run(work), on_host, rtol=0, atol=0)
 
 
+@seed(0)
+@settings(max_examples=25, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(st.data())
+def test_the_parts_of_a_shard_are_added_one_after_the_other(ranks_of, data):
+    size = data.draw(st.integers(2, 4), label="live members")
+    holders = data.draw(st.lists(st.integers(0, size - 1), min_size=2, max_size=12), label="of the lost shard's parts")
+    torch.manual_seed(0)
+    shards, parts = list(torch.randn(size, 5 * ALIGNMENT)), list(torch.randn(len(holders), 5 * ALIGNMENT))
+    sums = [{(rank + 1, rank + 2): [shards[rank]]} for rank in range(size)]
+    for index, holder in enumerate(holders):
+        sums[holder][0, 1, index] = [parts[index]]
+    holdings, expected = [sorted(own) for own in sums], tree_sum([functools.reduce(torch.add, parts), *shards])
+    buckets = Buckets({"weight": expected}, size + 1, CPU, pack_all=True)
+
+    def work(channel):
+        arguments = sums[channel.rank], holdings, {0: 1.0}
+        on_host = Reducer([buckets.allocate(0)], size + 1, ordered=True)
+        on_host.reduce(channel, *arguments)
+        on_device = DeviceReducer(buckets, CPU, size + 1, ordered=True)
+        on_device.reserve([0], pieces=size + len(parts))
+        backend_of(channel.rank, size).job(lambda group: on_device.reduce(group, *arguments))(channel)
+        channel.all_gather(b"")
+        return [reducer.totals[0][: len(expected)] for reducer in (on_host, on_device)]
+
+    torch.testing.assert_close(ranks_of(size).run(work), [[expected] * 2] * size, rtol=0, atol=0)
+
+
 def test_another_order_would_show():
     leaves = list(torch.randn(4, 90, generator=torch.Generator().manual_seed(0)))
     assert not torch.equal(tree_sum(leaves), functools.reduce(torch.add, leaves))

@@ -7,7 +7,7 @@ combined in shard order. So every member holds the whole epoch's sums, and none 
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypedDict
 
@@ -76,14 +76,15 @@ class SharedResults(_ResultCollection):
         self._collectives = collectives
         self._module = collectives.trainer.lightning_module
         self._device = collectives.trainer.strategy.root_device
-        self._tally: Tally | None = None
+        self._tally: Tally | list[Tally] | None = None
         self._calls: dict[str, tuple[dict[str, Any], bool]] = {}
         self._hook_keys: set[str] = set()
         self._origins: dict[str, _Origin] = {}
         self._current: tuple[dict[str, Any], bool] | None = None
 
     @contextmanager
-    def tallying(self, tally: Tally) -> Iterator[None]:
+    def tallying(self, tally: Tally | list[Tally]) -> Iterator[None]:
+        """A list gets a tally for each value, so that `joined` can add them to others in the order of their calls."""
         self._tally = tally
         try:
             yield
@@ -162,7 +163,10 @@ class SharedResults(_ResultCollection):
         call, synced = self._calls[key]
         if self._tally is None or not result.is_tensor:
             super().update_metrics(key, value, batch_size)
-        if self._tally is not None:
+        if isinstance(self._tally, list):
+            self._tally.append({})
+            self._add_to_tally(self._tally[-1], key, value, batch_size)
+        elif self._tally is not None:
             self._add_to_tally(self._tally, key, value, batch_size)
         elif result.is_tensor:
             self._hook_keys.add(key)
@@ -293,10 +297,7 @@ class SharedResults(_ResultCollection):
             return
         number = float(value.detach()) if value.is_cpu else value.detach().double()
         total = number * batch_size if call["reduce_fx"] == "mean" else number
-        weight = batch_size
-        if earlier := tally.get(key):
-            total, weight = _fold(call["reduce_fx"], [earlier["total"], total]), earlier["weight"] + weight
-        tally[key] = Logged(call=call, synced=synced, total=total, weight=weight, last=number)
+        _add(tally, key, Logged(call=call, synced=synced, total=total, weight=batch_size, last=number))
         if call["on_step"]:
             # Hooks that run before the shards are combined see this replica's own value.
             result._forward_cache = _like(result, number)
@@ -323,6 +324,22 @@ class SharedResults(_ResultCollection):
         result._computed = None
         result.has_reset = False
         return result
+
+
+def joined(tallies: Iterable[Tally]) -> Tally:
+    """Of one shard, in the order in which they were logged."""
+    whole: Tally = {}
+    for tally in tallies:
+        for key, logged in tally.items():
+            _add(whole, key, logged.copy())
+    return whole
+
+
+def _add(tally: Tally, key: str, logged: Logged) -> None:
+    if earlier := tally.get(key):
+        logged["total"] = _fold(logged["call"]["reduce_fx"], [earlier["total"], logged["total"]])
+        logged["weight"] = earlier["weight"] + logged["weight"]
+    tally[key] = logged
 
 
 def _kind_of(result: _ResultMetric, device: torch.device) -> dict[str, Any]:

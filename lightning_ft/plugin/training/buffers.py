@@ -103,6 +103,10 @@ class StepBuffers:
             copies = {name: from_gpu.get(name) or _copy(buffer) for name, _, _, buffer in changed}
             self._by_hooks.setdefault(position, {}).update(copies)
 
+    @property
+    def changed_by_hooks(self) -> list[str]:
+        return sorted({name for changes in self._by_hooks.values() for name in changes})
+
     def replay_hooks(self, position: int) -> None:
         set_buffers(self._module, self._by_hooks.get(position, {}))
 

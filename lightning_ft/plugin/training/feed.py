@@ -127,6 +127,12 @@ class TrainingFeed:
         for source in self.sharded:
             source.keep_shards(shards)
 
+    def expect(self, shard: int, positions: Collection[int], period: int) -> None:
+        """Of each `period` batches of that shard, those in the places of `positions` will be asked for."""
+        offsets = {position % period for position in positions}
+        for source in self.sharded:
+            source.expect(shard, lambda position: position % period in offsets)
+
     def batch(self, shard: int, position: int) -> Any:
         epoch = self._trainer.current_epoch
         self._member.vitals.working_on(evaluating=False, batch=position, shard=shard)

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -18,11 +18,12 @@ from lightning_ft.engine.policy import Policy, Trait, Window
 from lightning_ft.engine.step import Step
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.plugin.collectives.live_members import Call, Collectives
-from lightning_ft.plugin.metrics.logged_values import SharedResults, Tally
+from lightning_ft.plugin.metrics.logged_values import SharedResults, Tally, joined
 from lightning_ft.plugin.patches import Patch
 from lightning_ft.plugin.state.own_state import OwnState
 from lightning_ft.plugin.state.progress import back_at_batch
 from lightning_ft.plugin.training.buffers import Changes, StepBuffers
+from lightning_ft.plugin.training.carry_over import CarryOver, blind_spot_in, running_statistics
 from lightning_ft.plugin.training.feed import TrainingFeed
 from lightning_ft.plugin.training.hooks import AfterBackwardHooks, BatchStartHooks
 from lightning_ft.plugin.training.optimizers import versions_in
@@ -35,6 +36,16 @@ class _Effects(NamedTuple):
     tally: Tally
     buffers: Changes | None
     hooks_edit_batches: bool
+
+
+class _PartEffects(NamedTuple):
+    """Of some of a shard's batches."""
+
+    tallies: list[Tally]
+    hooks_edit_batches: bool
+    changed_buffers: list[str]
+    unread_buffers: list[str]
+    doubt: str | None
 
 
 class LightningTrainable:
@@ -66,6 +77,7 @@ class LightningTrainable:
         self._seeds = seeds
         self._log = log
         self._tally: Tally = {}
+        self._values_apart: list[Tally] | None = None
         self._reduces_in_backward = True
         self._stale_gradients = self._standing_in = False
         self._reseeds = 0
@@ -221,7 +233,7 @@ class LightningTrainable:
         self._after_backward.forget()
         self._collectives.enter_stage(None)
         self._collectives.has_just_resumed = False
-        self._unreduced = set()
+        self._unreduced, self._values_apart = set(), None
         self._expects_own_batch = self._standing_in = self.is_past_update = False
 
     def end_epoch(self) -> None:
@@ -261,8 +273,48 @@ class LightningTrainable:
         return {name: p for name, p in named if p.requires_grad or (p.grad is not None and not self.is_manual)}
 
     def take_over(self, shard: int, positions: Sequence[int]) -> None:
+        self.feed.expect(shard, positions, period=1)
         with self.watch.standing_in(for_good=True):
             self._compute_afresh(shard, positions)
+
+    def reason_to_keep_whole(self, shard: int) -> str | None:
+        module = self._trainer.lightning_module
+        if self.watch.computed:
+            return f"computing a batch changes {min(self.watch.computed)}"
+        if by_hooks := self._buffers.changed_by_hooks:
+            return f"a hook changes {by_hooks[0]} between accumulated batches"
+        if self._trainer.fit_loop._skip_backward:
+            return "the epoch has no backward passes"
+        if shard == 0 and running_statistics(module):
+            return "BatchNorm's statistics follow shard 0 from batch to batch"
+        return blind_spot_in(module)
+
+    def take_over_part(self, shard: int, positions: Sequence[int], share: Sequence[int]) -> Callable[[], _PartEffects]:
+        module, found = self._trainer.lightning_module, CarryOver()
+        self.feed.expect(shard, share, period=self._trainer.accumulate_grad_batches)
+        is_first = positions[0] == self.step.window[0]
+        self._stale_gradients, self._values_apart = is_first, []
+        with self.watch.standing_in(for_good=True):
+            self._compute_for(shard, positions, self.step.window[-1], None if is_first else found.watching(module))
+        tallies, self._values_apart = [self.results.read(tally) for tally in self._values_apart], None
+        buffers, edited = self._buffers.end_shard(sends=True), self.batch_hooks.edited
+        return lambda: _PartEffects(
+            [tally() for tally in tallies], edited, sorted(buffers() or ()), sorted(found.unread), found.doubt
+        )
+
+    def doubt_about(self, shard: int, parts: Sequence[_PartEffects]) -> str | None:
+        changed: set[str] = set()
+        for part in parts:
+            if part.doubt:
+                return part.doubt
+            if carried := changed.difference(part.unread_buffers):
+                return f"{min(carried)} carries over from batch to batch"
+            changed.update(part.changed_buffers)
+        return f"{min(changed)} follows shard 0 from batch to batch" if changed and shard == 0 else None
+
+    def join_effects(self, parts: Sequence[_PartEffects]) -> _Effects:
+        tally = joined(tally for part in parts for tally in part.tallies)
+        return _Effects(tally, {}, any(part.hooks_edit_batches for part in parts))
 
     @contextmanager
     def trying(self, shard: int, positions: Sequence[int]) -> Iterator[None]:
@@ -274,8 +326,9 @@ class LightningTrainable:
 
     def make_up(self, windows: Sequence[Window]) -> None:
         own = self._buffers.changes()
-        for window in windows:
-            self._compute_for(*window)
+        for shard, positions in windows:
+            self.feed.expect(shard, positions, period=len(self._member.live) * self._trainer.accumulate_grad_batches)
+            self._compute_for(shard, positions, positions[-1])
         self._buffers.rewind(own)
 
     def take_effects(self, shard: int) -> Callable[[], _Effects]:
@@ -300,7 +353,8 @@ class LightningTrainable:
     @contextmanager
     def _computing(self, shard: int, position: int) -> Iterator[None]:
         self._seeds.reseed("training", self.epoch, position, shard)
-        with self.results.tallying(self._tally), self._collectives.guarded(self._allow_collective):
+        tally = self._tally if self._values_apart is None else self._values_apart
+        with self.results.tallying(tally), self._collectives.guarded(self._allow_collective):
             yield
 
     def _before_update(self, *args: Any, **kwargs: Any) -> None:
@@ -328,19 +382,22 @@ class LightningTrainable:
 
     def _compute_afresh(self, shard: int, positions: Sequence[int]) -> None:
         self._stale_gradients = True
-        self._compute_for(shard, positions)
+        self._compute_for(shard, positions, positions[-1])
         self._begin_gradients()  # In case there was no backward pass.
 
-    def _compute_for(self, shard: int, positions: Sequence[int]) -> None:
-        """Runs forward and backward for another replica's batches, as Lightning would have there."""
+    def _compute_for(
+        self, shard: int, positions: Sequence[int], last: int, watching: AbstractContextManager[None] | None = None
+    ) -> None:
+        """Runs forward and backward for another replica's batches, as Lightning would have in a step up to `last`."""
         own_batch = self.results.batch, self.results.batch_size
         self._standing_in = True
         self._buffers.rewind({})
-        for position in positions:
-            self._buffers.replay_hooks(position)
-            accumulating = nullcontext() if position == positions[-1] else self.without_reduction()
-            with back_at_batch(self._trainer, position), accumulating:
-                self._forward_and_backward(shard, position)
+        with watching or nullcontext():
+            for position in positions:
+                self._buffers.replay_hooks(position)
+                accumulating = nullcontext() if position == last else self.without_reduction()
+                with back_at_batch(self._trainer, position), accumulating:
+                    self._forward_and_backward(shard, position)
         self._standing_in = False
         self.results.batch, self.results.batch_size = own_batch
         self._member.vitals.working_on(evaluating=False, batch=self.step.window[-1], shard=self._member.slot)
