@@ -30,6 +30,15 @@ def references(tensor: Tensor) -> int:
 UNSHARED = references(torch.empty(1))
 
 
+def keep_freed_pages() -> None:
+    """Has malloc keep up to 32 MB at the top of its heap. A step frees all its gradients at once, unlike ddp's.
+
+    Glibc would hand those pages back, and the next step fault them in again. It keeps twice the largest block that it
+    has seen freed, unless its environment variables say otherwise. This block is never touched, and so costs nothing.
+    """
+    torch.empty(16 << 20, dtype=torch.uint8, device="cpu")
+
+
 class HostCopier:
     """Keeps the last copy's memory for the next: getting fresh pages takes many times as long as filling them."""
 

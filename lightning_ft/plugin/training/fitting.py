@@ -30,6 +30,7 @@ from lightning_ft.plugin.training.steering import watching_validation
 from lightning_ft.plugin.training.trainable import LightningTrainable
 from lightning_ft.transport.backend import GradientBackend
 from lightning_ft.transport.digests import fingerprint
+from lightning_ft.transport.memory import keep_freed_pages
 
 _AFTER_TRAINING = ("on_train_end", "on_fit_end", "teardown")
 
@@ -106,6 +107,7 @@ class Fitting:
         else:
             check_data(self.setup.data, self.describe_data())
             self.engine.join()
+        keep_freed_pages()
         self.collectives.is_training = True
         self.on_started()
 
