@@ -49,7 +49,7 @@ def remember_bindings(trainer: Trainer) -> Callable[[], None]:
 def versions_in(trainer: Trainer) -> list[int]:
     """They change with an update. A fused one raises only those of its counters."""
     parts = [(list(each.state.values()), each.param_groups) for each in optimizers_in(trainer)]
-    return list(map(version_of, tree_leaves(parts)))
+    return list(map(version_of, _leaves(parts)))
 
 
 class Moments:
@@ -70,9 +70,22 @@ class Moments:
         return self._look() == self._before
 
     def _look(self) -> object:
-        values = tree_leaves([list(each.state.values()) for each in self._optimizers])
+        values = _leaves([list(each.state.values()) for each in self._optimizers])
         tensors = [value for value in values if isinstance(value, Tensor)] if self._by_value else []
         return (self._by_value and fingerprint(values, tensors)) or list(map(version_of, values))
+
+
+def _leaves(items: Iterable[Any]) -> list[Any]:
+    """Like `tree_leaves`, which takes microseconds to find out that a tensor is one."""
+    leaves = []
+    for item in items:
+        if isinstance(item, Tensor):
+            leaves.append(item)
+        elif type(item) in (dict, list, tuple):
+            leaves += _leaves(item.values() if type(item) is dict else item)
+        else:
+            leaves += tree_leaves(item)
+    return leaves
 
 
 def _among(attributes: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
