@@ -17,6 +17,9 @@ from benchmarks.commits import Commit, CommitLog
 _POLL_S = 0.02
 _PATIENCE_S = 100.0
 
+Machine = Callable[[], object]
+"""Moves the process that calls it there."""
+
 
 class JobFailed(Exception):
     pass

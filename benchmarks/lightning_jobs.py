@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from typing_extensions import override
 
 from benchmarks.commits import Commit, CommitLog
 from benchmarks.gates import Gate
-from benchmarks.jobs import Job
+from benchmarks.jobs import Job, Machine
 from benchmarks.workloads import Sequences, Workload, optimizer_for
 from lightning_ft import FaultTolerantStrategy
 
@@ -64,13 +65,19 @@ class LightningJob(Job):
         self.callbacks: Callable[[Path], Sequence[Callback]] = lambda folder: ()
         self.dataset: Callable[[Path], Sequences] = lambda folder: workload.dataset()
         self.prepare: Callable[[], None] = lambda: None
+        self.machines: Sequence[Machine] = [lambda: None]
         self.holds_first_step = False
         self.accumulate_grad_batches = 1
 
     @override
     def launch(self) -> None:
         self._gate = Gate(self.folder)
-        self.fork(self.fit)
+        for machine in self.machines:
+            self.fork(partial(self._fit_on, machine))
+
+    def _fit_on(self, machine: Machine) -> None:
+        machine()
+        self.fit()
 
     def fit(self) -> None:
         """In this process."""
@@ -81,7 +88,8 @@ class LightningJob(Job):
             callbacks.append(_Hold(self._gate))
         trainer = Trainer(
             accelerator="cpu",
-            devices=self.replicas,
+            devices=self.replicas // len(self.machines),
+            num_nodes=len(self.machines),
             strategy=self._strategy(),
             max_epochs=-1,
             accumulate_grad_batches=self.accumulate_grad_batches,

@@ -46,6 +46,8 @@ MEASURES: dict[str, Callable[[Effort], Findings]] = {
     "all-reduce": collectives.all_reduce,
     "freeze": recovery.freeze,
     "heal": healing.heal,
+    "heal-links": healing.on_links,
+    "heal-tensors": healing.many_tensors,
     "snapshot": snapshots.snapshot,
     "memory": memory.memory,
     "hand-back": memory.hand_back,
