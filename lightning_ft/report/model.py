@@ -113,6 +113,8 @@ class Launch:
     """When the first view was formed."""
     wasted: list[tuple[float, float]] = field(default_factory=list)
     """From when to when the run stalled, healed a replica, or did work that was redone. They do not overlap."""
+    slower_seconds: float | None = 0.0
+    """What the time outside those periods has lost while a replica was away. None without a healthy pace."""
     policy: Policy | None = None
     verdict: Verdict | None = None
     """On the run up to this launch's end, and so also on the launches that it continues."""
@@ -138,7 +140,7 @@ class Launch:
 
     @property
     def wasted_seconds(self) -> float:
-        return sum((until - since for since, until in self.wasted), 0.0)
+        return sum((until - since for since, until in self.wasted), self.slower_seconds or 0.0)
 
     @property
     def members(self) -> list[int]:
@@ -146,7 +148,8 @@ class Launch:
 
     @property
     def goodput(self) -> float | None:
-        if self.working_since is None or self.end <= self.working_since:
+        """The committed steps, over those that the healthy pace would have given in the same time."""
+        if self.working_since is None or self.end <= self.working_since or self.slower_seconds is None:
             return None
         return max(0.0, 1 - self.wasted_seconds / (self.end - self.working_since))
 

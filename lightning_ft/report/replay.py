@@ -6,6 +6,7 @@ other is known only from the views.
 
 from lightning_ft.report import wording
 from lightning_ft.report.model import Fault, GivenUp, Launch, Notice, Policy, Replica, ReplicaState, SavedSnapshot, Span
+from lightning_ft.report.pace import Pace
 from lightning_ft.report.reader import Event
 
 _CLOCK_SKEW_S = 1.0
@@ -15,7 +16,7 @@ _STEP_IS_CURRENT = ("init_sync", "progress", "view", "lost", "recovered", "heale
 
 
 class Costs:
-    """Follows a launch's events to give each fault its stall, and to collect the periods that goodput leaves out."""
+    """Follows a launch's events to give each fault its stall, and to collect the periods without progress."""
 
     def __init__(self) -> None:
         self._wasted: list[tuple[float, float]] = []
@@ -76,6 +77,7 @@ class Replay:
         self._events = events
         self._logged_slots = {event.replica for event in events if event.event == "started"}
         self._costs = Costs()
+        self._pace = Pace()
         self._members: set[int] = set()
         self._absent: dict[int, list[Fault]] = {}
         self._snapshot_times: dict[int, float] = {}
@@ -88,6 +90,7 @@ class Replay:
         launch.progress.sort(key=lambda point: point[0])
         launch.size = max(launch.size, len(launch.replicas))
         launch.wasted = self._costs.wasted(launch.faults, self._working_since, launch.end)
+        launch.slower_seconds = self._pace.slower_seconds(launch.wasted) if launch.is_fit else 0.0
         return launch
 
     def _play(self, event: Event) -> None:
@@ -131,6 +134,21 @@ class Replay:
         if event.event in _STEP_IS_CURRENT and (event.step or event.event in ("init_sync", "generation")):
             launch.step = event.step
             launch.progress.append((event.time, event.step))
+        self._note_pace(event)
+
+    def _note_pace(self, event: Event) -> None:
+        pace, launch = self._pace, self._launch
+        match event.event:
+            case "view":
+                pace.regrouped(event.time, launch.step, is_whole=len(event.members) >= launch.size)
+            case "healed":
+                pace.healed(event.step)
+            case "recovered" if event.step_seconds is not None:
+                pace.recovered(event.time, event.step, max(event.stall_seconds or 0.0, 0.0), event.step_seconds)
+            case "finished" if event.outcome != "left":
+                pace.ended()
+        if event.step and event.event in ("policy", "progress", "healed", "recovered", "finished"):
+            pace.reached(event.time, event.step)
 
     @property
     def _working_since(self) -> float:
@@ -213,6 +231,7 @@ class Replay:
             self._launch.faults[-1].steps_redone += max(event.lost_steps, 0)
         since = self._snapshot_times.get(event.step, self._working_since) if event.lost_steps > 0 else event.time
         self._costs.rolled_back(since)
+        self._pace.rolled_back(since, event.step)
 
 
 def _notice(event: Event) -> str | None:

@@ -30,21 +30,21 @@ def opening(slots=(0, 1, 2), size=3, at=0, lineage="first"):
 
 
 def survived_fault(at, slot, count=0, cause="killed by SIGKILL", **details):
-    """The run's fault number `count`, of three replicas. Its stall and its heal each take 0.5 s."""
-    step = round(at * 10)
+    """The run's fault number `count`, of three replicas. Its stall and its heal each take 0.5 s, and a step 0.1 s."""
+    step = round(at * 10) - 10 * count
     return [
         event(at, "lost", slot, count, step, cause=cause, **details),
         view(at + 0.1, 2 * count + 1, [other for other in range(3) if other != slot], step=step),
         event(at + 0.2, "started", slot, count + 1, step, host=f"host{slot}"),
         event(at + 0.5, "recovered", (slot + 1) % 3, step=step + 1, stall_seconds=0.5, step_seconds=0.1),
-        view(at + 1.5, 2 * count + 2, [0, 1, 2], [slot], step=step + 10),
-        event(at + 2, "healed", slot, count + 1, step + 10, seconds=0.5),
+        view(at + 1.5, 2 * count + 2, [0, 1, 2], [slot], step=step + 11),
+        event(at + 2, "healed", slot, count + 1, step + 11, seconds=0.5),
     ]
 
 
 def many_faults(count):
     faults = [event for number in range(count) for event in survived_fault(5 + 5 * number, number % 3, number)]
-    return [*opening(), *faults, event(6 + 5 * count, "finished", step=50 * count + 60, outcome="completed")]
+    return [*opening(), *faults, event(6 + 5 * count, "finished", step=40 * count + 60, outcome="completed")]
 
 
 def write(root, events, name="a"):
