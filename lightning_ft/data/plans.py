@@ -1,17 +1,20 @@
-"""Which samples make up each batch of a shard, and whether one replica can list another's. If not, it is a stream."""
+"""Which samples make up each batch of a shard."""
 
 import copy
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler, SequentialSampler
 
+from lightning_ft.data.orders import Computed, Listing, QuickSampler, Split
 from lightning_ft.data.seeds import derive, seeded
-from lightning_ft.transport.digests import fingerprint
+
+_WRAPPERS_MODULES = ("lightning.fabric.utilities.distributed", "lightning_fabric.utilities.distributed")
 
 
 def distributed_sampler_of(loader: DataLoader[Any]) -> DistributedSampler[Any] | None:
@@ -60,10 +63,70 @@ def keeping_generators(loader: Any) -> Iterator[None]:
             generator.set_state(state)
 
 
-def plan_batches(loader: DataLoader[Any], shard: int, epoch: int, seed: int, *, padded: bool) -> list[Any]:
-    """The indices of each batch that the loader would yield on rank `shard`. No sample is loaded."""
-    with seeded(seed):
-        return list(samplers_for(loader, shard, epoch, padded=padded))
+class Plans:
+    """For one pass, the indices of each batch that the loader would yield on each rank. No sample is loaded."""
+
+    def __init__(self, loader: DataLoader[Any], size: int, epoch: int, seed: int, *, padded: bool) -> None:
+        self._loader, self._size, self._epoch, self._seed, self._padded = loader, size, epoch, seed, padded
+        self._plans: dict[int, Sequence[Any]] = {}
+
+    def of(self, shard: int) -> Sequence[Any]:
+        if shard not in self._plans:
+            self._plans[shard] = self._plan(shard)
+        return self._plans[shard]
+
+    def _plan(self, shard: int) -> Sequence[Any]:
+        loader = self._loader
+        if distributed_sampler_of(loader) is None:
+            # Whole batches are dealt out in turn, and the first one pads.
+            whole = self._whole
+            turns = range(shard, len(whole) + -len(whole) % self._size * self._padded, self._size)
+            return Computed(len(turns), lambda position: whole[turns[position] if turns[position] < len(whole) else 0])
+        return self._listed(shard) if self._split is None else _batches(loader, self._split, shard)
+
+    @cached_property
+    def _whole(self) -> Sequence[Any]:
+        loader = self._loader
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        if _batches_plainly(loader) and type(sampler) is SequentialSampler:
+            return _batches(loader, Split(DistributedSampler(sampler, 1, 0, shuffle=False)), 0)  # type: ignore[arg-type]
+        return self._listed(0)
+
+    @cached_property
+    def _split(self) -> Split | None:
+        """One order for all shards, unless the user's code has a part in splitting or batching it."""
+        if not splits_plainly(self._loader):
+            return None
+        with seeded(self._seed):
+            copied = samplers_for(self._loader, 0, self._epoch, padded=self._padded)
+            sampler: Any = copied if self._loader.batch_sampler is None else copied.sampler  # type: ignore[attr-defined]
+            items = None if (wrapped := wrapped_in(sampler)) is None else list(wrapped)
+        return Split(sampler, items) if Split.fits(sampler) else None
+
+    def _listed(self, shard: int) -> Listing:
+        with seeded(self._seed):
+            return Listing(samplers_for(self._loader, shard, self._epoch, padded=self._padded))
+
+
+def _batches(loader: DataLoader[Any], split: Split, shard: int) -> Computed:
+    batching = loader.batch_sampler
+    return split.batches(shard, getattr(batching, "batch_size", None), drop_last=getattr(batching, "drop_last", False))
+
+
+def _batches_plainly(loader: DataLoader[Any]) -> bool:
+    return type(loader.batch_sampler) in (BatchSampler, type(None))
+
+
+def splits_plainly(loader: DataLoader[Any]) -> bool:
+    sampler = distributed_sampler_of(loader)
+    return _batches_plainly(loader) and (type(sampler) is DistributedSampler or wrapped_in(sampler) is not None)
+
+
+def wrapped_in(sampler: Any) -> Any:
+    """The sampler that Lightning's wrapper lists whole, to split that list. None if this is no such wrapper."""
+    kind = type(sampler)
+    is_wrapper = kind.__name__ == "DistributedSamplerWrapper" and kind.__module__ in _WRAPPERS_MODULES
+    return sampler.dataset._sampler if is_wrapper else None
 
 
 def samplers_for(loader: DataLoader[Any], shard: int, epoch: int, *, padded: bool) -> Iterable[Any]:
@@ -79,6 +142,8 @@ def samplers_for(loader: DataLoader[Any], shard: int, epoch: int, *, padded: boo
         sampler.set_epoch(epoch)
         if not padded:
             _stop_padding(sampler)
+        if type(sampler) is DistributedSampler:
+            sampler.__class__ = QuickSampler
     return copier.owner(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
 
 
@@ -123,42 +188,3 @@ class _Copier:
             bits = np.random.PCG64(derive(self._epoch, copy.deepcopy(value).bytes(8).hex()))
             return type(value)(bits)
         return value
-
-
-class Probe(NamedTuple):
-    """One replica's findings. The plans are fingerprints."""
-
-    own_plan: str | None
-    next_shards_plan: str | None
-    flaw: str | None = None
-
-
-def probe(loader: DataLoader[Any], sampler: DistributedSampler[Any], shard: int) -> Probe:
-    size = sampler.num_replicas
-    if type(sampler) is DistributedSampler and type(loader.batch_sampler) in (BatchSampler, type(None)):
-        settings = fingerprint((sampler.seed if sampler.shuffle else None, sampler.drop_last))
-        return Probe(settings, settings)
-
-    samplers = samplers_for(loader, shard, 0, padded=True)
-    with seeded(0):
-        plan = list(samplers)
-    own = fingerprint(plan)
-    with seeded(0):
-        again = fingerprint(list(samplers))
-    following = fingerprint(plan_batches(loader, (shard + 1) % size, 0, 0, padded=True))
-    if own == following and plan and 1 < size <= len(sampler.dataset):  # type: ignore[arg-type]
-        return Probe(own, following, "a sampler that fixes its samples when it is built")
-    if again != own and fingerprint(plan_batches(loader, shard, 1, 1, padded=True)) == own:
-        return Probe(own, following, "a sampler whose order depends on how often it has been read")
-    return Probe(own, following)
-
-
-def obstacle_in(probes: Mapping[int, Probe], size: int) -> str | None:
-    """Takes the replicas' findings by shard, and says why they cannot stand in for each other."""
-    for shard, found in probes.items():
-        if found.flaw:
-            return found.flaw
-        following = probes.get((shard + 1) % size)
-        if following is not None and following.own_plan != found.next_shards_plan:
-            return "a sampler that is seeded or built differently on each replica"
-    return None

@@ -2,7 +2,7 @@
 
 import itertools
 import signal
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from lightning_ft.attributes.walk import Cell
 from lightning_ft.data.loading_watch import MARKERS, LoadingWatch, learn_markers, numbers_of, settings_of
-from lightning_ft.data.plans import distributed_sampler_of, plan_batches
+from lightning_ft.data.plans import Plans, distributed_sampler_of
 from lightning_ft.data.rank_reads import RankReads
 from lightning_ft.data.seeds import derive, reseed
 from lightning_ft.lifetime import die_with_parent
@@ -108,7 +108,7 @@ class _Orders:
     """A sampler that is pointed at a position before each iteration."""
 
     def __init__(self) -> None:
-        self.plan: list[Any] = []
+        self.plan: Sequence[Any] = ()
         self.seed = 0
         self.first = 0
         self.is_wanted: Callable[[int], bool] = lambda position: True
@@ -127,8 +127,8 @@ class _Orders:
 class _ShardReader:
     """Reads one shard. Expected reads are prefetched by the loader's workers; a jump starts them anew."""
 
-    def __init__(self, loader: DataLoader[Any], shard: int, size: int, padded: bool) -> None:
-        self._source, self._shard, self._size, self._padded = loader, shard, size, padded
+    def __init__(self, loader: DataLoader[Any], shard: int) -> None:
+        self._shard = shard
         self._batches = _Batches(loader)
         self._orders = _Orders()
         self._pass: Pass | None = None
@@ -153,20 +153,13 @@ class _ShardReader:
                 persistent_workers=loader.persistent_workers,
             )
 
-    def plan(self, current: Pass) -> list[Any]:
+    def follow(self, current: Pass, plan: Sequence[Any]) -> None:
         if current != self._pass:
-            seed = derive(current.seed, "order")
-            plan = plan_batches(self._source, self._shard, current.epoch, seed, padded=self._padded)
-            sharded = distributed_sampler_of(self._source) is not None
-            # Without a DistributedSampler the plan covers all the data, and whole batches are dealt out in turn.
-            padding = plan[:1] * (-len(plan) % self._size) if self._padded else []
-            self._orders.plan = plan if sharded else (plan + padding)[self._shard :: self._size]
+            self._orders.plan = plan
             self._orders.seed = derive(current.seed, "samples", self._shard)
             self._pass, self._next_position = current, -1
-        return self._orders.plan
 
-    def batch(self, current: Pass, position: int, workers_numbers: dict[str, Any]) -> Any:
-        self.plan(current)
+    def batch(self, position: int, workers_numbers: dict[str, Any]) -> Any:
         if self._workers is None:
             return self._batches.load(self._orders.order(position))
         if self._iterator is None or position != self._next_position:
@@ -195,6 +188,8 @@ class ShardedLoader:
         self._size = size
         self._padded = padded
         self._readers: dict[int, _ShardReader] = {}
+        self._plans: dict[Pass, Plans] = {}
+        """Of the latest pass alone. They outlast the readers, so a shard that is opened again is not listed again."""
         self._workers_numbers: WorkersNumbers | None = None
 
     @property
@@ -211,7 +206,7 @@ class ShardedLoader:
         return {"pass": tuple(started), "lagging": {name: v for name, v in values.items() if now.get(name, v) != v}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._readers, self._workers_numbers = {}, None
+        self._readers, self._plans, self._workers_numbers = {}, {}, None
         if state:
             self._workers_numbers = WorkersNumbers(Pass(*state["pass"]), self._numbers() | state["lagging"])
 
@@ -221,17 +216,22 @@ class ShardedLoader:
     def pad(self) -> None:
         """From now on all shards have as many batches, as under DDP."""
         if not self._padded:
-            self._padded, self._readers = True, {}
+            self._padded, self._readers, self._plans = True, {}, {}
 
-    def plan(self, shard: int, current: Pass) -> list[Any]:
-        return self._reader(shard).plan(current)
+    def plan(self, shard: int, current: Pass) -> Sequence[Any]:
+        if current not in self._plans:
+            seed = derive(current.seed, "order")
+            self._plans = {current: Plans(self.loader, self._size, current.epoch, seed, padded=self._padded)}
+        return self._plans[current].of(shard)
 
     def batch(self, shard: int, current: Pass, position: int) -> Any:
         """A position past the shard's end wraps around, with fresh random numbers."""
         known, loader = self._workers_numbers, self.loader
         if loader.num_workers and (known is None or not (known.started == current or loader.persistent_workers)):
             known = self._workers_numbers = WorkersNumbers(current, self._numbers())
-        return self._reader(shard).batch(current, position, known.values if known else {})
+        reader = self._reader(shard)
+        reader.follow(current, self.plan(shard, current))
+        return reader.batch(position, known.values if known else {})
 
     def expect(self, shard: int, is_expected: Callable[[int], bool]) -> None:
         """The positions that workers load ahead, from their next start on. Any other may still be asked for."""
@@ -248,5 +248,5 @@ class ShardedLoader:
 
     def _reader(self, shard: int) -> _ShardReader:
         if shard not in self._readers:
-            self._readers[shard] = _ShardReader(self.loader, shard, self._size, self._padded)
+            self._readers[shard] = _ShardReader(self.loader, shard)
         return self._readers[shard]

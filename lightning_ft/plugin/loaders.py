@@ -8,7 +8,8 @@ from lightning.fabric.utilities.data import _auto_add_worker_init_fn, sized_len
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_ft.data.plans import distributed_sampler_of, obstacle_in, probe, sampler_that_splits
+from lightning_ft.data.plans import distributed_sampler_of, sampler_that_splits
+from lightning_ft.data.probes import obstacle_in, probe
 from lightning_ft.data.seeds import Seeds, derive
 from lightning_ft.data.shards import ShardedLoader, WorkerStart
 from lightning_ft.data.streams import Stream

@@ -1,7 +1,7 @@
 """One pass of validation, test or prediction, in which the live members compute every shard once."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
@@ -63,7 +63,7 @@ class EvaluationPass(Generic[T]):
         with keeping_generators(source.loader):
             yield from batches
 
-    def plan(self, source: ShardedLoader, index: int, shard: int) -> list[Any]:
+    def plan(self, source: ShardedLoader, index: int, shard: int) -> Sequence[Any]:
         with keeping_generators(source.loader):
             return source.plan(shard, self._pass(index))
 
