@@ -22,7 +22,7 @@ class Cluster:
         self.kernel = kernel
         self.scenario = scenario
         self.supervisors: list[SupervisorProcess] = []
-        self.sealer = Sealer(b"token") if scenario.seals else TicketSealer()
+        self.sealer = Sealer(b"token") if scenario.seals else TicketSealer(pads=scenario.seems_large)
         self.network = Network(kernel)
         self.ambushes = Ambushes(kernel, scenario.jitter)
         self.passes = self.ambushes.passes

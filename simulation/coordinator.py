@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from lightning_ft.coordinator.interface import CoordinatorUnavailable
-from lightning_ft.membership.sealing import STATE, R, Sealer
+from lightning_ft.membership.records import Change
+from lightning_ft.membership.sealing import LARGEST_READ_WHOLE, STATE, R, Sealer
 from simulation.kernel import Kernel, Process
 from simulation.network import Computer, Network
 from simulation.scenario import HEARTBEAT_TIMEOUT_S, Kind, Point
@@ -15,15 +16,18 @@ _TIMEOUT_S = HEARTBEAT_TIMEOUT_S / 2
 class TicketSealer(Sealer):
     """Hands out a number for each record, at a fraction of the cost of encoding it."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, pads: bool) -> None:
         super().__init__(None)
+        self._width = (LARGEST_READ_WHOLE + 1) * pads
         self._records: list[Any] = []
+        self.changes_opened = 0
 
     def seal(self, key: str, record: object) -> bytes:
         self._records.append(record)
-        return b"%d" % (len(self._records) - 1)
+        return (b"%d" % (len(self._records) - 1)).ljust(self._width)
 
     def open(self, key: str, sealed: bytes, kind: type[R]) -> R:
+        self.changes_opened += kind is Change
         return self._records[int(sealed)]
 
 

@@ -103,6 +103,8 @@ class Scenario:
     shared_disk: bool
     seals: bool
     """Whether records really become bytes, which is slow."""
+    seems_large: bool
+    """Whether records are padded to the size at which machines read a state's changes."""
     skew: float
     """The fastest clock runs at up to this rate, and the slowest at its inverse."""
     timer_slack_s: float
@@ -193,7 +195,8 @@ def draw(rng: Random) -> Scenario:
         embedded=rng.random() < (0.15 if machines > 1 else 0.6),
         snapshot_every=rng.choice((None, 1, 2, 3, 3, 5, 5)),
         shared_disk=rng.random() < 0.6,
-        seals=rng.random() < 0.03,
+        seals=(form_of_records := rng.random()) < 0.03,
+        seems_large=form_of_records > 0.75,
         skew=rng.choice((1.0, 1.05, 1.3)),
         timer_slack_s=rng.choice((0.05,) * 18 + (0.02, 0.005)),
         jitter=rng.choice((0.0, 0.02, 0.02, 0.2)),

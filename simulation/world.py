@@ -40,6 +40,7 @@ def simulate(seed: int, *, tracing: bool = False, scenario: Scenario | None = No
     with redirect_stderr(_Console(kernel)), patch.object(packing, "SMALL_BYTES", 16):
         scheduler.begin()
         kernel.run(until=lambda: scheduler.is_over)
+    oracle.seen["changes read in place of a state"] += getattr(cluster.sealer, "changes_opened", 0)
     return Outcome(kernel.violation, cluster.scenario.size, faults.fired + oracle.seen, kernel.trace)
 
 

@@ -16,6 +16,7 @@ from benchmarks.workloads import MLP
 
 _ORDERED_UP_TO = 32
 _ESTIMATED_REPLICAS = 10_000
+_MOST_MB_OF_A_CHANGE = 10
 
 
 class _Costs(NamedTuple):
@@ -81,17 +82,23 @@ def connections(effort: Effort) -> Findings:
 
 def members(effort: Effort) -> Findings:
     """the view protocol against a real store, with 1,024 light members"""
-    few, many = effort.light_members // 4, effort.light_members
-    at_few, at_many = light_members.measure(few), light_members.measure(many)
-    for name, value in at_many.items():
-        yield Row(f"{many:,} light members: {name}", value, detail=f"{at_few[name]:,.0f} with {few}")
-    for name, value in at_many.items():
-        if min(value, at_few[name]) > 0:
-            # No cost is taken to grow more slowly than the members do.
-            exponent = max(math.log(value / at_few[name]) / math.log(many / few), 1.0)
-            estimate = value * (_ESTIMATED_REPLICAS / many) ** exponent
-            detail = f"an estimate: it grows to the power {exponent:.2f}"
-            yield Row(f"{_ESTIMATED_REPLICAS:,} members: {name}", estimate, detail=detail)
+    many = effort.light_members
+    costs = {size: light_members.measure(size) for size in sorted({max(many // part, 4) for part in (16, 4, 1)})}
+    few, *_ = costs
+    names = ("a second of heartbeats", "a view change", "a view change after many losses and replacements")
+    for index, name in enumerate(names):
+        traffic = {size: cost[index] for size, cost in costs.items()}
+        each = ", ".join(f"{cost.bytes / size / 1e3:.1f} kB of {size:,}" for size, cost in traffic.items())
+        detail = f"{traffic[many].requests:,.0f} requests; for each member, {each}"
+        row = Row(f"{many:,} light members: {name}", traffic[many].bytes / 1e6, "MB", detail)
+        yield at_most(_MOST_MB_OF_A_CHANGE, row) if index else row
+        if index:
+            exponent = math.log(traffic[many].bytes / traffic[few].bytes) / math.log(many / few)
+            detail = f"from {few} to {many:,}; 1 is linear, 2 quadratic"
+            yield at_most(1.1, Row(f"Bytes of {name} grow with the members to the power", exponent, "", detail))
+        share = _ESTIMATED_REPLICAS / many
+        detail = f"an estimate, in proportion; {traffic[many].requests * share:,.0f} requests"
+        yield Row(f"{_ESTIMATED_REPLICAS:,} members: {name}", traffic[many].bytes * share / 1e6, "MB", detail)
 
 
 def _held(replicas: int, **settings: Any) -> LightningJob:

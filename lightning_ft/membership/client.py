@@ -10,10 +10,11 @@ from msgspec.structs import replace
 
 from lightning_ft.coordinator.interface import Coordinator, CoordinatorUnavailable
 from lightning_ft.errors import TurnedAway
+from lightning_ft.membership.changes import digest_of
 from lightning_ft.membership.controller import Controller
 from lightning_ft.membership.failure_detector import Answer, Answers
 from lightning_ft.membership.records import ControllerRecord, Ending, Host, Machine, RunSpec, State
-from lightning_ft.membership.sealing import CONTROLLER, STATE, RunRecords, Sealer, Unreadable, Watch
+from lightning_ft.membership.sealing import CONTROLLER, STATE, RunRecords, Sealer, Unreadable, Watch, is_large
 from lightning_ft.membership.slot_lease import SlotLease
 from lightning_ft.settings import Settings
 
@@ -59,6 +60,7 @@ class MembershipClient:
         self._new_controller = lambda: Controller(spec, settings, needed, new_id, is_private=is_private)
         self._controller: Controller | None = None
         self._stored_state: bytes | None = None
+        """As it was last read whole, which a controller always does."""
         self._control_watch = Watch()
         self._seen_alive: str | None = None
         """The last lineage of which a member has answered this machine."""
@@ -84,7 +86,7 @@ class MembershipClient:
             if not self._follow_the_controller(memory, elapsed_s):
                 self.state = None
                 return False
-            if memory and any(answers.get(host.id) is Answer.ANSWERED for host in memory.hosts.values()):
+            if memory and answers and any(answers.get(host.id) is Answer.ANSWERED for host in memory.hosts.values()):
                 self._seen_alive = memory.lineage
             self._lease.move_on(self.state, describe)
             if self.block is None:
@@ -131,7 +133,10 @@ class MembershipClient:
                 self._controller, take = None, watch.still_s >= self._settings.late_after
             if not take:
                 if self._controller is None and control.stamp != (self.state.stamp if self.state else None):
-                    self._take_state(self._records.read(STATE), memory)
+                    if state := self._records.catch_up(self.state or memory, control):
+                        self._take_opened(state, memory)
+                    else:
+                        self._take_state(self._records.read(STATE), memory)
                 return True
         elif control is not None:
             self._controller = None
@@ -171,8 +176,11 @@ class MembershipClient:
             raise TurnedAway(f"This machine cannot join the run: {_difference(theirs, ours)}.")
 
     def _take_state(self, stored: bytes | None, memory: State | None) -> None:
-        state = self._records.open(STATE, stored, State)
-        self._stored_state, self.state = stored, None
+        self._stored_state = stored
+        self._take_opened(self._records.open(STATE, stored, State), memory)
+
+    def _take_opened(self, state: State | Unreadable | None, memory: State | None) -> None:
+        self.state = None
         if not isinstance(state, State):
             return
         outcome = state.ending.outcome if state.ending else None
@@ -201,6 +209,8 @@ class MembershipClient:
                     successor = replace(successor, earlier=earlier[:_MOST_CALLS_KEPT])
                     if self.state is None:
                         successor = replace(successor, succeeds=old.lineage, inherited=old.ending)
+                if self.state and successor and is_large(stored):
+                    self._records.write_change(self.state, successor)
                 sealed = None if successor is None else self._records.seal(STATE, successor)
                 self._take_state(self._records.swap(STATE, stored, sealed), memory)
         control = self._records.open(CONTROLLER, self._control_watch.value, ControllerRecord)
@@ -219,7 +229,8 @@ class MembershipClient:
     def _write_control(self, memory: State | None) -> bool:
         self._beat += 1
         stamp, remembers = self.state.stamp if self.state else None, memory is not None and memory.view is not None
-        record = ControllerRecord(self._host.id, self._spec, stamp, self._beat, remembers)
+        digest = digest_of(self.state) if self.state and is_large(self._stored_state) else None
+        record = ControllerRecord(self._host.id, self._spec, stamp, self._beat, remembers, digest)
         sealed = self._records.seal(CONTROLLER, record)
         stored = self._records.swap(CONTROLLER, self._control_watch.value, sealed)
         self._control_watch.see(stored, 0.0)

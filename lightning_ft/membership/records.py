@@ -1,10 +1,10 @@
-"""What a run keeps in its coordinator: one `State`, one `Machine` for each block of slots, and who `ControllerRecord`.
+"""What a run keeps in its coordinator: a `State` with its latest `Change`s, each `Machine`, and a `ControllerRecord`.
 
 "Machine" means one supervisor and its replicas. Under torchrun or SLURM, a computer has one for each task.
 """
 
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -154,6 +154,10 @@ class Ending(Struct, frozen=True):
     """The latest that a machine has offered to save."""
 
 
+def stamp_of(lineage: str, version: int) -> str:
+    return f"{lineage}.{version}"
+
+
 class State(Struct, frozen=True):
     """Replaced only by compare-and-set, so that each has one successor."""
 
@@ -241,7 +245,7 @@ class State(Struct, frozen=True):
 
     @property
     def stamp(self) -> str:
-        return f"{self.lineage}.{self.version}"
+        return stamp_of(self.lineage, self.version)
 
     def continues(self, earlier: "State") -> bool:
         return self.lineage == earlier.lineage and self.version >= earlier.version
@@ -315,7 +319,20 @@ class Machine(Struct, frozen=True, omit_defaults=True):
     beat: int = 0
 
 
-class ControllerRecord(Struct, frozen=True):
+Splice = tuple[int, int, list[Any]]
+"""Where a stretch of items starts and stops, and what takes its place."""
+
+
+class Change(Struct, frozen=True, array_like=True):
+    """What turns a state into the next, by the names of its fields."""
+
+    values: dict[str, Any]
+    splices: dict[str, list[Splice]]
+    keeps_owners: bool | None
+    """Unless None, the shards are assigned anew before their splices, with or without regard to who had them."""
+
+
+class ControllerRecord(Struct, frozen=True, omit_defaults=True):
     """Who decides, so that the other machines need to read only this. Safety does not depend on there being one."""
 
     id: str
@@ -325,6 +342,8 @@ class ControllerRecord(Struct, frozen=True):
     beat: int
     remembers: bool
     """Whether the controller has seen a view of its run."""
+    digest: bytes | None = None
+    """Of the state, if that is so large that the others should read its changes instead."""
 
 
 Machines = Mapping[int, Machine]

@@ -2,12 +2,15 @@
 
 import hmac
 import zlib
+from contextlib import suppress
 from typing import TypeVar
 
 import msgspec
 
 from lightning_ft.coordinator.interface import Coordinator
-from lightning_ft.membership.records import ControllerRecord, Machine, RunSpec, State
+from lightning_ft.membership import changes
+from lightning_ft.membership.compression import compress, decompress
+from lightning_ft.membership.records import Change, ControllerRecord, Machine, RunSpec, State, stamp_of
 
 PROTOCOL = 6
 """Raised whenever replicas or supervisors of two releases could misunderstand each other."""
@@ -21,8 +24,12 @@ _HEADER_BYTES = len(_MAGIC) + 2
 _SIGNATURE_BYTES = 32
 _MOST_COUNTED = 2**53
 """Leaves room to count on within a record's 64 bits."""
+LARGEST_READ_WHOLE = 2048
+"""The bytes of a stored state, with about 50 machines. Below that, its changes are not worth their requests."""
+_CHANGES_KEPT = 32
 
-R = TypeVar("R", State, Machine, ControllerRecord)
+Record = State | Change | Machine | ControllerRecord
+R = TypeVar("R", State, Change, Machine, ControllerRecord)
 STATE, CONTROLLER = "state", "chair"
 """The same in every release, so that machines of two releases see each other, and the newcomer is turned away."""
 
@@ -37,8 +44,8 @@ class Sealer:
     def __init__(self, token: bytes | None) -> None:
         self._token = token
 
-    def seal(self, key: str, record: State | Machine | ControllerRecord) -> bytes:
-        body = zlib.compress(msgspec.msgpack.encode(record), 1)
+    def seal(self, key: str, record: Record) -> bytes:
+        body = compress(msgspec.msgpack.encode(record))
         return _MAGIC + bytes([PROTOCOL, self._token is not None]) + self._signature(key, body) + body
 
     def open(self, key: str, sealed: bytes, kind: type[R]) -> R:
@@ -56,7 +63,7 @@ class Sealer:
             raise Unreadable(f"it has another {TOKEN_VARIABLE}" if signed else "its record is damaged")
         try:
             # A body that is cut off at the limit does not decode.
-            record = msgspec.msgpack.decode(zlib.decompressobj().decompress(body, MAX_RECORD_BYTES), type=kind)
+            record = msgspec.msgpack.decode(decompress(body, MAX_RECORD_BYTES), type=kind)
         except (zlib.error, ValueError, RecursionError, msgspec.DecodeError) as error:
             raise Unreadable(f"its record is malformed or over {MAX_RECORD_BYTES} bytes ({error})") from None
         if not _is_consistent(record):
@@ -70,8 +77,10 @@ class Sealer:
         return hmac.digest(self._token or b"", b"record " + key.encode() + b"\0" + body, "sha256")
 
 
-def _is_consistent(record: State | Machine | ControllerRecord) -> bool:
+def _is_consistent(record: Record) -> bool:
     """Whether indexing by its slots and blocks, and adding to its counts, is safe."""
+    if isinstance(record, Change):
+        return True
     spec: RunSpec = record.spec
     if not 0 < spec.block_size <= spec.size <= MAX_REPLICAS or spec.size % spec.block_size:
         return False
@@ -101,6 +110,15 @@ def machine_key(block: int) -> str:
     return f"machine/{block}"
 
 
+def _change_key(version: int) -> str:
+    """It sorts before `machine_key`, and so outside the range that a controller reads from etcd."""
+    return f"change/{version % _CHANGES_KEPT}"
+
+
+def is_large(stored_state: bytes | None) -> bool:
+    return stored_state is not None and len(stored_state) > LARGEST_READ_WHOLE
+
+
 class RunRecords:
     """Reads a run's records. They stay bytes until opened, since compare-and-set needs them as they were stored."""
 
@@ -110,10 +128,33 @@ class RunRecords:
         self._coordinator = coordinator
         self._sealer = sealer
         self._spec = spec
-        self._opened: dict[str, tuple[bytes, State | Machine | ControllerRecord | Unreadable]] = {}
+        self._opened: dict[str, tuple[bytes, Record | Unreadable]] = {}
 
     def read(self, key: str) -> bytes | None:
         return self._coordinator.read([key])[0]
+
+    def write_change(self, old: State, new: State) -> None:
+        """Before `new` itself, so that it is there whichever controller announces that."""
+        if old.view and new.view and (new.lineage, new.version) == (old.lineage, old.version + 1):
+            key = _change_key(new.version)
+            self.swap(key, self.read(key), self.seal(key, changes.between(old, new)))
+
+    def catch_up(self, known: State | None, control: ControllerRecord) -> State | None:
+        """The state that the controller announces, if the changes that are kept lead there from `known`."""
+        if known is None or known.view is None or control.digest is None:
+            return None
+        versions = range(known.version, known.version + _CHANGES_KEPT + 1)
+        stamps = [stamp_of(known.lineage, version) for version in versions]
+        if control.stamp not in stamps:
+            return None
+        keys = [_change_key(version) for version in versions[1 : stamps.index(control.stamp) + 1]]
+        stored = self._coordinator.read(keys) if keys else []
+        with suppress(Exception):  # A change may be missing, or be that of another state.
+            for key, sealed in zip(keys, stored, strict=True):
+                known = changes.apply(known, self._sealer.open(key, sealed or b"", Change))
+            if changes.digest_of(known) == control.digest and _is_consistent(known):
+                return known
+        return None
 
     def read_machines(self, known: State | None) -> tuple[bytes | None, dict[int, Machine]]:
         """The stored state, and by block the records of the machines that are at this call."""

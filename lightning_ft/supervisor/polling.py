@@ -16,6 +16,8 @@ from lightning_ft.supervisor.system import System
 
 _SHORTEST_PAUSE_S = 0.002
 _LONGEST_PAUSE_S = 1.0
+_MOST_EXCHANGES_A_SECOND = 8000
+"""Of all machines together. Asking more often would only keep the coordinator from the writes that they wait for."""
 
 
 class PollingClient(MembershipClient):
@@ -39,6 +41,7 @@ class PollingClient(MembershipClient):
         self.problem = ""
         self._system = system
         self._idle_pause_s = min(settings.beat_interval, _LONGEST_PAUSE_S)
+        self._shortest_pause_s = max(_SHORTEST_PAUSE_S, len(call.spec.blocks) / _MOST_EXCHANGES_A_SECOND)
         self._told: Machine | None = None
         self._last_exchange = self._last_change = self._not_before = system.now()
 
@@ -47,7 +50,7 @@ class PollingClient(MembershipClient):
         now = self._system.now()
         if replace(record, step=0) != self._told and self.block is not None:
             return max(self._not_before - now, 0.0)
-        pause_s = min(max((self._last_exchange - self._last_change) / 4, _SHORTEST_PAUSE_S), self._idle_pause_s)
+        pause_s = min(max((self._last_exchange - self._last_change) / 4, self._shortest_pause_s), self._idle_pause_s)
         return max(self._last_exchange + pause_s - now, self._not_before - now, 0.0)
 
     def poll(

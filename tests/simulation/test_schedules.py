@@ -40,6 +40,7 @@ def test_the_promises_hold_under_every_kind_of_fault():
     assert counts["exact commits of a run that waits"] > counts["steps after giving up on a replacement"] > 0
     assert counts["batches of other replicas"] > counts["batches made up"] > 0
     assert counts["slots that had to be refilled"] and counts["states with slots in an annex"]
+    assert counts["changes read in place of a state"]
     assert (min(sizes), max(sizes)) == (2, 64)
 
 
