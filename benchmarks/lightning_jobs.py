@@ -64,6 +64,9 @@ class LightningJob(Job):
         # A measure may change these before it enters the job.
         self.callbacks: Callable[[Path], Sequence[Callback]] = lambda folder: ()
         self.dataset: Callable[[Path], Sequences] = lambda folder: workload.dataset()
+        self.loader: Callable[[Sequences], DataLoader[Any]] = lambda dataset: DataLoader(
+            dataset, workload.batch_size, shuffle=True, collate_fn=as_loaded
+        )
         self.prepare: Callable[[], None] = lambda: None
         self.machines: Sequence[Machine] = [lambda: None]
         self.holds_first_step = False
@@ -101,7 +104,7 @@ class LightningJob(Job):
             enable_model_summary=False,
         )
         module = WorkloadModule(self._workload.network())
-        loader = DataLoader(self.dataset(self.folder), self._workload.batch_size, shuffle=True, collate_fn=as_loaded)
+        loader = self.loader(self.dataset(self.folder))
         if trainer.is_global_zero:
             (self.folder / "began").write_text(str(time.monotonic()))
         trainer.fit(module, loader)

@@ -26,6 +26,7 @@ from benchmarks.measures import (
     healing,
     memory,
     recovery,
+    samples,
     scale,
     script,
     short,
@@ -56,6 +57,7 @@ MEASURES: dict[str, Callable[[Effort], Findings]] = {
     "scale": scale.scale,
     "connections": scale.connections,
     "members": scale.members,
+    "samples": samples.samples,
     "growth": growth.growth,
 }
 _BUSY_PERCENT = 25

@@ -1,5 +1,6 @@
 """What the coordinator is asked, and how the start and a change of view grow with the replicas."""
 
+import gc
 import math
 import os
 import signal
@@ -82,6 +83,7 @@ def connections(effort: Effort) -> Findings:
 
 def members(effort: Effort) -> Findings:
     """the view protocol against a real store, with 1,024 light members"""
+    gc.disable()  # It would walk every member's copy of the state, again and again.
     many = effort.light_members
     costs = {size: light_members.measure(size) for size in sorted({max(many // part, 4) for part in (16, 4, 1)})}
     few, *_ = costs
