@@ -177,9 +177,11 @@ def _set_buffer(owner: nn.Module, attribute: str, value: _Value) -> None:
         owner._buffers[attribute] = None
     elif buffer is None or not _alike(buffer, values) or buffer.is_cuda != on_gpu or buffer.requires_grad:
         owner._buffers[attribute] = upload(values, "cuda") if on_gpu and values.is_cpu else values.clone()
-    else:
+    elif buffer.is_inference() or values.requires_grad:
         with torch.inference_mode(buffer.is_inference()), torch.no_grad():
             upload_into(buffer, values)
+    else:
+        upload_into(buffer, values)  # Entering those two takes longer than the copy.
 
 
 def _alike(a: Tensor, b: Tensor) -> bool:

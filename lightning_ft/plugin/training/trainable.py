@@ -22,11 +22,12 @@ from lightning_ft.plugin.metrics.logged_values import SharedResults, Tally, join
 from lightning_ft.plugin.patches import Patch
 from lightning_ft.plugin.state.own_state import OwnState
 from lightning_ft.plugin.state.progress import back_at_batch
-from lightning_ft.plugin.training.buffers import Changes, StepBuffers
+from lightning_ft.plugin.training.buffers import StepBuffers
 from lightning_ft.plugin.training.carry_over import CarryOver, blind_spot_in, running_statistics
 from lightning_ft.plugin.training.feed import TrainingFeed
 from lightning_ft.plugin.training.hooks import AfterBackwardHooks, BatchStartHooks
 from lightning_ft.plugin.training.optimizers import versions_in
+from lightning_ft.plugin.training.packed_buffers import Packed, pack, unpack
 from lightning_ft.plugin.training.rewind import Rewinder
 from lightning_ft.plugin.training.watch import StepWatch
 from lightning_ft.transport.backend import GradientBackend
@@ -34,7 +35,7 @@ from lightning_ft.transport.backend import GradientBackend
 
 class _Effects(NamedTuple):
     tally: Tally
-    buffers: Changes | None
+    buffers: Packed | None
     hooks_edit_batches: bool
 
 
@@ -335,11 +336,11 @@ class LightningTrainable:
         tally, self._tally, edited = self.results.read(self._tally), {}, self.batch_hooks.edited
         # Buffers follow the first shard. Under the elastic policy, any may turn out to be the first that is left.
         buffers = self._buffers.end_shard(sends=shard == 0 or not self.step.policy.fixed)
-        return lambda: _Effects(tally(), buffers(), edited)
+        return lambda: _Effects(tally(), None if (changes := buffers()) is None else pack(changes), edited)
 
     def apply_effects(self, effects: Mapping[int, _Effects]) -> None:
         self.results.apply([each.tally for each in effects.values()])
-        self._buffers.rewind(next(each.buffers for each in effects.values() if each.buffers is not None))
+        self._buffers.rewind(unpack(next(each.buffers for each in effects.values() if each.buffers is not None)))
         if not self.batch_hooks.edited_anywhere and any(each.hooks_edit_batches for each in effects.values()):
             self.batch_hooks.edited_anywhere = True
             self._log.announce(
