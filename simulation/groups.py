@@ -71,6 +71,13 @@ class Group:
             raise GroupBroken(self._broken)
         return work(self)
 
+    def start(self, work: Callable[["Group"], object]) -> None:
+        """Nothing runs beside a simulated thread, so the work waits for `finish`."""
+        self._started = work
+
+    def finish(self) -> None:
+        self.run(self._started)
+
     def all_gather(self, message: object) -> list[object]:
         fabric, meeting, kernel = self._fabric, self._meeting, self._fabric.kernel
         fabric.passes(Point.BEFORE_COLLECTIVE)

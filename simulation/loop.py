@@ -112,6 +112,8 @@ class Loop:
         before, number = model.version, model.global_step
         for position in window:
             step.add_batch(position)
+            if model.is_manual or position == window[-1]:
+                step.expect_reduction()
             earlier, model.own = model.own, model.own.at_batch(self._habits, self._slot, number, position == window[0])
             if earlier.attributes != model.own.attributes:
                 self._phases.note(Trait.CHANGES, "a step changes an attribute")

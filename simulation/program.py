@@ -47,6 +47,13 @@ class _CheapCodec(Codec):
         return super().loads(message, tensors) if tensors else message
 
 
+class _Backend(GradientBackend):
+    """The toy has nothing to sum early, but its members still have to agree on when they vote."""
+
+    def overlaps(self, parameters: object) -> bool:
+        return True
+
+
 class _Schedule(SnapshotSchedule):
     def __init__(self, replica: Replica) -> None:
         site, scenario = replica.site, replica.site.cluster.scenario
@@ -79,7 +86,7 @@ class Program:
         self._model.on_offer = lambda is_audited: oracle.exactness.donates(replica, is_audited=is_audited)
         log = ReplicaLog(events, member, lambda: self._model.global_step)
         phases = Phases(self._model, member, policy)
-        self._step = Step(self._model, member, policy, phases, GradientBackend(_CPU, None, 1), log)
+        self._step = Step(self._model, member, policy, phases, _Backend(_CPU, None, 1), log)
         self._training = Training(
             self._step,
             self._model,

@@ -14,7 +14,7 @@ from lightning_ft.engine.member import Member
 from lightning_ft.engine.overlap import Overlap, Plan
 from lightning_ft.errors import CollectiveMismatch
 from lightning_ft.transport.backend import GradientBackend
-from lightning_ft.transport.buckets import Buckets, is_worth_overlapping
+from lightning_ft.transport.buckets import Buckets
 from lightning_ft.transport.reduction import PartialSums, Subtree
 from lightning_ft.transport.totals import Totals
 
@@ -71,10 +71,12 @@ class Gradients:
         """Every member calls this at the same point, some time before the backward pass that precedes a `commit`."""
         member = self._member
         self._end_overlap()
-        if member.is_in_line and len(member.view.slots) > 1:
-            parameters, backend = self._model.parameters().values(), self._backend
-            if is_worth_overlapping(parameters, backend.device) and backend.can_overlap():
-                self._overlap = Overlap(member, f"the backward pass of {purpose}")
+        if (
+            member.is_in_line
+            and len(member.view.slots) > 1
+            and self._backend.overlaps(self._model.parameters().values())
+        ):
+            self._overlap = Overlap(member, f"the backward pass of {purpose}")
 
     def feed_overlap(self, shard: int, weight: int = 1) -> None:
         """The backward pass that begins is expected to be this member's last, and to be banked with these arguments."""

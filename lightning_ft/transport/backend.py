@@ -1,19 +1,21 @@
 """Chooses what carries the gradients: the view's gloo group, or a group of the devices that is built beside it."""
 
 import functools
+import math
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
 import msgspec
 import torch
+from torch import Tensor
 from torch.distributed import Store
 
 from lightning_ft.errors import PreBarrierTimeout, QuorumTimeout, UnrelatedFailure
-from lightning_ft.transport import nccl
+from lightning_ft.transport import buckets, nccl
 from lightning_ft.transport.blame import Standing, find_culprits, needs_load, repeat_offenders
 from lightning_ft.transport.channel import Channel, GroupBroken
 from lightning_ft.transport.device_group import DeviceGroup, MakeBackend
@@ -93,8 +95,10 @@ class GradientBackend:
 
         return run
 
-    def can_overlap(self) -> bool:
-        """Whether sums can be made beside a backward pass: on the host, or on the `side_stream`."""
+    def overlaps(self, parameters: Iterable[Tensor]) -> bool:
+        """Whether their gradients are summed beside the backward pass: on the host, or on `side_stream`."""
+        if sum(parameter.nbytes for parameter in parameters) <= buckets.FULL_BYTES.get(self.device.type, math.inf):
+            return False
         if self.device.type == "cuda" and self.has_own_backend and self.side_stream is None:
             with suppress(RuntimeError):  # a device with a single stream
                 self.side_stream = torch.cuda.Stream(self.device, priority=-1)

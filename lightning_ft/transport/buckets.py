@@ -4,9 +4,8 @@ Small gradients are packed into flat tensors by dtype. A large one may be a flat
 spares copying it.
 """
 
-import math
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
@@ -182,10 +181,6 @@ class Buckets:
             return False
         flat = self._filled[slice_.flat]
         return (gradient.data_ptr(), gradient.stride()) == (flat[slice_.offset :].data_ptr(), slice_.strides)
-
-
-def is_worth_overlapping(parameters: Iterable[Tensor], device: torch.device) -> bool:
-    return sum(parameter.nbytes for parameter in parameters) > FULL_BYTES.get(device.type, math.inf)
 
 
 def _view(flat: Tensor, slice_: _Slice) -> Tensor:

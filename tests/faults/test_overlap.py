@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_ft.transport import buckets
+from lightning_ft.transport.backend import GradientBackend
 from lightning_ft.transport.totals import Totals
 from tests.harness import AwaitReplacements, Once, assert_bit_equal, fit
 
@@ -164,6 +165,21 @@ def test_the_bits_are_those_of_a_sum_after_the_backward_pass(tmp_path, overlappi
     after = run(tmp_path / "after", model, **options)
     overlapping()
     assert_bit_equal(run(tmp_path / "during", model, **options), after)
+
+
+def test_nothing_is_summed_before_the_device_has_computed_it(tmp_path, overlapping, monkeypatch):
+    asked = threading.Semaphore(0)
+
+    class Behind(Deep):
+        def on_before_backward(self, loss):
+            self.first.weight.register_hook(self.let_it_ask)
+
+        def let_it_ask(self, _):
+            assert all(asked.acquire(timeout=30) for _ in range(5))
+
+    overlapping().before_sum = lambda: pytest.fail("a sum has begun")
+    monkeypatch.setattr(GradientBackend, "mark", lambda _: lambda: bool(asked.release()))
+    assert not run(tmp_path, functools.partial(Behind, held_steps=()), max_steps=1).events("lost")
 
 
 @pytest.mark.parametrize("policy", ["fixed", "wait"])

@@ -9,9 +9,11 @@ from lightning.pytorch import Callback, LightningModule
 from torch import nn
 
 from lightning_ft import Fault, FaultInjector, FaultTolerantStrategy
+from lightning_ft.transport import buckets
 from lightning_ft.transport.device_group import DeviceGroup
+from lightning_ft.transport.totals import Totals
 from tests.gpu.runs import ddp, fit, needs_a_gpu
-from tests.harness import AwaitReplacements, Once, assert_bit_equal
+from tests.harness import AwaitReplacements, Once, assert_bit_equal, wait_until
 
 pytestmark = needs_a_gpu
 SMALL_CHANGE = 8 << 10
@@ -100,4 +102,29 @@ def test_nor_does_one_in_the_middle_of_the_sum(tmp_path, healthy, monkeypatch):
     monkeypatch.setattr(DeviceGroup, "all_reduce", strike)
     run, peak = measure(tmp_path / "faults", AwaitReplacements(3))
     assert len(run.events("healed")) == 1 and peak <= healthy[1] + SMALL_CHANGE
+    assert_bit_equal(run, healthy[0])
+
+
+@pytest.mark.parametrize("full_bytes", [1 << 18, 1 << 19], ids=["adopted", "packed"])
+def test_a_sum_beside_the_backward_pass_and_a_fault_in_it_take_at_most_ddps(tmp_path, healthy, monkeypatch, full_bytes):
+    once, early_job = Once(tmp_path), Totals.early_job
+
+    def strike(totals, own, *arguments):
+        if (1, 2) in own and (tmp_path / "ready").exists():
+            once.kill(signal.SIGKILL)
+        return early_job(totals, own, *arguments)
+
+    class Lingering(Callback):
+        """Replica 1's second step does not get to its end, since the first sum kills it."""
+
+        def on_before_backward(self, trainer, module, loss):
+            if trainer.global_rank == 1 and trainer.global_step == 1 and not once.fired:
+                (tmp_path / "ready").touch()
+                module.layers[0].weight.register_hook(lambda _: wait_until(lambda: False))
+
+    monkeypatch.setitem(buckets.FULL_BYTES, "cuda", full_bytes)
+    limit = measure(tmp_path / "ddp", strategy=functools.partial(ddp, find_unused_parameters=False))[1]
+    monkeypatch.setattr(Totals, "early_job", strike)
+    run, peak = measure(tmp_path / "faults", Lingering(), AwaitReplacements(3), strategy=ours(batch_policy="fixed"))
+    assert len(run.events("healed")) == 1 and peak <= limit + 2 * SMALL_CHANGE  # Each seal takes a few more.
     assert_bit_equal(run, healthy[0])

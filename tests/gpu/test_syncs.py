@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import MeanAbsoluteError, MeanSquaredError, SpearmanCorrCoef
 
 from lightning_ft.codec.readback import Readback, read
+from lightning_ft.transport import buckets
 from tests.gpu.runs import ddp, fit, needs_simulated_gpus
 from tests.gpu.simulated import library
 from tests.harness import Points, assert_bit_equal
@@ -124,6 +125,7 @@ PROGRAMS = {
         "fixed",
         lambda root: shown(root) | {"precision": "16-mixed", "gradient_clip_val": 0.5, "accumulate_grad_batches": 2},
     ),
+    "a sum beside the backward pass": (0, "fixed", lambda root: {}),
     # The members tell each other of their attributes before a step too.
     "torchmetrics and lists": (1, "wait", lambda root: {"make_model": Collects}),
     # The gradients are committed in the backward pass, and what is logged only at the batch's end.
@@ -133,8 +135,10 @@ PROGRAMS = {
 
 @pytest.mark.filterwarnings("ignore:Metric `SpearmanCorrcoef`")
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_a_step_syncs_once_more_than_under_ddp_and_keeps_its_bits(tmp_path, name):
+def test_a_step_syncs_once_more_than_under_ddp_and_keeps_its_bits(tmp_path, monkeypatch, name):
     further, policy, program = PROGRAMS[name]
+    if "beside" in name:
+        monkeypatch.setitem(buckets.FULL_BYTES, "cuda", 128)
 
     def run(folder, *callbacks, **options):
         root = tmp_path / folder

@@ -450,3 +450,8 @@ def test_a_snapshot_that_is_written_alone_misses_what_the_last_hooks_changed(mon
     monkeypatch.setattr(Census, "hold_alone", lambda self: None)
     faults = (Fault(Kind.FREEZE_COORDINATOR, 0.5, None, 3.0), Fault(Kind.KILL_REPLICA, 0.6, Point.COMMITTED, 0.0))
     assert_caught(monkeypatch, "own state", *faults, **waiting(Habit.STREAM, Habit.LATE_TEACHER))
+
+
+def test_a_member_that_was_a_round_behind_votes_on_an_overlap_that_the_others_have_lost(monkeypatch):
+    monkeypatch.setattr(Member, "is_in_line", True)
+    assert_caught(monkeypatch, "crash", Fault(Kind.PARTIAL_COLLECTIVE, 0.6, Point.REDUCTION, 0.0), reduction="ordered")
