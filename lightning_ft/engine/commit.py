@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_ft.engine.finite import all_finite, checksum
 from lightning_ft.engine.interfaces import Trainable
 from lightning_ft.engine.member import Member
-from lightning_ft.engine.overlap import Overlap, Plan
+from lightning_ft.engine.overlap import Overlap
 from lightning_ft.errors import CollectiveMismatch
 from lightning_ft.transport.backend import GradientBackend
 from lightning_ft.transport.buckets import Buckets
@@ -24,13 +24,20 @@ _MOST_LAYOUTS = 4
 """A GAN alternates between a few sets of trainable parameters, and each keeps its buffers."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Layout:
     buckets: Buckets
     sums: PartialSums
     totals: Totals
     late: set[int] = field(default_factory=set)
     """Flat tensors that have once changed after all their gradients had arrived, and so are never summed early."""
+
+
+class _Fed(NamedTuple):
+    """What the overlap is being given."""
+
+    layout: _Layout
+    piece: Subtree
 
 
 class _Offer(NamedTuple):
@@ -58,7 +65,7 @@ class Gradients:
         self._layouts: dict[tuple[object, ...], _Layout] = {}
         self._layout: _Layout | None = None
         self._overlap: Overlap | None = None
-        self._fed: _Layout | None = None
+        self._fed: _Fed | None = None
         self._used = 0
         self._weight = 0
         self._parts: dict[Subtree, int] = {}
@@ -67,30 +74,30 @@ class Gradients:
         self.first_non_finite: tuple[int, list[int]] | None = None
         """A step, and the slots whose gradients were not finite in it. An audit of finite weights clears it."""
 
-    def begin_overlap(self, purpose: str) -> None:
-        """Every member calls this at the same point, some time before the backward pass that precedes a `commit`."""
+    def begin_overlap(self, purpose: str) -> bool:
+        """Every member calls this at the same point, before the backward pass that precedes a `commit`."""
         member = self._member
         self._end_overlap()
-        if (
-            member.is_in_line
-            and len(member.view.slots) > 1
-            and self._backend.overlaps(self._model.parameters().values())
-        ):
+        has_peers = member.is_in_line and len(member.view.slots) > 1
+        if has_peers and self._backend.overlaps(self._model.parameters().values()):
             self._overlap = Overlap(member, f"the backward pass of {purpose}")
+        return self._overlap is not None
 
-    def feed_overlap(self, shard: int, weight: int = 1) -> None:
-        """The backward pass that begins is expected to be this member's last, and to be banked with these arguments."""
-        if self._overlap is None or not self._overlap.is_open or self._fed or self._layout:
+    def feed_overlap(self, piece: Subtree, weight: int, most_pieces: int) -> None:
+        """The backward pass that begins should be this member's last, and be banked as `piece` with `weight`."""
+        if self._overlap is None or not self._overlap.is_open or self._fed:
             return
-        layout = self._fed = self._current_layout()
-        layout.totals.begin(self._overlap.view)
-        plan = Plan(layout.buckets.signature, [(shard, shard + 1)], weight)
-        self._overlap.feed(plan, layout.buckets, layout.totals, layout.late)
+        layout = self._layout or self._current_layout()
+        self._fed, buckets, banked = _Fed(layout, piece), layout.buckets, layout.sums.subtrees
+        # What a part has not used is only settled with the offers. Parked gradients need room to pass through a device.
+        late = layout.late.union(*map(buckets.with_unused, self._parts.values()), [buckets.largest] if banked else ())
+        layout.totals.begin(self._overlap.view, most_pieces)
+        self._overlap.feed(buckets, layout.totals, banked, piece, self._banked_weight + weight, late)
 
     def bank(self, shard: int, weight: int = 1) -> None:
         """Sets the parameters' gradients aside as those of `shard`. `weight` says how many shards' worth they are."""
         layout = self._layout = self._layout or self._current_layout()
-        flats, used = self._take(layout)
+        flats, used = self._take(layout, (shard, shard + 1))
         layout.sums.add(shard, flats)
         self._used |= used
         self._weight += weight
@@ -100,13 +107,14 @@ class Gradients:
     def bank_part(self, shard: int, start: int) -> int:
         """The same for some of a lost shard's batches. Returns a bit for each parameter that they have used."""
         layout, part = self._banked, (shard, shard + 1, start)
-        flats, used = self._take(layout)
+        flats, used = self._take(layout, part)
         layout.sums.subtrees[part], self._parts[part] = flats, used
         layout.sums.park()
         layout.buckets.fill_unused(flats, used, -0.0)  # Adding +0.0 would change a gradient of -0.0.
         return used
 
     def drop_part(self, shard: int, start: int) -> None:
+        self.park()
         del self._parts[shard, shard + 1, start]
         self._banked.sums.subtrees.pop((shard, shard + 1, start)).clear()
 
@@ -118,7 +126,8 @@ class Gradients:
     def park(self) -> None:
         """Makes room on the device for a further batch of the same step."""
         if self._layout is not None:
-            self._end_overlap()
+            if self._fed:
+                self._end_overlap()
             self._layout.sums.park()
 
     def commit(
@@ -133,7 +142,7 @@ class Gradients:
         member, layout = self._member, self._banked
 
         def attempt() -> dict[int, _Offer]:
-            if self._overlap is None or self._overlap.view != member.view.number or self._fed is not layout:
+            if self._overlap is None or self._overlap.view != member.view.number:
                 self._end_overlap()
                 layout.totals.release()
             attach = prepare()
@@ -141,10 +150,9 @@ class Gradients:
             # The step's one host sync. It comes first, so that a slow or failed kernel is not the transport's.
             is_finite = all_finite(self._checksums)
             used = functools.reduce(operator.or_, self._parts.values(), self._used)
-            weight = self._weight + sum(start == 0 for _, _, start in self._parts)
-            plan, attachment = Plan(layout.buckets.signature, sorted(subtrees), weight), attach()
-            summed = self._overlap.finish(plan) if self._overlap else 0
-            own = _Offer(plan.signature, plan.subtrees, used, plan.weight, attachment, is_finite, summed)
+            weight, attachment = self._banked_weight, attach()
+            summed = self._sums_that_hold(weight)
+            own = _Offer(layout.buckets.signature, sorted(subtrees), used, weight, attachment, is_finite, summed)
             offers = {slot: _Offer._make(offer) for slot, offer in member.exchange(purpose, tuple(own)).items()}
             if others := [slot for slot, offer in offers.items() if offer.signature != own.signature]:
                 raise CollectiveMismatch(
@@ -188,11 +196,15 @@ class Gradients:
             raise RuntimeError("No gradient has been banked.")
         return self._layout
 
-    def _take(self, layout: _Layout) -> tuple[list[Tensor], int]:
+    @property
+    def _banked_weight(self) -> int:
+        return self._weight + sum(start == 0 for _, _, start in self._parts)
+
+    def _take(self, layout: _Layout, piece: Subtree) -> tuple[list[Tensor], int]:
         early = self._overlap.early if self._overlap else None
         if early is not None:
             early.stop()
-            if early.is_banked or self._fed is not layout:
+            if early.is_banked or self._fed != (layout, piece):
                 early = None
                 self._end_overlap()
         flats, used = layout.buckets.take()
@@ -200,14 +212,25 @@ class Gradients:
         self._checksums += checksums
         if early is not None:
             early.check(flats, checksums)
+            if layout.sums.subtrees:  # These are about to be added up in place, and parked.
+                self._backend.await_own_kernels()
+                self._member.settle()
+                early.release()
         return flats, used
+
+    def _sums_that_hold(self, weight: int) -> int:
+        if self._overlap is None or self._fed is None:
+            return 0
+        summed, changed = self._overlap.finish(weight)
+        self._fed.layout.late |= changed
+        return summed & ~sum(1 << index for index in changed)
 
     def _end_overlap(self) -> None:
         """Whatever it has summed is void."""
         overlap, fed, self._overlap, self._fed = self._overlap, self._fed, None, None
         if overlap is not None and fed is not None:
             overlap.abandon()
-            fed.totals.release()
+            fed.layout.totals.release()
 
     def _current_layout(self) -> _Layout:
         parameters = self._model.parameters()

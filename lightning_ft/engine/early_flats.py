@@ -6,6 +6,7 @@ tensor is sealed when it is handed on, and checked when the gradients are banked
 
 import functools
 from collections.abc import Callable, Collection, Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -18,6 +19,9 @@ from lightning_ft.transport.buckets import Buckets
 
 class EarlyFlats:
     """The hooks of one backward pass. `on_filled` is called from within it, with the index of a flat tensor."""
+
+    is_moving: ClassVar[bool] = False
+    """Whether a use of a parameter's `grad` is ours, and not the program's."""
 
     def __init__(self, buckets: Buckets, late: Collection[int], on_filled: Callable[[int], None]) -> None:
         """`late`: flat tensors that are left for after the pass."""
@@ -81,7 +85,14 @@ class EarlyFlats:
         if _stream_of(parameter) != self._stream:  # Our copies would not be in order with its kernels.
             self._awaited = {}
             return
-        self._move_last_in()
+        EarlyFlats.is_moving = True
+        try:
+            self._move_last_in()
+            self._fill_if_whole(index, number)
+        finally:
+            EarlyFlats.is_moving = False
+
+    def _fill_if_whole(self, index: int, number: int) -> None:
         awaited = self._awaited.get(index, set())
         if number not in awaited:
             return

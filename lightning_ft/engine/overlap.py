@@ -24,7 +24,7 @@ _KERNEL_POLL_S = 5e-4
 _INTERRUPT_POLL_S = 0.05
 
 
-class Plan(NamedTuple):
+class _Plan(NamedTuple):
     """What a member expects to offer."""
 
     signature: str
@@ -47,11 +47,10 @@ class _Filled(NamedTuple):
 
 
 class _Work(NamedTuple):
-    plan: Plan
+    plan: _Plan
     own: Sums
     buckets: Buckets
     totals: Totals
-    late: set[int]
 
 
 class Overlap:
@@ -71,23 +70,23 @@ class Overlap:
         self._has_all = False
         member.start(self._run, self._close)
 
-    def feed(self, plan: Plan, buckets: Buckets, totals: Totals, late: set[int]) -> None:
-        """From the backward pass that begins. Flat tensors that change once filled are added to `late`."""
+    def feed(self, buckets: Buckets, totals: Totals, banked: Sums, piece: Subtree, weight: int, late: set[int]) -> None:
+        """From the backward pass that begins, whose gradients are `piece`. `weight` counts the `banked` ones too."""
 
         def on_filled(index: int) -> None:
             if self.is_open:
                 self._news.put(_Filled(index, totals.reserve_early(index)))
 
         self.early = EarlyFlats(buckets, late, on_filled)
-        self._work = _Work(plan, {plan.subtrees[0]: self.early.flats}, buckets, totals, late)
+        own = {**banked, piece: self.early.flats}
+        self._work = _Work(_Plan(buckets.signature, sorted(own), weight), own, buckets, totals)
 
-    def finish(self, plan: Plan) -> int:
-        """Given what this member does offer, a bit for each flat tensor whose sum holds its gradients."""
+    def finish(self, weight: int) -> tuple[int, set[int]]:
+        """A bit for each flat tensor that was summed with this `weight`, and those that have changed once filled."""
         self._member.settle()
-        if self.early is None or self._work is None or plan != self._work.plan:
-            return 0
-        self._work.late.update(self.early.changed())
-        return self._summed & ~sum(1 << index for index in self._work.late)
+        if self.early is None or self._work is None or weight != self._work.plan.weight:
+            return 0, set()
+        return self._summed, self.early.changed()
 
     def abandon(self) -> None:
         self._member.settle()
@@ -105,7 +104,7 @@ class Overlap:
             work = self._work
             own = work and tuple(work.plan), self._ready, self._has_all
             votes = [_Vote._make(vote) for vote in self._exchange(channel, own).values()]
-            plans = [Plan._make(vote.plan) for vote in votes if vote.plan]
+            plans = [_Plan._make(vote.plan) for vote in votes if vote.plan]
             if work is None or len(plans) < len(votes) or len({plan.signature for plan in plans}) > 1:
                 return
             if all(each.is_last for each in votes) or any(

@@ -13,6 +13,7 @@ from lightning_ft.engine.policy import Backlog, Policy, Trait, Window
 from lightning_ft.engine.takeover import Takeover
 from lightning_ft.engine.verification import Verifier
 from lightning_ft.transport.backend import GradientBackend
+from lightning_ft.transport.reduction import Subtree
 
 
 class _Share(NamedTuple):
@@ -30,6 +31,15 @@ class _Share(NamedTuple):
         """It travels as bare tuples, since naming a class in a message costs as much as all the rest."""
         effects, made_up, statement, keeps_gradients, takeover = sent
         return cls(effects, made_up, Statement(*statement), keeps_gradients, takeover)
+
+
+class _LastBatch(NamedTuple):
+    """The one whose backward pass ends this member's share of a step, and how its gradients will be banked."""
+
+    shard: int
+    position: int
+    piece: Subtree
+    weight: int
 
 
 class Step:
@@ -60,6 +70,7 @@ class Step:
         self._log = log
         self.gradients = Gradients(model, member, backend, ordered=policy.ordered)
         self.takeover = Takeover(model, member, policy, self.gradients)
+        self._last: _LastBatch | None = None
         self._missed_a_reduction: set[int] = set()
         self._unreduced: dict[int, list[int]] = {}
         """By slot, the earlier batches whose gradients a manual model has left on that replica alone."""
@@ -72,17 +83,12 @@ class Step:
 
     def expect_reduction(self) -> None:
         """Before the step's last batch, or any of a manual model's."""
-        member = self._member
-        # A survivor that has fed its own batch to the sum could not begin a lost one until all the others had too.
-        if not self.policy.fixed or len(member.live) == member.size:
-            self.gradients.begin_overlap(self._name)
+        self._last = self._foresee_last_batch() if self.gradients.begin_overlap(self._name) else None
 
-    def before_last_backward(self) -> None:
-        """Of this replica's own batches, or any that a manual model reduces."""
-        member = self._member
-        has_more = len(member.view.shards_of(member.slot)) > 1 and self.policy.fixed
-        if self.model.is_manual or not (has_more or self.verifier.is_due or self._due_from_backlog()):
-            self.gradients.feed_overlap(member.slot)
+    def before_backward(self, shard: int, position: int) -> None:
+        """Of any batch, unless a manual model keeps its gradients."""
+        if self._last and (shard, position) == self._last[:2]:
+            self.gradients.feed_overlap(self._last.piece, self._last.weight, self._member.size * len(self.window))
 
     def reduce(self) -> None:
         """Ends a manual model's backward pass, after which it clips and updates."""
@@ -173,6 +179,22 @@ class Step:
 
     def _has_committed(self, step: int) -> None:
         self._member.vitals.has_committed, self._member.vitals.step = True, step
+
+    def _foresee_last_batch(self) -> _LastBatch | None:
+        """A wrong guess costs only the overlap."""
+        slot, window = self._member.slot, self.window
+        own = _LastBatch(slot, window[-1], (slot, slot + 1), 1)
+        if self.model.is_manual:
+            return own
+        if self.verifier.is_due:
+            return None
+        if made_up := self._due_from_backlog():
+            return own._replace(shard=made_up[-1][0], position=made_up[-1][1][-1], weight=1 + len(made_up))
+        if parts := self.takeover.plan(len(window)).get(slot):
+            shard, start, stop = parts[-1]
+            piece = (shard, shard + 1) if stop - start == len(window) else (shard, shard + 1, start)
+            return _LastBatch(shard, window[stop - 1], piece, int(start == 0))
+        return own
 
     def _accept(self, sent: list[tuple[Any, ...]]) -> bool:
         return self.takeover.accept([each[-1] for each in sent])

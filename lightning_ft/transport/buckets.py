@@ -77,6 +77,14 @@ class Buckets:
     def __len__(self) -> int:
         return len(self._flats)
 
+    @property
+    def largest(self) -> int:
+        return max(range(len(self)), key=lambda index: self._flats[index].length * self._flats[index].dtype.itemsize)
+
+    def with_unused(self, used: int) -> set[int]:
+        """The flat tensors of the parameters that have no bit in `used`."""
+        return {slice_.flat for number, slice_ in enumerate(self._slices) if not used >> number & 1}
+
     def allocate(self, index: int, device: torch.device | str = "cpu", margin: int = 0) -> Tensor:
         flat = self._flats[index]
         return torch.empty(flat.length + margin, dtype=flat.dtype, device=device)

@@ -21,14 +21,17 @@ class Totals:
         self._ordered = ordered
         self._reducer: Reducer | DeviceReducer = Reducer([], shards, ordered=ordered)
         self._view = -1
+        self._most_pieces = 0
 
     @property
     def flats(self) -> Flats:
         return self._reducer.totals
 
-    def begin(self, view: int) -> None:
+    def begin(self, view: int, most_pieces: int = 0) -> None:
+        """`most_pieces`: that the ranks may hold in all in an `early_job`."""
         buckets, backend, reducer = self._buckets, self._backend, self._reducer
         self.release()
+        self._most_pieces = most_pieces
         if backend.has_own_backend:
             self._reducer = DeviceReducer(buckets, backend.device, self._shards, ordered=self._ordered)
         elif view != self._view or (isinstance(reducer, Reducer) and reducer.totals_are_in_use):
@@ -53,7 +56,7 @@ class Totals:
         """In a backward pass, which has just filled that flat tensor. Returns whether an `early_job` may sum it yet."""
         if isinstance(self._reducer, DeviceReducer):
             # From the pass's own stream, so that the optimizer and the next activations can have the memory back.
-            self._reducer.reserve([index])
+            self._reducer.reserve([index], self._most_pieces)
         return self._backend.mark()
 
     def early_job(self, own: Sums, holdings: Holdings, factors: Mapping[int, float]) -> Job:

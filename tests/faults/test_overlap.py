@@ -3,6 +3,7 @@
 import functools
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,40 +12,45 @@ from lightning.pytorch import LightningModule
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from lightning_ft import Fault, FaultInjector
 from lightning_ft.transport import buckets
 from lightning_ft.transport.backend import GradientBackend
 from lightning_ft.transport.totals import Totals
-from tests.harness import AwaitReplacements, Once, assert_bit_equal, fit
+from tests.harness import AwaitReplacements, Once, assert_bit_equal, fit, wait_until
 
 SMALL_FLATS = {"cpu": 1 << 10, "cuda": 1 << 10}
 NO_OVERLAP = {"cpu": 1 << 40, "cuda": 1 << 40}
 
 
 class Watch:
-    """Holds replica 1's backward pass of each step's last batch, before its first layer, until a sum has been made."""
+    """Holds replica 1's backward passes before the first layer, until all that they have filled has been summed."""
 
     def __init__(self, monkeypatch):
-        self.has_summed, self.before_sum, early_job = threading.Event(), lambda: None, Totals.early_job
+        self.filled, self.summed, self.before_sum = set(), set(), lambda: None
+        self.spared = 0
+        early_job, reserve_early = Totals.early_job, Totals.reserve_early
 
-        def watched(totals, *arguments):
+        def watched(totals, own, holdings, factors):
             def job(channel):
                 self.before_sum()
-                early_job(totals, *arguments)(channel)
-                self.has_summed.set()
+                early_job(totals, own, holdings, factors)(channel)
+                self.summed |= factors.keys()
 
             return job
 
+        monkeypatch.setattr(Totals, "reserve_early", lambda *a: self.filled.add(a[1]) or reserve_early(*a))
         monkeypatch.setattr(Totals, "early_job", watched)
         monkeypatch.setattr(buckets, "FULL_BYTES", SMALL_FLATS)
         monkeypatch.setattr(buckets, "_LARGE_BYTES", 1 << 11)
 
     def hold(self, module, stream):
         def wait(_):
-            assert self.has_summed.wait(30), "nothing was summed during the backward pass"
+            if self.filled:
+                wait_until(lambda: len(self.filled - self.summed) <= self.spared, timeout=30)
+                (Path(trainer.default_root_dir) / f"overlapped-{trainer.global_step}").touch()
 
-        trainer = module.trainer
-        if self.holds and trainer.global_step in module.held_steps and not trainer.fit_loop._should_accumulate():
-            self.has_summed.clear()
+        trainer, self.filled, self.summed = module.trainer, set(), set()
+        if self.holds and trainer.global_step in module.held_steps:
             stream.register_hook(wait)
 
 
@@ -144,6 +150,10 @@ class Manual(Deep):
             self.optimizers().step()
 
 
+def overlapped(run):
+    return {int(file.name.split("-")[1]) for file in run.root.glob("overlapped-*")}
+
+
 def run(root, model, **options):
     return fit(root, model, val=False, **{"max_epochs": 1, "gradient_clip_val": None} | options)
 
@@ -164,7 +174,23 @@ def run(root, model, **options):
 def test_the_bits_are_those_of_a_sum_after_the_backward_pass(tmp_path, overlapping, model, options):
     after = run(tmp_path / "after", model, **options)
     overlapping()
-    assert_bit_equal(run(tmp_path / "during", model, **options), after)
+    during = run(tmp_path / "during", model, **options)
+    assert_bit_equal(during, after)
+    assert bool(overlapped(during)) == bool(during.model.held_steps)
+
+
+@pytest.mark.parametrize(("policy", "accumulates"), [("fixed", 1), ("fixed", 2), ("elastic", 1)])
+def test_a_lost_replicas_batches_overlap_too(tmp_path, overlapping, policy, accumulates):
+    def short(folder):
+        strategy, lost = {"batch_policy": policy, "max_respawns": 0}, FaultInjector([Fault(replica=2, step=0)])
+        model = functools.partial(Deep, held_steps=range(1, 8))
+        return run(tmp_path / folder, model, strategy=strategy, callbacks=[lost], accumulate_grad_batches=accumulates)
+
+    after = short("after")
+    overlapping().spared = 1  # A survivor with parked gradients leaves out its largest flat tensor.
+    during = short("during")
+    assert_bit_equal(during, after)
+    assert overlapped(during) >= set(range(1, 8 // accumulates))
 
 
 def test_nothing_is_summed_before_the_device_has_computed_it(tmp_path, overlapping, monkeypatch):
@@ -179,7 +205,9 @@ def test_nothing_is_summed_before_the_device_has_computed_it(tmp_path, overlappi
 
     overlapping().before_sum = lambda: pytest.fail("a sum has begun")
     monkeypatch.setattr(GradientBackend, "mark", lambda _: lambda: bool(asked.release()))
-    assert not run(tmp_path, functools.partial(Behind, held_steps=()), max_steps=1).events("lost")
+    assert not run(tmp_path, functools.partial(Behind, held_steps=()), max_steps=1, accumulate_grad_batches=1).events(
+        "lost"
+    )
 
 
 @pytest.mark.parametrize("policy", ["fixed", "wait"])

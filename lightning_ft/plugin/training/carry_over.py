@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from lightning_ft.engine.early_flats import EarlyFlats
 from lightning_ft.plugin.patches import Patch
 from lightning_ft.transport import memory
 
@@ -61,7 +62,7 @@ class CarryOver:
 
         def noted(access: Callable[..., Any]) -> Callable[..., Any]:
             def noting(parameter: Tensor, *value: object) -> Any:
-                if id(parameter) in names:
+                if id(parameter) in names and not EarlyFlats.is_moving:
                     self.doubt = f"a batch or its hooks use the gradient of {names[id(parameter)]}"
                 return access(parameter, *value)
 

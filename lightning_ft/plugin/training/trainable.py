@@ -82,6 +82,7 @@ class LightningTrainable:
         self._reduces_in_backward = True
         self._stale_gradients = self._standing_in = False
         self._reseeds = 0
+        self._batch_under_way = -1, -1
         self._after_backward = AfterBackwardHooks(trainer, lambda: bool(self.step.window) and self._reduces_in_backward)
         self._after_closure = trainer.precision_plugin._after_closure
         Patch.BEFORE_UPDATE.replace(self._before_update, on=trainer.precision_plugin)
@@ -156,8 +157,8 @@ class LightningTrainable:
 
     def before_backward(self) -> None:
         self._begin_gradients()
-        if self.step.window and self._reduces_in_backward and not self._standing_in:
-            self.step.before_last_backward()
+        if self.step.window and (self._reduces_in_backward or not self.is_manual):
+            self.step.before_backward(*self._batch_under_way)
 
     def _begin_gradients(self) -> None:
         self._has_run_backward = True
@@ -354,6 +355,7 @@ class LightningTrainable:
     @contextmanager
     def _computing(self, shard: int, position: int) -> Iterator[None]:
         self._seeds.reseed("training", self.epoch, position, shard)
+        self._batch_under_way = shard, position
         tally = self._tally if self._values_apart is None else self._values_apart
         with self.results.tallying(tally), self._collectives.guarded(self._allow_collective):
             yield
