@@ -119,7 +119,7 @@ class LightningJob(Job):
         arrivals: list[Commit] = []
 
         def all_there() -> bool:
-            arrivals.extend(self._gate.arrivals.read_new())
+            arrivals.extend(each for each in self._gate.arrivals.read_new() if each.step >= self.step)
             return len({arrival.slot for arrival in arrivals}) == self.replicas
 
         self.wait_until(all_there, "the gate")
@@ -127,6 +127,12 @@ class LightningJob(Job):
 
     def release(self) -> None:
         self._gate.open(until_step=sys.maxsize)
+
+    def step_on(self) -> None:
+        """Lets those who stand at the gate, or come to it, do one step."""
+        step = self.step + 1
+        self._gate.open(until_step=step)
+        self.wait_until(lambda: self.step >= step, f"step {step}")
 
     def time_stretch(self, steps: int) -> float:
         """Lets a job that stands at the gate do so many steps. Returns their mean, with all that lies between them."""

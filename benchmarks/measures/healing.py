@@ -1,10 +1,12 @@
 """How long a replacement takes to receive the state, against the wire's own time."""
 
 import os
+import signal
 import statistics
 import time
 from collections.abc import Sequence
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,7 +18,6 @@ from typing_extensions import override
 
 from benchmarks import links
 from benchmarks.efforts import Effort
-from benchmarks.faults import replace
 from benchmarks.findings import Findings, Row, at_most, median_of
 from benchmarks.gates import Gate
 from benchmarks.jobs import Job, Machine
@@ -25,6 +26,7 @@ from benchmarks.workloads import Workload
 
 _GBIT_S = 1
 _SENDS_ON_LOOPBACK = 4
+_MOST_STEPS_AWAY = 200
 
 
 class _Heal(NamedTuple):
@@ -155,10 +157,15 @@ def _begin(job: LightningJob) -> None:
 def _heal_once(job: LightningJob, turn: int) -> _Heal:
     """The job stands at its gate before and afterwards."""
     (pauses := job.folder / "pauses").write_text("")
-    job.release()
-    replace(job, turn % job.replicas)
-    job.time_stretch(2)
-    event = max(job.events("healed"), key=lambda event: event["time"])
+    starts = [event for event in job.events("started") if event["replica"] == turn % job.replicas]
+    os.kill(max(starts, key=itemgetter("time"))["pid"], signal.SIGKILL)
+    before, last_step = len(job.events("healed")), job.step + _MOST_STEPS_AWAY
+    while len(job.events("healed")) == before:
+        if job.step >= last_step:
+            raise job.failure(f"healed nobody within {_MOST_STEPS_AWAY} steps")
+        job.step_on()
+    job.wait_for_arrivals()
+    event = max(job.events("healed"), key=itemgetter("time"))
     return _Heal(event["bytes"], event["seconds"], max(map(float, pauses.read_text().split())))
 
 
