@@ -168,6 +168,11 @@ class Member:
         self.needs_everyone = self.vitals.needs_everyone = True
         self._check_phase()
 
+    def spare_lost_work(self) -> None:
+        """Before work that the end of the view has made vain already. The phase's next round would lose it."""
+        if self.needs_everyone and self._link.interrupted_view == self.view.number:
+            self.lose_phase("the view has ended")
+
     def lose_phase(self, reason: str) -> NoReturn:
         self.phase_is_lost = True
         self._give_up_group(GroupBroken(reason))

@@ -77,6 +77,7 @@ class Step:
         self._keeps_gradients = self._is_late = False
 
     def add_batch(self, position: int) -> None:
+        self._member.spare_lost_work()
         if not self.window:
             self.takeover.begin()
         self.window.append(position)
@@ -87,6 +88,8 @@ class Step:
 
     def before_backward(self, shard: int, position: int) -> None:
         """Of any batch, unless a manual model keeps its gradients."""
+        if shard == self._member.slot:
+            self._member.spare_lost_work()
         if self._last and (shard, position) == self._last[:2]:
             self.gradients.feed_overlap(self._last.piece, self._last.weight, self._member.size * len(self.window))
 

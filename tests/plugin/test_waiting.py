@@ -16,7 +16,7 @@ from torch.utils.data import Dataset
 from torchmetrics import MeanMetric
 
 from lightning_ft import Fault, FaultInjector, Snapshot, latest_snapshot
-from tests.harness import KillIn, Once, Points, assert_bit_equal
+from tests.harness import KillIn, Net, Once, Points, assert_bit_equal, fit, wait_until
 from tests.plugin.oracles import Outage, Plain, assert_both_replaced, like_ddp, loader, policies, run, verdict
 from tests.programs import run_on_machines
 
@@ -302,3 +302,29 @@ def test_a_step_that_needs_every_rank_ends_in_a_snapshot_and_75(tmp_path, capfd,
     assert "step-00000003" in latest_snapshot(snapshots)
     resumed = run(tmp_path / "resumed", make, ckpt_path=latest_snapshot(snapshots))
     assert_bit_equal(resumed, run(tmp_path / "healthy", make))
+
+
+@pytest.mark.parametrize(("last", "passes"), [("f2", "f2"), ("b2", "f2 b2")], ids=["a backward pass", "a batch"])
+def test_survivors_begin_no_more_of_a_step_that_is_lost(tmp_path, last, passes):
+    once, notes = Once(tmp_path), tmp_path / "passes"
+
+    class HearsOfTheLoss(Net):
+        def training_step(self, batch, batch_idx):
+            self.begins(f"f{batch_idx}")
+            return super().training_step(batch, batch_idx)
+
+        def on_before_backward(self, loss):
+            self.begins(f"b{self.trainer.fit_loop.batch_idx}")
+
+        def begins(self, name):
+            if self.global_rank == 0 and self.global_step == 1:
+                with notes.open("a") as file:
+                    file.write(f"{name} ")
+                wait_until(lambda: name != last or self.trainer.strategy._replica._link.interrupted_view >= 0)
+            elif name == last:
+                wait_until(lambda: notes.exists() and last in notes.read_text())
+                once.kill()
+
+    options = {"strategy": {"batch_policy": "wait"}, "devices": 2, "max_steps": 2, "val": False}
+    assert_exact(fit(tmp_path / "faulty", HearsOfTheLoss, **options), fit(tmp_path / "healthy", **options), losses=1)
+    assert notes.read_text() == f"{passes} f2 b2 f3 b3 "
