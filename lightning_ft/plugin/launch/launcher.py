@@ -30,6 +30,7 @@ from lightning_ft.plugin.launch import handback, refusals, reruns
 from lightning_ft.plugin.launch.cluster import placement_of
 from lightning_ft.plugin.launch.folder_lease import holding_the_folder
 from lightning_ft.plugin.launch.job import Briefing, Job, TorchSettings, assignment_for
+from lightning_ft.plugin.metrics.torchmetrics_sync import look_for_metrics_ahead
 from lightning_ft.plugin.namespaces import refuse_mixed_objects
 from lightning_ft.plugin.patches import check_patches
 from lightning_ft.plugin.rehearsal import staging
@@ -198,6 +199,7 @@ class Launcher(_Launcher):
         method = self._settings.start_method
         if method == "fork" or (method == "auto" and _may_fork(job.trainer.strategy.root_device)):
             job.handback = handback.Handback(job.trainer, job.arguments)
+            look_for_metrics_ahead(job.trainer)
             return Forks(job)
         if method == "script" or (method == "auto" and HISTORY.can_be_repeated(call)):
             return reruns.starter_for(call, job)

@@ -4,10 +4,13 @@ As under DDP, a metric holds what its own member has computed. After an evaluati
 state, so that its score depends neither on who computed which shard nor on who is still alive.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import FunctionType, NoneType
 from typing import Any
 
+import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
@@ -32,6 +35,8 @@ from lightning_ft.plugin.metrics.torchmetrics_states import (
     state_of,
 )
 from lightning_ft.plugin.patches import Patch
+
+_IN_LOGGED_RESULTS = (Tensor, torch.device, torch.dtype, dict, OrderedDict, set, bool, int, str, NoneType, FunctionType)
 
 
 def sync_over_live_members(collectives: Collectives) -> None:
@@ -139,6 +144,12 @@ def count_inherited_states_once(trainer: Trainer) -> None:
             is_empty = fingerprint(metric) == inherited
             install(metric, (count, states))
             keep_shard_states(metric, None if is_empty else {0: (count or 1, states)})
+
+
+def look_for_metrics_ahead(trainer: Trainer) -> None:
+    """Before forks. Python asks each of the many subclasses of `Metric` about a class, once in each process."""
+    for kind in (*map(type, trainer.lightning_module.modules()), *_IN_LOGGED_RESULTS):
+        issubclass(kind, Metric)
 
 
 def export_common_states(trainer: Trainer) -> dict[str, Any]:
