@@ -175,12 +175,14 @@ class Reconciler:
     def keep_warm(self) -> None:
         """Only once each replica here has taken a step, so that none competes with it for the machine as it starts."""
         pool, state = self.pool, self.state
+        if self.is_stopping or self.leaves:
+            return  # The same signal may have ended it.
         if warmth := self._system.warmth():
             self.reporter.warm(self.leader, pool.step, warmth)
         trains = state is not None and state.spec.fitting and state.current_view and self.has_started and not pool.done
         slots = [slot for slot in pool.slots if slot.start_at is not None]
         is_settled = all(slot.process and slot.process.vitals.has_committed for slot in slots)
-        if trains and is_settled and self._settings.max_respawns and not (self.is_stopping or self.leaves):
+        if trains and is_settled and self._settings.max_respawns:
             self._system.keep_warm()
 
     @property

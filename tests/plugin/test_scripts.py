@@ -226,8 +226,9 @@ class Ranked(Net):
 def fit(method, *callbacks):
     torch.manual_seed(0)
     model, strategy = Ranked(), FaultTolerantStrategy(start_method=method, batch_policy="wait")
-    trainer = L.Trainer(strategy=strategy, callbacks=list(callbacks), enable_checkpointing=False, **QUIET)
-    trainer.log_dir
+    options = QUIET | {"logger": L.loggers.CSVLogger(method), "enable_checkpointing": False}
+    trainer = L.Trainer(strategy=strategy, callbacks=list(callbacks), **options)
+    trainer.logger.log_hyperparams({"folder": trainer.log_dir})
     trainer.fit(model)
     return list(model.parameters())
 

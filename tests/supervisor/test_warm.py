@@ -44,7 +44,7 @@ child = multiprocessing.get_context("spawn").Process(target=os.system, args=("ec
 __file__ = None; child.start(); child.join()"""
 LOGGING_RANK = """from lightning_utilities.core.rank_zero import rank_zero_only
 rank_zero_only(print)("never")
-print(rank_zero_only.rank + 0)"""
+print(rank_zero_only.rank)"""
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,9 @@ from typing import Any
 from lightning_ft import import_hook
 from lightning_ft.supervisor.starting.warm import Role, Waiting
 
+RANK_ZERO = "lightning_utilities.core.rank_zero"
+READS_ITS_RANK = "reads its rank"
+
 _RANKS = frozenset({"RANK", "GLOBAL_RANK", "LOCAL_RANK", "NODE_RANK"})
 _PLUMBING = ("os", "collections.abc", "_collections_abc", "subprocess", __name__)
 _FABRICS = ("lightning.fabric", "lightning_fabric")
@@ -24,7 +27,9 @@ _HARMLESS = (
     # They look through all variables for their own.
     *("lightning_ft.variables", "tqdm.utils", "fsspec.config", "networkx.utils.backends"),
     *(f"{fabric}.plugins.environments.lsf" for fabric in _FABRICS),
-    # They want the rank for a message, or for `rank_zero_only`, which is set anew.
+    # They want the rank for a message, to know that it is not 0, or for `rank_zero_only`, which is set anew.
+    *(f"{fabric}.loggers.logger" for fabric in _FABRICS),
+    RANK_ZERO,
     *(f"{fabric}.utilities.{module}" for fabric in _FABRICS for module in ("seed", "rank_zero")),
     _TORCHMETRICS_RANK,
     # They ask a command about the machine.
@@ -35,8 +40,6 @@ _IMPORTED_TO_START_ONE = {"multiprocessing.popen_spawn_posix", "multiprocessing.
 _CHANGED_PATHS = {"os.remove": 1, "os.rmdir": 1, "os.truncate": 1, "shutil.rmtree": 1, "os.rename": 2}
 """By audit event, how many of its first arguments."""
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), os.path.dirname(import_hook.__file__), "<")
-
-READS_ITS_RANK = "reads its rank"
 
 
 def meet(waiting: Waiting, hazard: str) -> Role:
@@ -55,6 +58,7 @@ class Hazards:
         self._waiting = waiting
         self._own_paths: set[str] = set()
         self._watch_variables()
+        import_hook.after(RANK_ZERO, self._watch_logging_rank)
         hook: Any = functools.partial(self._audit)
         sys.addaudithook(hook)
         # No such hook can be removed, and one in Python would slow each `id()` of the training down.
@@ -67,6 +71,12 @@ class Hazards:
         modules = (f.f_globals.get("__name__") for f in frames if f.f_code.co_name != "_get_rank")
         if next((module for module in modules if module not in _PLUMBING), None) not in _HARMLESS:
             meet(self._waiting, hazard)
+
+    def _watch_logging_rank(self, module: Any) -> None:
+        if self._waiting.role is None:
+            on_use = functools.partial(self._meet_unless_harmless, READS_ITS_RANK)
+            module.rank_zero_only = stand_in = _WatchedRankZeroOnly(module.rank_zero_only, on_use)
+            self._waiting.on_role.append(lambda _: setattr(stand_in, "__class__", _RankZeroOnly))
 
     def _watch_variables(self) -> None:
         stock: Any = type(os.environ)
@@ -120,24 +130,27 @@ class Hazards:
             meet(self._waiting, f"changes {os.fsdecode(path)}")
 
 
-class NotRankZero:
-    """For `rank_zero_only.rank`. Between calls it is 0 in no replica, and all else about it has to be waited for."""
+class _RankZeroOnly:
+    """Stands in for that function, whose attribute `rank` could not be watched."""
 
-    def __init__(self, learn: Callable[[], int]) -> None:
-        self._learn = learn
+    def __init__(self, stock: Callable[..., Any], on_use: Callable[[], None]) -> None:
+        functools.update_wrapper(self, stock)
+        self._stock, self._on_use = stock, on_use
 
-    def __bool__(self) -> bool:
-        return True
-
-    def _apply(self, name: str, *others: object) -> Any:
-        is_known = name in _COMPARISONS and others == (0,)
-        return getattr(1 if is_known else self._learn(), name)(*others)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._stock(*args, **kwargs)
 
 
-_COMPARISONS = [f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")]
-_SUMS = [f"__{side}{name}__" for name in ("add", "sub", "mul", "floordiv", "mod") for side in ("", "r")]
-for _name in (*_COMPARISONS, *_SUMS, "__int__", "__index__", "__float__", "__hash__", "__repr__", "__format__"):
-    setattr(NotRankZero, _name, functools.partialmethod(NotRankZero._apply, _name))
+class _WatchedRankZeroOnly(_RankZeroOnly):
+    @property
+    def rank(self) -> Any:
+        self._on_use()
+        return vars(self).get("rank", 1)  # Between calls, it is 0 in no replica.
+
+    @rank.setter
+    def rank(self, rank: Any) -> None:
+        self._on_use()
+        vars(self)["rank"] = rank
 
 
 def _absolute(path: Any) -> str:

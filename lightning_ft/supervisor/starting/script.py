@@ -17,10 +17,8 @@ from typing import Any, ClassVar, NoReturn, cast
 from lightning_ft import import_hook
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.lifetime import die_with_parent, take_forks_along
-from lightning_ft.supervisor.starting.hazards import READS_ITS_RANK, Hazards, NotRankZero, meet
+from lightning_ft.supervisor.starting.hazards import RANK_ZERO, READS_ITS_RANK, Hazards, meet
 from lightning_ft.supervisor.starting.warm import Role, Waiting
-
-_RANK_ZERO = "lightning_utilities.core.rank_zero"
 
 
 @dataclass(frozen=True)
@@ -80,8 +78,6 @@ def main(arguments: dict[str, Any]) -> NoReturn:
         Hazards(waiting)
         # The first optimizer would import it, in a second or two. This early, since the program may meet a hazard.
         import_hook.after(import_hook.PLUGIN, lambda _: importlib.import_module("torch._dynamo"))
-    unknown = NotRankZero(lambda: _logging_rank(rerun.role()))
-    import_hook.after(_RANK_ZERO, lambda module: vars(module.rank_zero_only).setdefault("rank", unknown))
     target, words = arguments["target"], arguments["words"]
     sys.argv[:] = [target, *words]
     run = functools.partial(runpy.run_module, alter_sys=True) if arguments["is_module"] else runpy.run_path
@@ -97,12 +93,9 @@ def main(arguments: dict[str, Any]) -> NoReturn:
 def _take(role: Role) -> None:
     for descriptor in (role.connection_fd, role.vitals_fd):
         os.set_inheritable(descriptor, False)
-    import_hook.after(_RANK_ZERO, lambda module: vars(module.rank_zero_only).update(rank=_logging_rank(role)))
-
-
-def _logging_rank(role: Role) -> int:
-    """Between calls, rank zero's work is the caller's."""
-    return role.slot or int(role.variables["WORLD_SIZE"])
+    # Between calls, rank zero's work is the caller's.
+    rank = role.slot or int(role.variables["WORLD_SIZE"])
+    import_hook.after(RANK_ZERO, lambda module: vars(module.rank_zero_only).update(rank=rank))
 
 
 def never_came(instead: str) -> ConfigurationError:
