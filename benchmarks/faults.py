@@ -37,7 +37,7 @@ def rehearse(job: Job, signum: signal.Signals, points: Mapping[int, float], heal
     recoveries: list[Recovery] = []
     with job:
         for turn, point in points.items():
-            healthy_s = job.time_steps(healthy_steps, warm_up=0 if recoveries else 2)
+            healthy_s = job.time_steps(healthy_steps, warm_up=0 if recoveries else 3)
             struck = job.wait_for_point(point, healthy_s)
             slot, step = turn % job.replicas, job.step
             return_s = replace(job, slot, signum).time - struck

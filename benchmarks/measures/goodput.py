@@ -72,7 +72,7 @@ def _row(label: str, stretches: list[_Stretch], scene: str) -> Row:
 def _endure(effort: Effort, job: Job, number: int) -> _Stretch:
     due = math.ceil(effort.goodput_s / KILL_EVERY_S)
     with job:
-        step_s = job.time_steps(min(effort.steps, 10), warm_up=2)
+        step_s = job.time_steps(min(effort.steps, 10), warm_up=3)
         first_kill, kills = job.wait_for_point((number + 0.5) / effort.stretches, step_s), 0
         for turn in range(due):
             job.wait_for_time(first_kill + turn * KILL_EVERY_S)

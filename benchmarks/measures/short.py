@@ -56,7 +56,7 @@ def _elastic(victim: int) -> _Paces:
     job = ours(SMALL_DEVICE, REPLICAS, batch_policy="elastic", max_respawns=0)
     job.dataset = lambda _: Sequences(SMALL_DEVICE.length, _EPOCH_STEPS * REPLICAS * SMALL_DEVICE.batch_size)
     with job:
-        healthy_s = job.time_steps(_EPOCH_STEPS - 6, warm_up=2)
+        healthy_s = job.time_steps(_EPOCH_STEPS - 7, warm_up=3)
         os.kill(job.latest[victim].pid, signal.SIGKILL)
         epoch = math.ceil((job.step + 2) / _EPOCH_STEPS)
         epoch_s = _time_without(job, victim, epoch * _EPOCH_STEPS, _EPOCH_STEPS)

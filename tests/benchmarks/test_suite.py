@@ -11,7 +11,7 @@ from benchmarks.measures.goodput import work_until
 
 
 def test_a_smoke_run_stores_and_prints_its_figures(tmp_path):
-    names = ["step-tiny", "kill", "heal", "connections"]
+    names = ["step-tiny", "short", "kill", "goodput", "heal", "connections"]
     command = [sys.executable, "-m", "benchmarks", "--smoke", "--out", tmp_path, "--peers", tmp_path, "--only", *names]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=280)
 
@@ -20,6 +20,8 @@ def test_a_smoke_run_stores_and_prints_its_figures(tmp_path):
     rows = {row["label"]: row for each in outcomes.values() for row in each["findings"] if row["type"] == "Row"}
     assert done.returncode == (3 if any(row["met"] is False for row in rows.values()) else 0)
     assert rows["Longest gap after a SIGKILL, worst kill"]["value"] > 0
+    assert rows["Step without 1 of 6 replicas, elastic"]["value"] > 0
+    assert rows["Goodput, 6 replicas, a kill every 5 s, waiting"]["value"] is not None
     assert rows["Healing, over a bare transfer"]["value"] > 0
     table = (tmp_path / "results.md").read_text()
     assert all(label in done.stdout and f"| {label}" in table for label in rows)
