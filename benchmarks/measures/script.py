@@ -47,6 +47,3 @@ def script(effort: Effort) -> Findings:
         detail = f"{scene}; {median(warm_s):.2f} s against {median(forked_s):.2f} s"
         yield at_most(2, median_of(f"{label}, a script's over a fork's", ratios, "x", detail))
         yield Row("Memory of the warm process", memory / 1e6, "MB", "what no other process shares")
-        if effort.slow_peers:
-            scripts.wait_for_warm(rounds + 1).kill()
-            yield Row(f"{label}, a script's without a warm process", scripts.time_return(0, 0.5), "s")
