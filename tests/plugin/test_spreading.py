@@ -126,6 +126,17 @@ def test_one_survivor_takes_the_whole_shard_if_its_batches_depend_on_each_other(
     assert [batches_by_process(faulty.root, step) for step in range(1, 8)] == [[6, 10]] * 5 + [[6, 6]] * 2
 
 
+def test_a_hook_that_edits_gradients_between_batches_has_the_run_wait(tmp_path):
+    """Such hooks do not run for a lost replica's batches."""
+
+    class Damps(Net):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.layers[0].weight.grad.data.mul_(0.9)
+
+    (event,) = fit(tmp_path, Damps, devices=2, max_steps=2, val=False).events("policy")
+    assert (event["policy"], event["reason"]) == ("wait", "a hook changes gradients between accumulated batches")
+
+
 @pytest.mark.parametrize(
     ("arguments", "batches", "line"),
     [

@@ -15,6 +15,7 @@ from lightning_ft.engine.phases import Phases
 from lightning_ft.engine.policy import Policy, Trait
 from lightning_ft.plugin.accessors import optimizer_settings, parameter_groups, set_optimizer_setting
 from lightning_ft.plugin.state.own_state import OwnState
+from lightning_ft.transport.digests import digest
 
 Copies = dict[str, Callable[[], None]]
 
@@ -32,6 +33,7 @@ class StepWatch:
         self._trainer = trainer
         self._state = state
         self._groups: list[dict[str, Any]] = []
+        self._gradients: str | None = None
         self._hooks_edit = False
         self._phases = phases
         self._policy = policy
@@ -72,6 +74,8 @@ class StepWatch:
             self._phases.note(Trait.RANKED, f"on_train_batch_start edits the batch, and {what}")
         if accumulates:
             self._note_hooks_changes(changed)
+            if self._gradients != self._digest_gradients():
+                self._phases.note(Trait.OWN_STATE, "a hook changes gradients between accumulated batches")
             return
         state, self._groups = self._state, self._settings() if self._phases.is_watched else []
         state.tensors.changed |= self._changed_tensors()
@@ -89,6 +93,7 @@ class StepWatch:
         if updates and tensors:
             tensors &= self._state.untrained().keys()
         self._state.tensors.changed |= tensors
+        self._gradients = None if is_last else self._digest_gradients()
         settings = {_SETTINGS} if self._groups and self._groups != self._settings() and not updates else set()
         self._note_computation("training_step", attributes | tensors | settings)
 
@@ -142,6 +147,11 @@ class StepWatch:
             return set()
         before, self._digests = self._digests, digests_of(self._state.everything())
         return {name for name, now in self._digests.items() if before.get(name) != now}
+
+    def _digest_gradients(self) -> str | None:
+        if not self._phases.is_watched:
+            return None
+        return digest(p.grad for p in self._trainer.lightning_module.parameters() if p.grad is not None)
 
     def _note_computation(self, what: str, changed: set[str]) -> None:
         self.computed |= changed
