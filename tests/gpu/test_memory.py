@@ -128,3 +128,11 @@ def test_a_sum_beside_the_backward_pass_and_a_fault_in_it_take_at_most_ddps(tmp_
     run, peak = measure(tmp_path / "faults", Lingering(), AwaitReplacements(3), strategy=ours(batch_policy="fixed"))
     assert len(run.events("healed")) == 1 and peak <= limit + 2 * SMALL_CHANGE  # Each seal takes a few more.
     assert_bit_equal(run, healthy[0])
+
+
+def test_nor_do_accumulated_batches_that_are_spread(tmp_path):
+    options = {"accumulate_grad_batches": 4, "replicas": 3}
+    healthy, limit = measure(tmp_path / "healthy", **options)
+    run, peak = measure(tmp_path / "faults", FaultInjector([Fault(0, 0)]), strategy=ours(max_respawns=0), **options)
+    assert len(run.events("lost")) == 1 and peak <= limit + SMALL_CHANGE
+    assert_bit_equal(run, healthy)
