@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_ft import Fault, FaultInjector
 from lightning_ft.engine import takeover
-from tests.harness import Net, Once, Points, assert_bit_equal, fit, read_events
+from tests.harness import Net, Once, Points, assert_bit_equal, fit
 from tests.plugin.oracles import verdict
 
 DATA = Points(94)
@@ -42,7 +42,8 @@ class Noted(Net):
     def training_step(self, batch, batch_idx):
         note(f"{self.trainer.default_root_dir}/computed", self.global_step)
         loss = super().training_step(batch, batch_idx)
-        for factor in (1e-9, 1 / 3, 1e7):
+        large = 1e3 ** (batch_idx % 5)
+        for factor in (large, 1 / 3, -large):
             self.log("sum", loss.double() * factor, on_epoch=True, sync_dist=True, reduce_fx="sum")
         if batch_idx % 5 == 3:
             loss = loss + (self.in_one_batch * -0.0).sum()
@@ -66,13 +67,13 @@ class Opened(Points):
 
 
 def test_the_survivors_share_the_batches_evenly_and_keep_the_bits(tmp_path, capfd):
-    """12 batches an epoch, in steps of 5, 5 and 2. The leader dies within its share of the first lost shard."""
+    """12 batches an epoch, in steps of 5, 5 and 2. A second replica dies within its part of the lost shard."""
     once = Once(tmp_path)
 
     class Dies(Noted):
         def training_step(self, batch, batch_idx):
-            is_due = self.global_step == 3 and batch_idx == 4 and self.layers[1].running_mean.__class__ != torch.Tensor
-            if is_due and read_events(self.trainer.default_root_dir, "lost"):
+            is_a_later_part = type(self.layers[1].running_mean) is not torch.Tensor  # It is being watched.
+            if self.global_step == 4 and batch_idx == 9 and is_a_later_part:
                 once.kill()
             return super().training_step(batch, batch_idx)
 
@@ -84,7 +85,7 @@ def test_the_survivors_share_the_batches_evenly_and_keep_the_bits(tmp_path, capf
     assert_bit_equal(faulty, healthy)
     assert faulty.metrics["sum_epoch"] == healthy.metrics["sum_epoch"]
     assert faulty.model.signs[0] > 0
-    assert [batches_by_process(faulty.root, step) for step in (1, 2, 4)] == [[6, 7, 7], [2, 3, 3], [10, 10]]
+    assert [batches_by_process(faulty.root, step) for step in (1, 2, 5)] == [[6, 7, 7], [2, 3, 3], [4, 4]]
     assert capfd.readouterr().err.count("replica 1 stays away, so each step takes about 1.4 times as long") == 1
 
 
