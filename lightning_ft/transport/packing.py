@@ -94,8 +94,9 @@ def room_for(blocks: Sequence[Block]) -> Tensor:
 def pack(blocks: Sequence[Block], tensors: Sequence[Tensor]) -> Tensor:
     """On the host."""
     packed = room_for(blocks)
-    for block, rows in _rows(blocks, packed):
-        rows.copy_(torch.stack([tensors[index] for index in block.indices]))
+    with torch.autocast("cpu", enabled=False):  # Under it, `stack` refuses the other type of 16 bits.
+        for block, rows in _rows(blocks, packed):
+            rows.copy_(torch.stack([tensors[index] for index in block.indices]))
     return packed
 
 

@@ -156,6 +156,15 @@ def test_ten_times_the_tensors_take_no_more_calls_of_torch():
     assert 0 < operations(100) == operations(1000)
 
 
+def test_half_precision_is_packed_under_autocast():
+    collection = Collection()
+    index = collection.add(tensor := torch.arange(3, dtype=torch.float16))
+    _, blocks = collection.sort()
+    with torch.autocast("cpu"):
+        received = unpack(blocks, pack(blocks, collection.tensors), {})[index]
+    torch.testing.assert_close(received, tensor, rtol=0, atol=0)
+
+
 class Counting(TorchDispatchMode):
     count = 0
 
