@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 _STEPS_FOR_A_PACE = 10
 _STEPS_FOR_A_MEDIAN = 3
+_MOST_STEPS_AWAY_FOR_EACH = 2
 
 _Kind = Literal["healthy", "away", "other"]
 
@@ -67,9 +68,11 @@ class Pace:
             steps[mark.kind] += following.step - mark.step
             seconds[mark.kind] += after_s - before_s
         medians = [step_s for seen, step_s in self._medians if seen >= min(steps["away"], _STEPS_FOR_A_MEDIAN)]
+        # A mean over few steps would let one long pause among them excuse any number of slow ones.
+        are_comparable = steps["healthy"] * _MOST_STEPS_AWAY_FOR_EACH >= steps["away"]
         if steps["away"] <= 0:
             step_s = 0.0
-        elif steps["healthy"] >= _STEPS_FOR_A_PACE:
+        elif steps["healthy"] >= _STEPS_FOR_A_PACE and (are_comparable or not medians):
             step_s = seconds["healthy"] / steps["healthy"]  # With its share of validations and checkpoints.
         elif medians:
             step_s = statistics.median(medians)

@@ -54,6 +54,12 @@ def test_the_healthy_pace_includes_validations(tmp_path):
     assert read(tmp_path).current.wasted_seconds == pytest.approx(1 + 10 * 1.5)
 
 
+def test_one_long_pause_among_few_healthy_steps_hides_no_slow_ones(tmp_path):
+    healthy = [event(2, "policy", step=1), *away_from(81, 20)]  # with a pause of 60 s
+    write(tmp_path, [*opening(), *healthy, event(2083, "finished", step=1021, outcome="completed")])
+    assert read(tmp_path).current.wasted_seconds == pytest.approx(1 + 1000)
+
+
 def test_slower_steps_that_are_redone_count_once(tmp_path):
     saved = event(33, "snapshot", step=26, seconds=0.0)
     losses = [event(43, "lost", slot, step=31, cause="killed") for slot in (0, 1)]
