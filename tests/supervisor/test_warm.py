@@ -1,12 +1,17 @@
-"""A warm process by itself, with programs that load no torch. tests/plugin/test_scripts.py has it replace replicas."""
+"""A warm process by itself, mostly without torch. tests/plugin/test_scripts.py has it replace replicas."""
 
+import fcntl
 import os
+import pickle
+import select
 import signal
+import socket
 import time
 from contextlib import contextmanager
 
 import psutil
 import pytest
+from lightning_utilities.core.rank_zero import rank_zero_only
 
 from lightning_ft.supervisor.starting import script
 from lightning_ft.supervisor.starting.starter import start_interpreter
@@ -52,11 +57,12 @@ print(rank_zero_only.rank)"""
     [
         ("print(os.getenv('RANK', 0))", "reads its rank in line 3 of train.py"),
         ("print(os.environ.copy()['RANK'])", "reads all of its variables in line 3 of train.py"),
+        ("print(os.environb[b'RANK'].decode())", "reads its rank in line 3 of train.py"),
         (LOGGING_RANK, "reads its rank in line 5 of train.py"),
         ("subprocess.run('echo $RANK', shell=True)", "starts a process in line 3 of train.py"),
         (SPAWNS, "starts a process in line 5 of train.py"),
     ],
-    ids=["a variable", "all variables", "rank_zero_only", "a command", "multiprocessing"],
+    ids=["a variable", "all variables", "as bytes", "rank_zero_only", "a command", "multiprocessing"],
 )
 def test_it_waits_silently_where_the_rank_matters_and_goes_on_with_the_right_one(tmp_path, capfd, program, obstacle):
     with warmed(tmp_path, f"print('before', flush=True)\n{program}") as (process, warmth):
@@ -73,6 +79,65 @@ def test_it_leaves_the_runs_files_alone_until_it_is_a_replica(tmp_path, change):
         assert (warmth.obstacle, log.read_text()) == ("changes log in line 3 of train.py", "steps")
         assert give_a_role(process).wait() == 0
     assert not log.exists() or not log.read_text()
+
+
+def test_torch_loads_without_a_wait_and_saves_over_no_file_of_the_run(tmp_path):
+    (weights := tmp_path / "weights").write_bytes(b"trained")
+    program = "import torch; torch.save(1, 'own'); torch.save(2, 'own')\ntorch.save(3, 'weights')"
+    with warmed(tmp_path, program) as (process, warmth):
+        assert (warmth.obstacle, weights.read_bytes()) == ("changes weights in line 3 of train.py", b"trained")
+        assert give_a_role(process).wait() == 0
+    assert weights.read_bytes() != b"trained"
+
+
+@pytest.mark.parametrize(
+    "lock",
+    [
+        "import filelock; lock = filelock.FileLock('data.lock'); lock.acquire()",
+        "fcntl.flock(data, fcntl.LOCK_EX)",
+        "fcntl.lockf(data, fcntl.LOCK_EX)",
+        "os.open('baton', os.O_CREAT | os.O_EXCL)",
+        "open('data.lock', 'w')",
+        "os.mkdir('lock')",
+        "os.link('data', 'data.lock')",
+        "os.symlink('data', 'LOCK')",
+        "import sqlite3; base = sqlite3.connect('base'); base.execute('begin exclusive')",
+    ],
+)
+def test_it_waits_before_it_takes_a_lock(tmp_path, lock):
+    (tmp_path / "data").touch()
+    harmless = "import fcntl, tempfile; tempfile.mkstemp(dir='.'); os.mkdir('blocks'); data = open('data', 'a')"
+    with warmed(tmp_path, f"{harmless}\n{lock}\nos.getenv('RANK')") as (process, warmth):
+        assert warmth.obstacle.endswith("in line 3 of train.py")
+        assert {path.name for path in tmp_path.glob("[!t]*")} == {"data", "blocks"}
+        with open(tmp_path / "data", "a") as data:
+            fcntl.flock(data, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(data, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        assert give_a_role(process).wait() == 0
+
+
+def test_it_connects_only_once_it_is_a_replica(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        program = f"import socket; socket.create_connection({server.getsockname()})"
+        with warmed(tmp_path, program) as (process, warmth):
+            assert warmth.obstacle == "opens a connection in line 2 of train.py"
+            assert not select.select([server], [], [], 0)[0]
+            assert give_a_role(process).wait() == 0
+
+
+PICKLES = """import cloudpickle
+from lightning_utilities.core.rank_zero import rank_zero_only
+show = rank_zero_only(lambda: 1)
+os.getenv("RANK")
+with open("pickled", "wb") as file:
+    cloudpickle.dump((show, rank_zero_only), file)"""
+
+
+def test_as_a_replica_it_pickles_rank_zero_only_as_any_other_would(tmp_path):
+    with warmed(tmp_path, PICKLES) as (process, _):
+        assert give_a_role(process).wait() == 0
+    show, decorator = pickle.loads((tmp_path / "pickled").read_bytes())
+    assert decorator is show.__globals__["rank_zero_only"] is rank_zero_only
 
 
 def test_the_programs_handlers_run_only_once_it_is_a_replica(tmp_path, capfd):
