@@ -78,8 +78,9 @@ class Gradients:
         """Every member calls this at the same point, before the backward pass that precedes a `commit`."""
         member = self._member
         self._end_overlap()
-        has_peers = member.is_in_line and len(member.view.slots) > 1
-        if has_peers and self._backend.overlaps(self._model.parameters().values()):
+        # Not those that were frozen since the last step: a joiner lacks the stale gradients by which they are listed.
+        trained = (parameter for parameter in self._model.parameters().values() if parameter.requires_grad)
+        if member.is_in_line and len(member.view.slots) > 1 and self._backend.overlaps(trained):
             self._overlap = Overlap(member, f"the backward pass of {purpose}")
         return self._overlap is not None
 
@@ -182,13 +183,14 @@ class Gradients:
 
     def discard(self) -> None:
         """Forgets all that is banked."""
+        layout, self._layout = self._layout, None
         self._end_overlap()
-        if self._layout is not None:
-            self._layout.totals.release()
-            for flats in self._layout.sums.subtrees.values():
+        if layout is not None:
+            layout.totals.release()
+            for flats in layout.sums.subtrees.values():
                 flats.clear()  # An abandoned job may still refer to the list.
-            self._layout.sums.subtrees.clear()
-        self._layout, self._used, self._weight, self._parts, self._checksums = None, 0, 0, {}, []
+            layout.sums.subtrees.clear()
+        self._used, self._weight, self._parts, self._checksums = 0, 0, {}, []
 
     @property
     def _banked(self) -> _Layout:
@@ -216,6 +218,7 @@ class Gradients:
                 self._backend.await_own_kernels()
                 self._member.settle()
                 early.release()
+                early.unshare()
         return flats, used
 
     def _sums_that_hold(self, weight: int) -> int:
@@ -230,6 +233,8 @@ class Gradients:
         overlap, fed, self._overlap, self._fed = self._overlap, self._fed, None, None
         if overlap is not None and fed is not None:
             overlap.abandon()
+            if overlap.early is not None and self._layout is not None:
+                overlap.early.unshare()
             fed.layout.totals.release()
 
     def _current_layout(self) -> _Layout:

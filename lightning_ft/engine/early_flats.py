@@ -73,14 +73,21 @@ class EarlyFlats:
         return self._seals.keys() - {index for index, is_same in matches if is_same}
 
     def release(self) -> None:
-        """The banked tensors may then be written to, and the program's writes no longer reach them."""
         self.stop()
         self._buckets.forget_filled()
         self.flats.clear()  # An abandoned job may still refer to the mapping.
-        for index in self._kept if self._banked else ():
-            if self._banked[index].is_cpu and memory.references(self._banked[index]) != memory.UNSHARED:
-                self._banked[index] = self._banked[index].clone()
 
+    def unshare(self) -> None:
+        """After `release`. The banked tensors may then be written to, and no other write reaches them.
+
+        The program may hold one, and autograd may have given two parameters the same memory.
+        """
+        for index in self._seals if self._banked else ():
+            flat = self._banked[index]
+            if memory.references(flat) > memory.UNSHARED + (flat._base is not None):
+                self._banked[index] = flat.to("cpu", copy=True)  # where it would be parked in any case
+
+    @torch.compiler.disable
     def _on(self, index: int, number: int, parameter: Tensor) -> None:
         if _stream_of(parameter) != self._stream:  # Our copies would not be in order with its kernels.
             self._awaited = {}

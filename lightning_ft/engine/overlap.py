@@ -6,6 +6,7 @@ say which of the sums still hold, and the rest are made then.
 """
 
 import collections
+import copy
 import functools
 import operator
 import queue
@@ -72,6 +73,8 @@ class Overlap:
 
     def feed(self, buckets: Buckets, totals: Totals, banked: Sums, piece: Subtree, weight: int, late: set[int]) -> None:
         """From the backward pass that begins, whose gradients are `piece`. `weight` counts the `banked` ones too."""
+
+        totals = copy.copy(totals)  # Once abandoned, the job must not reach those of the next attempt.
 
         def on_filled(index: int) -> None:
             if self.is_open:

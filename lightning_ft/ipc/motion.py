@@ -11,12 +11,16 @@ import threading
 import traceback
 from types import CodeType, FrameType
 
-_COMPILES = re.compile(
+_TAKES_ITS_TIME = re.compile(
     r"torch\._dynamo\.(convert_frame:|backends\.common:_wrapped_bw_compiler)"
     r"|torch\._inductor\.(compile_fx:compile_fx_inner|runtime\.benchmarking:)"
     r"|torch\.utils\.cpp_extension:|triton\.(compiler\.|testing:)"
+    r"|lightning_ft\.transport\.device_group:_complete"
 )
-"""Of `module:function`, on any thread: a GPU's backward pass has its own. None is on the stack of compiled code."""
+"""Of `module:function`, on any thread: a GPU's backward pass has its own. None is on the stack of compiled code.
+
+A collective beside the backward pass has a deadline of its own, and holds up whoever waits for the whole device.
+"""
 
 _WAITS_FOR_NO_KERNEL = re.compile(
     r"(importlib\._bootstrap|subprocess|socket|ssl|shutil|torch\.serialization):|(fsspec|torch\.utils\.data)\."
@@ -43,7 +47,7 @@ class Motion:
         return (
             before != self._place
             or _is_in(_WAITS_FOR_NO_KERNEL, main)
-            or any(_is_in(_COMPILES, stack) for stack in stacks.values())
+            or any(_is_in(_TAKES_ITS_TIME, stack) for stack in stacks.values())
         )
 
 

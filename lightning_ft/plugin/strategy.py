@@ -263,11 +263,13 @@ class FaultTolerantStrategy(ParallelStrategy):
             self._trainable.batch_hooks.compare(batch)
 
     @override
+    @torch.compiler.disable  # A compiled manual step would be traced into the engine.
     def pre_backward(self, closure_loss: Tensor) -> None:
         if self._trainable:
             self._trainable.before_backward()
 
     @override
+    @torch.compiler.disable
     def post_backward(self, closure_loss: Tensor) -> None:
         if self._trainable:
             self._trainable.after_backward()

@@ -193,6 +193,18 @@ def test_a_lost_replicas_batches_overlap_too(tmp_path, overlapping, policy, accu
     assert overlapped(during) >= set(range(1, 8 // accumulates))
 
 
+def test_a_joiner_agrees_that_freezing_has_left_too_little_to_overlap(tmp_path, overlapping):
+    class Freezes(Deep):
+        def on_train_batch_start(self, batch, batch_idx):
+            if self.global_step == 3:
+                self.layers.requires_grad_(False)
+
+    overlapping()
+    options = {"callbacks": [FaultInjector([Fault(1, 1)]), AwaitReplacements(2)], "accumulate_grad_batches": 1}
+    struck = run(tmp_path, functools.partial(Freezes, held_steps=()), max_steps=5, **options)
+    assert (len(struck.events("lost")), len(struck.events("healed")), struck.trainer.global_step) == (1, 1, 5)
+
+
 def test_nothing_is_summed_before_the_device_has_computed_it(tmp_path, overlapping, monkeypatch):
     asked = threading.Semaphore(0)
 

@@ -112,6 +112,10 @@ class Habits(Noted):
             )
         return super().forward(inputs)
 
+    def on_before_backward(self, loss):
+        if self.global_step == 6 and self.trainer.fit_loop.batch_idx % 4:
+            self.log("so far", self.layers[0].weight.grad.norm())
+
     def on_after_backward(self):
         if self.global_step == 5:
             self.layers[0].weight.grad.data.mul_(0.9)
@@ -124,7 +128,7 @@ def test_one_survivor_takes_the_whole_shard_if_its_batches_depend_on_each_other(
     faulty = program(tmp_path / "faulty", strategy={"max_respawns": 0}, callbacks=[FaultInjector([Fault(LOST, 0)])])
     assert verdict(faulty) is None
     assert_bit_equal(faulty, healthy)
-    assert [batches_by_process(faulty.root, step) for step in range(1, 8)] == [[6, 10]] * 5 + [[6, 6]] * 2
+    assert [batches_by_process(faulty.root, step) for step in range(1, 8)] == [[6, 10]] * 6 + [[6, 6]]
 
 
 def test_a_hook_that_edits_gradients_between_batches_has_the_run_wait(tmp_path):

@@ -297,7 +297,13 @@ class LightningTrainable:
         is_first = positions[0] == self.step.window[0]
         self._stale_gradients, self._values_apart = is_first, []
         with self.watch.standing_in(for_good=True):
-            self._compute_for(shard, positions, self.step.window[-1], None if is_first else found.watching(module))
+            try:
+                self._compute_for(shard, positions, self.step.window[-1], None if is_first else found.watching(module))
+            except Exception:
+                # It may have missed the earlier batches' gradients. If not, it fails again when the shard is whole.
+                if found.doubt is None:
+                    raise
+                self._after_backward.forget()
         tallies, self._values_apart = [self.results.read(tally) for tally in self._values_apart], None
         buffers, edited = self._buffers.end_shard(sends=True), self.batch_hooks.edited
         return lambda: _PartEffects(
@@ -392,17 +398,20 @@ class LightningTrainable:
         self, shard: int, positions: Sequence[int], last: int, watching: AbstractContextManager[None] | None = None
     ) -> None:
         """Runs forward and backward for another replica's batches, as Lightning would have in a step up to `last`."""
-        own_batch = self.results.batch, self.results.batch_size
+        module, own_batch = self._trainer.lightning_module, (self.results.batch, self.results.batch_size)
+        hook = module._current_fx_name
         self._standing_in = True
         self._buffers.rewind({})
-        with watching or nullcontext():
-            for position in positions:
-                self._buffers.replay_hooks(position)
-                accumulating = nullcontext() if position == last else self.without_reduction()
-                with back_at_batch(self._trainer, position), accumulating:
-                    self._forward_and_backward(shard, position)
-        self._standing_in = False
-        self.results.batch, self.results.batch_size = own_batch
+        try:
+            with watching or nullcontext():
+                for position in positions:
+                    self._buffers.replay_hooks(position)
+                    accumulating = nullcontext() if position == last else self.without_reduction()
+                    with back_at_batch(self._trainer, position), accumulating:
+                        self._forward_and_backward(shard, position)
+        finally:
+            self._standing_in, module._current_fx_name = False, hook
+            self.results.batch, self.results.batch_size = own_batch
         self._member.vitals.working_on(evaluating=False, batch=self.step.window[-1], shard=self._member.slot)
 
     def _forward_and_backward(self, shard: int, position: int) -> None:
