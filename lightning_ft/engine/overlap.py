@@ -31,10 +31,12 @@ class _Plan(NamedTuple):
     signature: str
     subtrees: list[Subtree]
     weight: int
+    late: int
+    """A bit for each flat tensor that it leaves for after the pass."""
 
 
 class _Vote(NamedTuple):
-    plan: tuple[str, list[Subtree], int] | None
+    plan: tuple[str, list[Subtree], int, int] | None
     ready: int
     """A bit for each flat tensor."""
     is_last: bool
@@ -82,7 +84,8 @@ class Overlap:
 
         self.early = EarlyFlats(buckets, late, on_filled)
         own = {**banked, piece: self.early.flats}
-        self._work = _Work(_Plan(buckets.signature, sorted(own), weight), own, buckets, totals)
+        plan = _Plan(buckets.signature, sorted(own), weight, sum(1 << index for index in late))
+        self._work = _Work(plan, own, buckets, totals)
 
     def finish(self, weight: int) -> tuple[int, set[int]]:
         """A bit for each flat tensor that was summed with this `weight`, and those that have changed once filled."""
@@ -101,21 +104,22 @@ class Overlap:
         self._news.put(None)
 
     def _run(self, channel: Channel) -> None:
-        voted_in_vain = 0
+        known = 0
         while True:
-            self._await_more_than(self._summed | voted_in_vain, channel)
+            self._await_more_than(known, channel)
             work = self._work
             own = work and tuple(work.plan), self._ready, self._has_all
             votes = [_Vote._make(vote) for vote in self._exchange(channel, own).values()]
             plans = [_Plan._make(vote.plan) for vote in votes if vote.plan]
             if work is None or len(plans) < len(votes) or len({plan.signature for plan in plans}) > 1:
                 return
-            if all(each.is_last for each in votes) or any(
-                each.is_last and each.ready == self._summed for each in votes
-            ):
+            settled = functools.reduce(operator.or_, (plan.late for plan in plans), self._summed)
+            pending = [vote.ready & ~settled for vote in votes]
+            if all(vote.is_last for vote in votes) or any(v.is_last and not v.ready & ~settled for v in votes):
                 return
-            due = functools.reduce(operator.and_, (vote.ready for vote in votes)) & ~self._summed
-            voted_in_vain = 0 if due else self._ready
+            due = functools.reduce(operator.and_, pending)
+            # Somebody has to wait for news, or the votes would spin. If one had nothing pending, that is enough.
+            known = settled | (self._ready if all(pending) and not due else due)
             if due:
                 factors = work.buckets.factors(sum(plan.weight for plan in plans))
                 factors = {index: factor for index, factor in factors.items() if due >> index & 1}

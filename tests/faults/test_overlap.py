@@ -27,7 +27,7 @@ class Watch:
 
     def __init__(self, monkeypatch):
         self.filled, self.summed, self.before_sum = set(), set(), lambda: None
-        self.spared = 0
+        self.spared, self.is_held = 0, False
         early_job, reserve_early = Totals.early_job, Totals.reserve_early
 
         def watched(totals, own, holdings, factors):
@@ -46,6 +46,7 @@ class Watch:
     def hold(self, module, stream):
         def wait(_):
             if self.filled:
+                self.is_held = True
                 wait_until(lambda: len(self.filled - self.summed) <= self.spared, timeout=30)
                 (Path(trainer.default_root_dir) / f"overlapped-{trainer.global_step}").touch()
 
@@ -191,6 +192,30 @@ def test_a_lost_replicas_batches_overlap_too(tmp_path, overlapping, policy, accu
     during = short("during")
     assert_bit_equal(during, after)
     assert overlapped(during) >= set(range(1, 8 // accumulates))
+
+
+def test_a_flat_tensor_that_one_leaves_for_later_holds_up_no_other(tmp_path, overlapping):
+    """Replica 0 votes with only the largest, against all that replica 1 will have, which has parked gradients."""
+
+    class Uneven(Deep):
+        def body(self, stream, batch):
+            for number, layer in enumerate(self.layers):
+                if number == 2 and not watch.holds and self.global_step == 1:
+                    stream.register_hook(self.pause)
+                stream = layer(stream).tanh()
+            return stream
+
+        def pause(self, _):
+            wait_until(lambda: len(watch.filled - watch.summed) == 1, timeout=30)
+
+        def on_train_batch_start(self, *_):
+            if watch.holds and self.global_step == 1:
+                watch.before_sum = lambda: wait_until(lambda: watch.is_held, timeout=30)
+
+    overlapping()
+    options = {"strategy": {"max_respawns": 0}, "callbacks": [FaultInjector([Fault(replica=2, step=0)])]}
+    model = functools.partial(Uneven, held_steps=[1])
+    assert overlapped(run(tmp_path, model, accumulate_grad_batches=1, max_steps=2, **options)) == {1}
 
 
 def test_a_joiner_agrees_that_freezing_has_left_too_little_to_overlap(tmp_path, overlapping):
