@@ -15,7 +15,7 @@ _TAKES_ITS_TIME = re.compile(
     r"torch\._dynamo\.(convert_frame:|backends\.common:_wrapped_bw_compiler)"
     r"|torch\._inductor\.(compile_fx:compile_fx_inner|runtime\.benchmarking:)"
     r"|torch\.utils\.cpp_extension:|triton\.(compiler\.|testing:)"
-    r"|lightning_ft\.transport\.device_group:_complete"
+    r"|lightning_ft\.transport\.device_group:_poll"
 )
 """Of `module:function`, on any thread: a GPU's backward pass has its own. None is on the stack of compiled code.
 

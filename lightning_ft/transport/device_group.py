@@ -88,15 +88,18 @@ class DeviceGroup:
         return True
 
     def _complete(self, launch: Callable[[], Any], *tensors: Tensor) -> None:
-        """Polls, because `wait` on unfinished work would hold up the training's stream, and the abort."""
-
         def keep_and_launch() -> Any:
             # If this fails, a kernel may go on using them until the abort. Freed now, they could become another's.
             self._in_flight = tensors
             return launch()
 
         self.on_launch()
-        work, start = self._call(keep_and_launch, launches=True), time.monotonic()
+        self._poll(self._call(keep_and_launch, launches=True))
+        self._in_flight = ()
+
+    def _poll(self, work: Any) -> None:
+        """Because `wait` on unfinished work would hold up the training's stream, and the abort."""
+        start = time.monotonic()
         while not self._call(work.is_completed):
             waited_s = time.monotonic() - start
             if waited_s > self._timeout:
@@ -104,7 +107,6 @@ class DeviceGroup:
                 raise GroupBroken(f"a collective of the devices did not finish within {self._timeout:g} s")
             self.closed.wait(min(max(waited_s / 16, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S))
         self._call(work.wait)  # raises if it has failed
-        self._in_flight = ()
 
     def _call(self, function: Callable[[], T], *, launches: bool = False) -> T:
         with self._calling:
