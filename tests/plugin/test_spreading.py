@@ -119,6 +119,8 @@ class Habits(Noted):
     def on_after_backward(self):
         if self.global_step == 5:
             self.layers[0].weight.grad.data.mul_(0.9)
+        if self.global_step == 6 and self.trainer.fit_loop.batch_idx % 4 == 3:
+            self.layers[0].weight.grad.neg_()
 
 
 def test_one_survivor_takes_the_whole_shard_if_its_batches_depend_on_each_other(tmp_path, monkeypatch):
@@ -140,6 +142,20 @@ def test_a_hook_that_edits_gradients_between_batches_has_the_run_wait(tmp_path):
 
     (event,) = fit(tmp_path, Damps, devices=2, max_steps=2, val=False).events("policy")
     assert (event["policy"], event["reason"]) == ("wait", "a hook changes gradients between accumulated batches")
+
+
+def test_such_a_hook_ends_the_claim_if_it_begins_while_a_replica_is_away(tmp_path):
+    class DampsLater(Net):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if self.global_step == 4:
+                self.layers[0].weight.grad.data.mul_(0.9)
+
+    options = {
+        "strategy": {"max_respawns": 0, "replacement_timeout": 1},
+        "callbacks": [FaultInjector([Fault(LOST, 3)])],
+    }
+    faulty = fit(tmp_path, DampsLater, train=DataLoader(DATA, 2), max_steps=5, val=False, **options)
+    assert "a hook changes gradients" in verdict(faulty)
 
 
 @pytest.mark.parametrize(

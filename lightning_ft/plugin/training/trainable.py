@@ -93,6 +93,10 @@ class LightningTrainable:
         has_written = bool(self._versions_at_commit) and self._versions_at_commit != versions_in(self._trainer)
         return self._is_updating or (has_written and not self.has_updated)
 
+    @property
+    def _is_short(self) -> bool:
+        return len(self._member.live) < self._member.size
+
     def before_step(self) -> None:
         self.first_position = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
         self._is_updating = self.has_updated = self._has_committed = self._has_run_backward = False
@@ -117,7 +121,7 @@ class LightningTrainable:
             self.step.expect_reduction()
         with self._computing(self._member.slot, position):
             yield
-        self.watch.after_computing(is_last=self._reduces_in_backward, updates=self.is_manual)
+        self.watch.after_computing(is_last=self._reduces_in_backward, updates=self.is_manual, is_short=self._is_short)
         self._seeds.reseed("after the batch", self.epoch, position)
         if not self._reduces_in_backward:
             self._buffers.pause()
@@ -144,8 +148,7 @@ class LightningTrainable:
                 self.step.policy.note(Trait.INEXACT, flaw)
             position = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
             self._seeds.reseed("before the batch", self.epoch, position)
-            is_short = len(self._member.live) < self._member.size
-            self.batch_hooks.watch(batch, by_value=self.phases.is_watched or is_short)
+            self.batch_hooks.watch(batch, by_value=self.phases.is_watched or self._is_short)
 
     @contextmanager
     def without_reduction(self) -> Iterator[None]:
@@ -303,7 +306,6 @@ class LightningTrainable:
                 # It may have missed the earlier batches' gradients. If not, it fails again when the shard is whole.
                 if found.doubt is None:
                     raise
-                self._after_backward.forget()
         tallies, self._values_apart = [self.results.read(tally) for tally in self._values_apart], None
         buffers, edited = self._buffers.end_shard(sends=True), self.batch_hooks.edited
         return lambda: _PartEffects(

@@ -74,7 +74,7 @@ class StepWatch:
             self._phases.note(Trait.RANKED, f"on_train_batch_start edits the batch, and {what}")
         if accumulates:
             self._note_hooks_changes(changed)
-            if self._gradients != self._digest_gradients():
+            if self._gradients is not None and self._gradients != self._digest_gradients():
                 self._phases.note(Trait.OWN_STATE, "a hook changes gradients between accumulated batches")
             return
         state, self._groups = self._state, self._settings() if self._phases.is_watched else []
@@ -86,14 +86,14 @@ class StepWatch:
                 self._first_copies | copies_of(state.everything(), self.computed, recurs=True),
             )
 
-    def after_computing(self, *, is_last: bool, updates: bool) -> None:
-        """`updates`: whether optimizers have run meanwhile."""
+    def after_computing(self, *, is_last: bool, updates: bool, is_short: bool) -> None:
+        """`updates`: whether optimizers have run meanwhile. `is_short`: whether a replica is away."""
         attributes = self._look()  # First, since it finds the large tensors that have been bound anew.
         tensors = self._changed_tensors() if is_last else set()
         if updates and tensors:
             tensors &= self._state.untrained().keys()
         self._state.tensors.changed |= tensors
-        self._gradients = None if is_last else self._digest_gradients()
+        self._gradients = self._digest_gradients() if not is_last and (self._phases.is_watched or is_short) else None
         settings = {_SETTINGS} if self._groups and self._groups != self._settings() and not updates else set()
         self._note_computation("training_step", attributes | tensors | settings)
 
@@ -148,9 +148,7 @@ class StepWatch:
         before, self._digests = self._digests, digests_of(self._state.everything())
         return {name for name, now in self._digests.items() if before.get(name) != now}
 
-    def _digest_gradients(self) -> str | None:
-        if not self._phases.is_watched:
-            return None
+    def _digest_gradients(self) -> str:
         return digest(p.grad for p in self._trainer.lightning_module.parameters() if p.grad is not None)
 
     def _note_computation(self, what: str, changed: set[str]) -> None:
