@@ -10,6 +10,7 @@ import copy
 import functools
 import operator
 import queue
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
@@ -61,11 +62,11 @@ class Overlap:
 
     def __init__(self, member: Member, purpose: str) -> None:
         self.view = member.view.number
-        self.is_open = True
         self.early: EarlyFlats | None = None
         self._member = member
         self._exchange = functools.partial(member.exchange_within, member.view, purpose)
         self._work: _Work | None = None
+        self._closed = threading.Event()
         self._news: queue.SimpleQueue[_Filled | None] = queue.SimpleQueue()
         # The rest is the group's thread's, until the member has settled.
         self._computing: collections.deque[_Filled] = collections.deque()
@@ -73,14 +74,18 @@ class Overlap:
         self._has_all = False
         member.start(self._run, self._close)
 
+    @property
+    def is_open(self) -> bool:
+        return not self._closed.is_set()
+
     def feed(self, buckets: Buckets, totals: Totals, banked: Sums, piece: Subtree, weight: int, late: set[int]) -> None:
         """From the backward pass that begins, whose gradients are `piece`. `weight` counts the `banked` ones too."""
-
         totals = copy.copy(totals)  # Once abandoned, the job must not reach those of the next attempt.
+        closed, news = self._closed, self._news  # A cycle through `self` would keep the totals until it is collected.
 
         def on_filled(index: int) -> None:
-            if self.is_open:
-                self._news.put(_Filled(index, totals.reserve_early(index)))
+            if not closed.is_set():
+                news.put(_Filled(index, totals.reserve_early(index)))
 
         self.early = EarlyFlats(buckets, late, on_filled)
         own = {**banked, piece: self.early.flats}
@@ -100,7 +105,7 @@ class Overlap:
             self.early.release()
 
     def _close(self) -> None:
-        self.is_open = False
+        self._closed.set()
         self._news.put(None)
 
     def _run(self, channel: Channel) -> None:

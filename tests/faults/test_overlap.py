@@ -1,8 +1,10 @@
 """Gradients are summed while the backward pass goes on, and that changes no bit."""
 
 import functools
+import gc
 import signal
 import threading
+import weakref
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_ft import Fault, FaultInjector
 from lightning_ft.transport import buckets
 from lightning_ft.transport.backend import GradientBackend
+from lightning_ft.transport.reduction import Reducer
 from lightning_ft.transport.totals import Totals
 from tests.harness import AwaitReplacements, Once, assert_bit_equal, fit, wait_until
 
@@ -258,3 +261,22 @@ def test_a_kill_in_the_middle_of_an_early_sum_changes_no_bit(tmp_path, overlappi
     struck = run(tmp_path / "struck", Deep, before=before, **options)
     assert len(struck.events("healed")) == 1
     assert_bit_equal(struck, healthy)
+
+
+def test_an_earlier_views_sums_are_freed_without_the_garbage_collector(tmp_path, overlapping, monkeypatch):
+    """Each is as large as the gradients, and a full collection may be hours away."""
+    reducers, initialise = weakref.WeakSet(), Reducer.__init__
+    monkeypatch.setattr(Reducer, "__init__", lambda own, *a, **k: reducers.add(own) or initialise(own, *a, **k))
+
+    class Counts(Deep):
+        def on_train_start(self):
+            gc.disable()
+
+        def on_train_end(self):
+            # A broken group's thread lets go of its last job in its own time.
+            wait_until(lambda: len(reducers) == 1, timeout=10)
+
+    overlapping()
+    options = {"callbacks": [FaultInjector([Fault(1, 2)]), AwaitReplacements(3)], "accumulate_grad_batches": 1}
+    struck = run(tmp_path, functools.partial(Counts, held_steps=()), max_steps=6, **options)
+    assert (len(struck.events("lost")), len(struck.events("healed"))) == (1, 1)
