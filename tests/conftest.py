@@ -108,10 +108,19 @@ def _isolated():
     with mock.patch.dict(os.environ):
         yield
     torch.use_deterministic_algorithms(False)
+    _forget_compiled_code()
     left = [child for child in psutil.Process().children() if child.pid not in before and not _is_shared(child)]
     for child in left:
         child.kill()
     assert not left
+
+
+def _forget_compiled_code():
+    """Forked replicas would inherit it, and would then not spread the batches of a model with BatchNorm."""
+    dynamo = sys.modules.get("torch._dynamo")
+    if dynamo and dynamo.utils.counters["stats"]["unique_graphs"]:
+        dynamo.reset()
+        dynamo.utils.counters.clear()
 
 
 def _is_shared(child):

@@ -66,6 +66,15 @@ class Opened(Points):
         return super().__getitem__(index)
 
 
+def test_batch_norm_keeps_a_shard_whole_in_a_program_that_has_compiled_anything(tmp_path, capfd):
+    """It comes first, so that the tests below fail if what one test has compiled outlasts it."""
+    torch.compile(lambda tensor: tensor.sin(), backend="eager")(torch.ones(1))
+    options = {"strategy": {"max_respawns": 0}, "callbacks": [FaultInjector([Fault(LOST, 0)])]}
+    fit(tmp_path, Noted, max_steps=6, val=False, **options)
+    assert batches_by_process(tmp_path, 2) == [2, 4]
+    assert "has BatchNorm layers and the program has used torch.compile" in capfd.readouterr().err
+
+
 def test_the_survivors_share_the_batches_evenly_and_keep_the_bits(tmp_path, capfd):
     """12 batches an epoch, in steps of 5, 5 and 2. A second replica dies within its part of the lost shard."""
     once = Once(tmp_path)

@@ -29,9 +29,10 @@ def blind_spot_in(module: nn.Module) -> str | None:
         has_own_dtype = getattr(parameter, "grad_dtype", parameter.dtype) == parameter.dtype
         if nn.Parameter not in type(parameter).__mro__ or not has_own_dtype:
             return f"{name} is no plain parameter"
+    # Any graph counts, however old: Dynamo's cache may run it on this model without compiling anything.
     dynamo = sys.modules.get("torch._dynamo.utils")
     if dynamo and dynamo.counters["stats"]["unique_graphs"] and running_statistics(module):
-        return "a compiled model has BatchNorm layers"
+        return "the model has BatchNorm layers and the program has used torch.compile"
     return None
 
 
