@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from lightning.fabric.plugins.environments import lightning as lightning_environment
 from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
@@ -16,6 +17,10 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_ft import FaultTolerantStrategy
 from tests.as_script import may_run_as_a_script
 from tests.gpu import simulated
+from tests.ports import reserve_port
+
+# Lightning lets go of the port that it finds for ddp, and another test may take it before rank 0 listens.
+lightning_environment.find_free_network_port = reserve_port
 
 SAMPLES = 94
 """Not a multiple of 2 * 4 or 3 * 4, so epochs have padding or a short batch."""

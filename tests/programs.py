@@ -11,7 +11,7 @@ import time
 import psutil
 
 from lightning_ft.lifetime import die_with_parent
-from tests.cluster.servers import free_ports
+from tests.ports import reserve_port
 
 
 def run_python(cwd, *arguments, python=sys.executable):
@@ -43,7 +43,7 @@ def run_on_machines(folders, program):
 
     Returns the exit statuses and the outputs.
     """
-    (port,) = free_ports(1)
+    port = reserve_port()
 
     def machine(node, folder):
         die_with_parent()

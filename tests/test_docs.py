@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader
 
 import lightning_ft
 from lightning_ft import FaultToleranceError, FaultTolerantStrategy
-from tests.cluster.servers import free_ports
 from tests.harness import Net, Points
+from tests.ports import reserve_port
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
@@ -31,7 +31,7 @@ def samples(page):
 
 def run_samples(page, folder):
     os.chdir(folder)
-    os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_ports(1)[0]))
+    os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(reserve_port()))
     # What the fragments take for granted.
     names = {
         "Trainer": functools.partial(Trainer, accelerator="cpu", max_epochs=1, enable_progress_bar=False),

@@ -17,8 +17,8 @@ from lightning_ft import Snapshot, latest_snapshot
 from lightning_ft.coordinator.connect import connect
 from lightning_ft.coordinator.url import CoordinatorUrl
 from tests.cluster.network import SERVERS
-from tests.cluster.servers import free_ports
 from tests.harness import fit, read_events, wait_until
+from tests.ports import reserve_port
 
 HEARTBEAT = 2
 PROGRAM = {"max_epochs": 5, "accumulate_grad_batches": 1}
@@ -69,7 +69,7 @@ class Hosts:
         self.processes = {}
         self._network, self._snapshots = network, snapshots
         self._strategy = {"heartbeat_timeout": HEARTBEAT, "coordinator": coordinator, **strategy}
-        self._port = free_ports(1)[0]
+        self._port = reserve_port()
 
     def __enter__(self):
         return self

@@ -5,12 +5,11 @@ import multiprocessing
 import os
 import shutil
 import signal
-import socket
 import ssl
 import subprocess
 import sys
 import urllib.request
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 
 import psutil
@@ -21,11 +20,7 @@ from lightning_ft.coordinator.url import format_endpoint
 from lightning_ft.lifetime import die_with_parent
 from tests.cluster.network import SERVERS
 from tests.harness import wait_until
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+from tests.ports import reserve_port
 
 
 def freeze(pid):
@@ -100,10 +95,9 @@ class Etcd:
         self._folder, self._network, self._tls = Path(folder), network, tls
         self._flags = flags or {}
         self._hosts = hosts or [SERVERS] * members
-        ports = iter(free_ports(2 * len(self._hosts)))
         addresses = [network.address(host) if network else "127.0.0.1" for host in self._hosts]
-        self.endpoints = [format_endpoint((address, next(ports))) for address in addresses]
-        self._peers = [f"http://{format_endpoint((address, next(ports)))}" for address in addresses]
+        self.endpoints = [format_endpoint((address, reserve_port())) for address in addresses]
+        self._peers = [f"http://{format_endpoint((address, reserve_port()))}" for address in addresses]
         self._processes = {}
         self._frozen = set()
 

@@ -12,7 +12,6 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from lightning.pytorch import Callback, seed_everything
 from lightning.pytorch.strategies import DDPStrategy
 from torch.multiprocessing import ProcessRaisedException
@@ -22,6 +21,7 @@ from lightning_ft import ConfigurationError, GuardedDDPStrategy
 from lightning_ft.transport import gloo_flags
 from lightning_ft.transport.records import Record
 from tests.harness import Net, Once, Points, make_trainer, read_events
+from tests.ports import reserve_port
 from tests.programs import run_python
 
 BALLAST = 2**18
@@ -132,7 +132,7 @@ def test_equal_seeds_send_no_weights_and_train_as_ddp_does(tmp_path, stock):
 def test_every_launcher_gives_ddps_result(tmp_path, stock, launcher, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     if launcher == "torchrun":
-        options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={find_free_network_port()}"]
+        options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={reserve_port()}"]
         run_python(tmp_path, "-m", "torch.distributed.run", *options, __file__, "popen")
     else:
         run_python(tmp_path, __file__, launcher)

@@ -27,7 +27,8 @@ def hand_over(tmp_path, shared, make_loggers, *, callbacks=(), after=lambda run:
         options = {"devices": 1, "num_nodes": 2, "accumulate_grad_batches": 3, "enable_checkpointing": bool(callbacks)}
         after(fit(Path.cwd(), logger=make_loggers(node), log_every_n_steps=1, callbacks=[kill, *callbacks], **options))
 
-    assert run_on_machines(folders, program)[0] == [0, 0]
+    statuses, outputs = run_on_machines(folders, program)
+    assert statuses == [0, 0], outputs
     assert kill.once.fired
     return folders
 

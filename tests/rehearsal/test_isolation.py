@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 
 from lightning_ft import Fault, FaultInjector, Snapshot
 from lightning_ft.plugin.rehearsal.loggers import StandIn
-from tests.cluster.servers import free_ports
 from tests.harness import Net, Points, fit
+from tests.ports import reserve_port
 
 
 class Diary(Logger):
@@ -58,7 +58,7 @@ def test_a_resumed_run_with_everything(tmp_path, rehearse, monkeypatch):
     for name in ("wandb", "mlflow", "tensorboard", "torch.utils.tensorboard"):
         pytest.importorskip(name)
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    root, (port,) = tmp_path / "run", free_ports(1)
+    root, port = tmp_path / "run", reserve_port()
 
     def train(loggers, callbacks, **options):
         keepers = [Snapshot(root / "s", every_n_steps=2, keep=1), ModelCheckpoint(save_last=True)]

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from lightning_ft.lifetime import die_with_parent
-from tests.cluster.servers import free_ports
 from tests.harness import wait_until
+from tests.ports import reserve_port
 from tests.snapshots.processes import Child
 
 KEY, SECRET = "test-key", "test-secret"
@@ -83,7 +83,7 @@ class Storage(_Weed):
 
     def __init__(self, folder):
         names = [f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
-        ports = dict(zip(names, free_ports(len(names)), strict=True))
+        ports = {name: reserve_port() for name in names}
         self.filer = f"127.0.0.1:{ports['filer.port']}.{ports['filer.port.grpc']}"
         options = {
             "ip": "127.0.0.1",
@@ -105,7 +105,7 @@ class Gateway(_Weed):
     def __init__(self, storage):
         identity = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
         (storage.folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-        port, grpc = free_ports(2)
+        port, grpc = reserve_port(), reserve_port()
         options = {"filer": storage.filer, "config": "s3.json", "port": port, "port.grpc": grpc, "port.iceberg": 0}
         super().__init__(storage.folder, "s3", options, port)
 
