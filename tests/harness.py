@@ -200,7 +200,7 @@ class KillIn(Callback):
 class AwaitReplacements(Callback):
     """Tiny steps would end the run before a replacement is up. This holds the given steps until one has asked to join.
 
-    It is then healed at the end of that step.
+    It is then healed at the end of that step, unless that is the run's last.
     """
 
     def __init__(self, *steps):

@@ -50,7 +50,7 @@ def test_a_joiner_searches_neither_all_keys_for_each_layer_nor_all_groups_for_ea
         (tmp_path / "searches").write_text(str(len(searches)))
 
     monkeypatch.setattr(checkpointer, "load", counted)
-    options = {"devices": 2, "max_steps": 3, "val": False}
+    options = {"devices": 2, "max_steps": 4, "val": False}
     run = fit(tmp_path / "faults", Many, callbacks=[FaultInjector([Fault(1, 1)]), AwaitReplacements(2)], **options)
     assert int((tmp_path / "searches").read_text()) < LAYERS
     assert_bit_equal(run, fit(tmp_path / "reference", Many, **options))
