@@ -4,7 +4,7 @@ import socket
 
 
 def reserve_port():
-    """Nothing listens there, and for a minute Linux gives it only to a server that names it and sets SO_REUSEADDR.
+    """Nothing listens there, and for a minute a server gets it on 127.0.0.1 only by name, with SO_REUSEADDR.
 
     The end that hangs up first stays in TIME_WAIT, which holds the port without a descriptor for forks to inherit.
     """

@@ -19,6 +19,7 @@ def run_python(cwd, *arguments, python=sys.executable):
     command = [str(python), *map(str, arguments)]
     loopback = next(name for name in psutil.net_if_addrs() if name.startswith("lo"))
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "MASTER_ADDR": "127.0.0.1"}
+    environment["STANDALONE_PORT"] = str(reserve_port())  # Lightning's ddp takes it, unless MASTER_PORT is set.
     pipe = subprocess.PIPE
     with subprocess.Popen(
         command, cwd=cwd, env=environment, stdout=pipe, stderr=pipe, text=True, start_new_session=True

@@ -14,7 +14,7 @@ def any_port():
 
 @pytest.mark.parametrize("choose", [reserve_port, lambda: LightningEnvironment().main_port], ids=["ours", "ddp's"])
 def test_a_reserved_port_goes_only_to_the_server_that_names_it(choose):
-    """Of ports that are merely free, this would hit dozens."""
+    """Were the ports merely free, 10,000 binds would take dozens of them."""
     reserved = {choose() for _ in range(50)}
     assert reserved.isdisjoint(any_port() for _ in range(10_000))
     for port in reserved:

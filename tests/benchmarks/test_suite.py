@@ -8,9 +8,11 @@ import torch
 from benchmarks.device_like import DeviceLike
 from benchmarks.findings import Row, at_least, at_most, median_interval
 from benchmarks.measures.goodput import work_until
+from tests.ports import reserve_port
 
 
-def test_a_smoke_run_stores_and_prints_its_figures(tmp_path):
+def test_a_smoke_run_stores_and_prints_its_figures(tmp_path, monkeypatch):
+    monkeypatch.setenv("STANDALONE_PORT", str(reserve_port()))  # For the runs of ddp, one after another.
     names = ["step-tiny", "short", "kill", "goodput", "heal", "connections"]
     command = [sys.executable, "-m", "benchmarks", "--smoke", "--out", tmp_path, "--peers", tmp_path, "--only", *names]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=280)

@@ -35,7 +35,7 @@ class Standalone:
 
     def __init__(self, network=None, host=SERVERS):
         self._network, self._host = network, host
-        self.address = (network.address(host) if network else "127.0.0.1", 0)
+        self.address = (network.address(host) if network else "127.0.0.1", reserve_port())
         self._process = None
 
     def __enter__(self):

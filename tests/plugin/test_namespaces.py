@@ -10,12 +10,15 @@ import torch
 from lightning_ft import ConfigurationError, FaultTolerantStrategy, GuardedDDPStrategy, Snapshot, latest_snapshot
 from tests.harness import Net, assert_bit_equal, fit, make_trainer
 from tests.plugin import oracles
+from tests.ports import reserve_port
 from tests.programs import run_python
 
 
 @pytest.fixture
-def old():
-    return pytest.importorskip("pytorch_lightning")
+def old(monkeypatch):
+    package = pytest.importorskip("pytorch_lightning")
+    monkeypatch.setattr("lightning_fabric.plugins.environments.lightning.find_free_network_port", reserve_port)
+    return package
 
 
 def in_the_old_name(old, root, monkeypatch, **options):
