@@ -61,7 +61,6 @@ class Standalone:
         with open(reading) as output:
             line = output.readline()
         assert line.startswith("Listening on "), f"the coordinator did not start: {line!r}"
-        self.address = self.address[0], int(line.rpartition(":")[2])
 
     def kill(self):
         self._process.kill()
