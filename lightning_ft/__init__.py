@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lightning_ft.plugin.callbacks.fault_injector import Fault, FaultInjector
     from lightning_ft.plugin.callbacks.snapshot import Snapshot, latest_snapshot
     from lightning_ft.plugin.guarded_ddp import GuardedDDPStrategy
+    from lightning_ft.plugin.model_parallel import FaultTolerantModelParallelStrategy
     from lightning_ft.plugin.strategy import FaultTolerantStrategy
     from lightning_ft.transport.pre_barrier import pre_barrier
 
@@ -29,6 +30,7 @@ __all__ = [
     "Fault",
     "FaultInjector",
     "FaultToleranceError",
+    "FaultTolerantModelParallelStrategy",
     "FaultTolerantStrategy",
     "GuardedDDPStrategy",
     "InitMismatch",

@@ -72,6 +72,9 @@ class Files:
         self.on_change(self, name)
         return name
 
+    def folders(self) -> list[str]:
+        return []
+
     def touch(self, name: str) -> None:
         raise NotImplementedError("a simulated job takes no lease")
 

@@ -148,6 +148,7 @@ class Toy:
         self.own = Own()
         self.phase = Phase.EPOCH_START
         self.present: list[int] = []
+        self.is_sharded = False
         self.is_manual = Habit.MANUAL in scenario.habits
         self.miscomputes = self.is_poisoned = self.is_updating = self.has_updated = False
         self.on_offer: Callable[[bool], None] = lambda is_audited: None

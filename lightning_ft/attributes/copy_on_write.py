@@ -15,6 +15,7 @@ from lightning_ft.attributes.undo import remember_tensor
 from lightning_ft.attributes.walk import version_of
 from lightning_ft.codec import is_plain_tensor
 from lightning_ft.codec.readback import Readback
+from lightning_ft.codec.shards import local_of
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 _MAY_WRITE = frozenset({"__setitem__", "numpy", "__array__", "__dlpack__", *(f"__i{name}__" for name in _OPERATORS)})
@@ -30,8 +31,8 @@ class CopyOnWrite:
         self._readback = Readback()
         self._uncopied: defaultdict[int, list[tuple[Tensor, Tensor, int]]] = defaultdict(list)
         for weight in weights:
-            if is_plain_tensor(weight):
-                self._uncopied[_address(weight)].append((weight, weight.data, version_of(weight)))
+            if is_plain_tensor(local := local_of(weight)):
+                self._uncopied[_address(local)].append((weight, local.data, version_of(weight)))
             else:
                 self._restores.append(remember_tensor(weight, self._readback))
         self.live.add(self)
@@ -43,7 +44,7 @@ class CopyOnWrite:
         """Returns false if a write has gone unseen, and so stays."""
         uncopied = list(itertools.chain(*self._uncopied.values()))
         for weight, data, _ in uncopied:
-            if weight.data_ptr() != data.data_ptr():
+            if is_plain_tensor(weight) and weight.data_ptr() != data.data_ptr():
                 weight.data = data
         for restore in self._restores:
             restore()
@@ -56,7 +57,7 @@ class WatchForWrites(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not torch.compiler.is_compiling():
-            for target in filter(is_plain_tensor, _targets(func, args, kwargs)):
+            for target in filter(is_plain_tensor, map(local_of, _targets(func, args, kwargs))):
                 for copies in list(CopyOnWrite.live):
                     copies.before_write(_address(target))
         return func(*args, **kwargs)

@@ -21,6 +21,7 @@ from torch import Tensor
 from lightning_ft.attributes.records import CONTAINERS, GENERATORS, generator_state, with_state
 from lightning_ft.attributes.walk import SCALARS, package_of, version_of
 from lightning_ft.codec.raw import array_data
+from lightning_ft.codec.shards import local_of
 from lightning_ft.transport.digests import digest
 
 Path = tuple[Any, ...]
@@ -247,7 +248,7 @@ def _signature(value: Any, path_of: Callable[[object], Path | None] | None = Non
 def _digest_of(value: Any) -> str:
     if isinstance(value, np.memmap):
         return ""  # Its file has whatever was written.
-    if isinstance(value, Tensor):
+    if isinstance(value := local_of(value), Tensor):
         is_whole = value.layout != torch.strided or value.nbytes <= _MOST_DIGESTED_BYTES
         part = value if is_whole else value.take(torch.tensor(_sample(value.numel()), device=value.device))
         return f"{version_of(value)} {digest([part])}"

@@ -16,6 +16,7 @@ from xxhash import xxh3_64_hexdigest
 from lightning_ft.codec import Codec
 from lightning_ft.codec.plain import begin_dumps
 from lightning_ft.codec.readback import Readback
+from lightning_ft.codec.shards import is_sharded
 from lightning_ft.errors import ConfigurationError
 
 Record = tuple[bytes, ...]
@@ -120,8 +121,9 @@ def _detail_of(value: Any) -> object:
 
 
 def is_large(value: object) -> bool:
+    """A sharded tensor counts as that, since only a twin could use its record."""
     return isinstance(value, Tensor | np.ndarray) and getattr(value, "layout", torch.strided) == torch.strided and (
-        value.nbytes > MOST_BYTES
+        value.nbytes > MOST_BYTES or is_sharded(value)
     )  # fmt: skip
 
 

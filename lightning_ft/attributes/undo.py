@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_ft.attributes.walk import FRAMEWORK, is_installed, package_of
 from lightning_ft.codec.readback import Readback
+from lightning_ft.codec.shards import local_of
 
 _DEEPEST_NESTING = 4
 
@@ -70,6 +71,7 @@ def remember_tensor(tensor: Tensor, readback: Readback, memory: Tensor | None = 
 
     The values are kept on the host, since a run may fill its GPUs.
     """
+    tensor = local_of(tensor)
     data = tensor.data if memory is None else memory
     values = readback.start(data) if data.is_cuda else data.clone()
 

@@ -18,6 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_ft.attributes.records import GENERATORS, MOST_BYTES
+from lightning_ft.codec.shards import is_sharded
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
@@ -175,7 +176,12 @@ def _is_global(generator: object) -> bool:
 
 
 def _is_derived(layer: nn.Module, key: str) -> bool:
-    """Spectral norm, weight norm and pruning compute a weight anew before each forward pass."""
+    """Spectral norm, weight norm and pruning compute a weight anew before each forward pass.
+
+    `fully_shard` keeps its own state under a key that differs from process to process.
+    """
+    if key.startswith("__composable_api"):
+        return True
     return f"{key}_orig" in layer._parameters or f"{key}_g" in layer._parameters
 
 
@@ -192,11 +198,13 @@ def _has_attributes(value: object) -> bool:
 
 def _may_be_opened(value: object) -> bool:
     is_leaf = isinstance(value, (*_NEVER_OPENED, *GENERATORS)) or package_of(value) in sys.stdlib_module_names
-    return not is_leaf and _has_attributes(value)
+    return not is_leaf and _has_attributes(value) and not type(value).__module__.startswith("torch.distributed.")
 
 
 def _bytes_in(value: Any, depth: int = 0) -> int:
     """Of the tensors and arrays in it."""
+    if is_sharded(value):
+        return MOST_BYTES + 1  # as in `is_large`
     if isinstance(value, Tensor | np.ndarray):
         return value.nbytes if getattr(value, "layout", torch.strided) == torch.strided else 0
     if not isinstance(value, list | tuple | dict | deque) or not 0 < len(value) <= _MOST_BULK_ITEMS or depth > 3:

@@ -43,7 +43,8 @@ class Absence:
             self._log.announce(self._line())
 
     def _line(self) -> str:
-        size, live, load = self._member.size, self._member.live, self._load
+        workers, load = self._member.workers, self._load
+        size, live = self._member.size // workers, {slot // workers for slot in self._member.live}
         missing = sorted(set(range(size)).difference(live))
         who = f"replica {missing[0]} stays" if len(missing) == 1 else f"replicas {missing} stay"
         cure = "A spare, or starting the run again with every replica, ends that"

@@ -14,6 +14,7 @@ from lightning_ft.engine.member import Member
 from lightning_ft.engine.policy import Trait
 from lightning_ft.engine.state import ReplicaState
 from lightning_ft.errors import ReplicasDiverged
+from lightning_ft.membership.replicas import name_of
 from lightning_ft.membership.views import ReplicaId
 from lightning_ft.transport.roll_call import format_ranks
 
@@ -63,14 +64,19 @@ class Auditor:
         outcome = member.gather(f"the audit of step {step}", lambda: own)
         self.last_step, self.is_current, census.is_current = step, True, True
         self._health.compare_paces({each.id: each.pace for each in outcome.values()}, step)
-        odd = odd_ones_out({slot: each.fingerprint for slot, each in outcome.items()}, step)
+        parts: dict[int, dict[int, str]] = {}
+        for slot, each in outcome.items():
+            parts.setdefault(slot % member.workers, {})[slot] = each.fingerprint
+        odd = [slot for twins in parts.values() for slot in odd_ones_out(twins, step)]
         if odd:
-            state.policy.agree({Trait.INEXACT: f"replica {odd[0]} has diverged, and its gradients were used"})
+            state.policy.agree(
+                {Trait.INEXACT: f"{name_of(odd[0], member.workers)} has diverged, and its gradients were used"}
+            )
         census.take_in({slot: each.statement for slot, each in outcome.items() if slot not in odd})
         if member.slot in odd:
             self._log.event("diverged")
             raise Left("its weights or learning rates differed from the majority's")
-        self.judge(next(each.non_finite for slot, each in outcome.items() if slot not in odd))
+        self.judge(next(filter(None, (each.non_finite for slot, each in outcome.items() if slot not in odd)), None))
 
     def judge(self, non_finite: str | None) -> None:
         """The run goes on, as it would under ddp: the program may notice too, and stop or roll back."""

@@ -14,6 +14,7 @@ from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Flag, Member
 from lightning_ft.engine.policy import Policy
 from lightning_ft.engine.snapshot_writer import Fate, SnapshotWriter
+from lightning_ft.membership.replicas import hold_every_part, in_whole_replicas
 
 
 @dataclass
@@ -37,15 +38,19 @@ class Boundary:
         while True:
             flags = functools.reduce(operator.or_, set(member.flags.values()))
             leaving = [slot for slot, own in member.flags.items() if Flag.LEAVE in own]
-            if is_last := len(leaving) == len(member.flags):
+            staying = member.flags.keys() - leaving
+            if is_last := not hold_every_part(staying, member.workers):
                 leaving = []  # They would take the state with them, so they train on until a replacement has it.
             if Flag.STOP in flags or (is_last and Flag.HEIRS not in flags):
                 self.stop()
             self._has_saved_for_leavers &= is_last
-            too_few = len(member.flags) - len(leaving) < self.min_replicas
+            whole = in_whole_replicas(staying if leaving else member.flags, member.workers)
+            too_few = len(whole) < self.min_replicas * member.workers
             admits = bool(leaving) or too_few or Flag.ADMIT in flags or self._awaits_anyone
             at_risk = (is_last and not self._has_saved_for_leavers) or (bool(leaving) and too_few)
-            if snapshots and snapshots.nears_a_wreck:
+            if snapshots and snapshots.has_parts_to_publish(flags):
+                snapshots.publish()
+            elif snapshots and snapshots.nears_a_wreck:
                 self._take(snapshots, wait=True)  # The copy for the background may be what memory was short for.
             elif snapshots and (snapshots.is_due(flags) or (at_risk and not snapshots.is_current)):
                 self._take(snapshots, wait=False)
@@ -92,7 +97,9 @@ class Boundary:
 
     @property
     def _awaits_anyone(self) -> bool:
-        return len(self.member.live) < self.member.size and self.policy.patience != "none"
+        member, policy = self.member, self.policy
+        is_patient = policy.waits and (policy.patience == "all" or not policy.goes_without)
+        return len(member.live) < member.size and (is_patient or member.sees_broken_replica)
 
     def _admit(self) -> None:
         with self.health.admitting():
@@ -102,9 +109,11 @@ class Boundary:
     def _count_members(self) -> None:
         """A view that the members were patient for is short only if the controller has given the rest up."""
         member, policy = self.member, self.policy
-        missing = [slot for slot in range(member.size) if slot not in member.live]
-        if missing and policy.patience == "replacements" and not member.is_stopping:
-            self.log.announce(f"no replacement has come for replicas {missing}, so the run goes on without them")
+        missing = sorted({slot // member.workers for slot in range(member.size) if slot not in member.flags})
+        may_go_on = policy.waits and policy.patience != "all" and not (member.is_stopping or member.sees_broken_replica)
+        if missing and may_go_on:
+            if policy.patience == "replacements":
+                self.log.announce(f"no replacement has come for replicas {missing}, so the run goes on without them")
             policy.goes_without = True
         elif not missing:
             policy.goes_without = False

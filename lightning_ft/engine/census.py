@@ -10,6 +10,7 @@ from lightning_ft.attributes.records import Record, is_blank
 from lightning_ft.engine.interfaces import Rewindable
 from lightning_ft.engine.member import Member
 from lightning_ft.engine.policy import Findings, Policy, Trait
+from lightning_ft.membership.replicas import twins_among
 
 _Change = tuple[int, Record]
 """How many pieces of the last record stay, and what follows them."""
@@ -78,8 +79,9 @@ class Census:
         """From a snapshot. A step may be taken over before any of them is seen to change again."""
         self.attributes = copy_attributes(attributes)
         for name in sorted({name for own in attributes.values() for name in own}):
-            records = {attributes.get(slot, {}).get(name) for slot in range(self._member.size)}
-            if len(records) > 1 and self._model.matters(name):
+            size, workers = self._member.size, self._member.workers
+            records = {(slot % workers, attributes.get(slot, {}).get(name)) for slot in range(size)}
+            if len(records) > workers and self._model.matters(name):
                 self._policy.note(Trait.OWN_STATE, f"{name} differs between the replicas")
 
     def set_apart(self, names: set[str]) -> None:
@@ -110,20 +112,23 @@ class Census:
 
     def _compare(self, name: str, old: Mapping[int, Record | None], present: list[int]) -> Findings:
         """Judges an attribute that has changed, and works out what it would be on the absent slots, if it can."""
-        new = [self.attributes.get(slot, {}).get(name) for slot in present]
-        alike, matters = new[0] if new.count(new[0]) == len(new) else None, self._model.matters(name)
+        workers, matters = self._member.workers, self._model.matters(name)
+        twins = [twins_among(present, index, workers) for index in range(workers)]
+        alikes = [self._alike_on(slots, name) for slots in twins]
         findings: Findings = {}
-        if alike is None:
+        if None in alikes:
             self.set_apart({name})
             findings[Trait.OWN_STATE] = f"{name} differs between the replicas"
             if self._follows_commit:
                 findings[Trait.LATE] = f"{name} changes after the update"
-        elif len(present) > 1:
+        elif len(present) > workers:
             self.common.add(name)
             self.personal.discard(name)
         for slot in (slot for slot in range(self._member.size) if slot not in present):
-            own = self.attributes.setdefault(slot, {})
-            moves_along = old.get(slot) == old.get(present[0]) and name not in self.personal
+            own, alike = self.attributes.setdefault(slot, {}), alikes[slot % workers]
+            if alike == ():
+                continue
+            moves_along = old.get(slot) == old.get(min(twins[slot % workers], default=-1)) and name not in self.personal
             if alike is not None and (moves_along or is_blank(alike)):
                 own[name] = alike
                 if name in self.common or is_blank(alike):
@@ -133,10 +138,15 @@ class Census:
             findings[Trait.INEXACT] = f"{name} has changed without replica {slot}, whose own value is unknown"
         if not matters:
             kept = self.dormant.get(name, {})
-            if alike is not None and is_blank(alike):
+            if all(alike is not None and (not alike or is_blank(alike)) for alike in alikes):
                 kept.pop(Trait.INEXACT.name, None)
             self.dormant[name] = {trait.name: reason for trait, reason in findings.items()} | kept
         return findings if matters else {}
+
+    def _alike_on(self, slots: list[int], name: str) -> Record | None:
+        """None if they differ, and empty if it has changed on none of these twins."""
+        records = {self.attributes.get(slot, {}).get(name, ()) for slot in slots}
+        return records.pop() if len(records) == 1 else None
 
 
 def copy_attributes(attributes: Mapping[int, Mapping[str, Record]]) -> dict[int, dict[str, Record]]:

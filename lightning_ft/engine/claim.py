@@ -6,6 +6,7 @@ from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Member
 from lightning_ft.engine.policy import Policy
 from lightning_ft.events import say
+from lightning_ft.membership.replicas import count_of
 
 _CHECKED = "checked: kernels, loaders, and the first step's collectives, use of the rank and changes"
 
@@ -37,7 +38,8 @@ class Claim:
         if self._member.leads:
             exact = self._exactness if policy.flaw else f"{self._exactness} ({_CHECKED})"
             reduction = f"reduction: {'ordered' if policy.ordered else 'native'}"
-            say(f"fault tolerance: {self._member.size} replicas; {self._batch_policy}; {reduction}; {exact}")
+            count = count_of(self._member.size, self._member.workers)
+            say(f"fault tolerance: {count}; {self._batch_policy}; {reduction}; {exact}")
         self._note_policy()
         self._note_end()
 

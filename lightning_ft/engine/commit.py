@@ -12,6 +12,7 @@ from lightning_ft.engine.finite import all_finite, checksum
 from lightning_ft.engine.interfaces import Trainable
 from lightning_ft.engine.member import Member
 from lightning_ft.engine.overlap import Overlap
+from lightning_ft.engine.twins import twins_of
 from lightning_ft.errors import CollectiveMismatch
 from lightning_ft.transport.backend import GradientBackend
 from lightning_ft.transport.buckets import Buckets
@@ -55,6 +56,7 @@ class Gradients:
     """Keeps this member's shards' gradients through failed attempts, until a sum of all is agreed on.
 
     A device never holds more than two copies of the gradients, and none of ours when it begins a batch.
+    A sharded replica's worker sums its part with its twins. A failure loses its step, so it keeps nothing.
     """
 
     def __init__(self, model: Trainable, member: Member, backend: GradientBackend, *, ordered: bool) -> None:
@@ -80,7 +82,9 @@ class Gradients:
         self._end_overlap()
         # Not those that were frozen since the last step: a joiner lacks the stale gradients by which they are listed.
         trained = (parameter for parameter in self._model.parameters().values() if parameter.requires_grad)
-        if member.is_in_line and len(member.view.slots) > 1 and self._backend.overlaps(trained):
+        # A sharded model's backward pass needs the group itself.
+        may_overlap = member.is_in_line and len(member.view.slots) > 1 and not self._model.is_sharded
+        if may_overlap and self._backend.overlaps(trained):
             self._overlap = Overlap(member, f"the backward pass of {purpose}")
         return self._overlap is not None
 
@@ -99,7 +103,7 @@ class Gradients:
         """Sets the parameters' gradients aside as those of `shard`. `weight` says how many shards' worth they are."""
         layout = self._layout = self._layout or self._current_layout()
         flats, used = self._take(layout, (shard, shard + 1))
-        layout.sums.add(shard, flats)
+        layout.sums.add(shard // self._member.workers, flats)
         self._used |= used
         self._weight += weight
         if len(layout.sums.subtrees) > 1 or not self._backend.has_own_backend:
@@ -155,15 +159,19 @@ class Gradients:
             summed = self._sums_that_hold(weight)
             own = _Offer(layout.buckets.signature, sorted(subtrees), used, weight, attachment, is_finite, summed)
             offers = {slot: _Offer._make(offer) for slot, offer in member.exchange(purpose, tuple(own)).items()}
-            if others := [slot for slot, offer in offers.items() if offer.signature != own.signature]:
+            twins = {slot: offer for slot, offer in offers.items() if member.is_twin(slot)}
+            if others := [slot for slot, offer in twins.items() if offer.signature != own.signature]:
                 raise CollectiveMismatch(
                     f"At {purpose}, replicas {others} train other parameters than replica {member.slot}. "
                     "Every replica must freeze and unfreeze the same ones."
                 )
             if not accept([offer.attachment for offer in offers.values()]):
                 return attempt()
-            holdings = [offer.subtrees for offer in offers.values()]
-            factors = layout.buckets.factors(sum(offer.weight for offer in offers.values()))
+            holdings = [offer.subtrees for offer in twins.values()]
+            factors = layout.buckets.factors(sum(offer.weight for offer in twins.values()))
+            if member.workers > 1:
+                twins_of(member).run(layout.totals.consuming_job(layout.sums, holdings, factors))
+                return offers
             summed = functools.reduce(operator.and_, (offer.summed for offer in offers.values()))
             if not summed:
                 layout.totals.begin(member.view.number)
@@ -172,10 +180,10 @@ class Gradients:
             return offers
 
         offers = member.commit(f"the agreement on {purpose}", attempt)
-        layout.buckets.install(
-            layout.totals.flats, functools.reduce(operator.or_, (offer.used for offer in offers.values()))
-        )
-        layout.buckets.recycle(next(reversed(layout.sums.subtrees.values())))
+        used = functools.reduce(operator.or_, (offer.used for slot, offer in offers.items() if member.is_twin(slot)))
+        layout.buckets.install(layout.totals.flats, used)
+        if member.workers == 1:
+            layout.buckets.recycle(next(reversed(layout.sums.subtrees.values())))
         self.discard()
         if culprits := [slot for slot, offer in offers.items() if not offer.is_finite]:
             self.first_non_finite = self.first_non_finite or (self._model.global_step, culprits)
@@ -242,7 +250,7 @@ class Gradients:
         key = tuple((name, id(p), p.shape, p.stride(), p.dtype) for name, p in parameters.items())
         layout = self._layouts.pop(key, None)
         if layout is None:
-            size, device = self._member.size, self._backend.device
+            size, device = self._member.size // self._member.workers, self._backend.device
             # The backend's all-reduce wants few large tensors, and a GPU copies faster than it launches transfers.
             buckets = Buckets(parameters, size, device, pack_all=not self._ordered or device.type != "cpu")
             layout = _Layout(buckets, PartialSums(size), Totals(buckets, self._backend, size, ordered=self._ordered))

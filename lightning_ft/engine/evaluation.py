@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from lightning_ft.engine.exits import CutShort
 from lightning_ft.engine.member import Member
+from lightning_ft.membership.replicas import twins_among
 
 T = TypeVar("T")
 Held = dict[int, tuple[int, T]]
@@ -22,7 +23,7 @@ def evaluate_shards(member: Member, purpose: str, compute: Callable[[int], T], h
             del held[shard]
         if len(held) == member.size:
             return [held[shard][1] for shard in range(member.size)]
-        dealt = _deal({shard: slot for shard, (slot, _) in held.items()}, sorted(member.live), member.size)
+        dealt = _deal({shard: slot for shard, (slot, _) in held.items()}, sorted(member.live), member)
         own = {shard: compute(shard) for shard, slot in dealt.items() if slot == member.slot}
         for slot, results in member.gather(purpose, own.copy).items():
             held |= {shard: (slot, result) for shard, result in results.items()}
@@ -40,11 +41,11 @@ def end_if_stopping(member: Member) -> None:
         raise CutShort
 
 
-def _deal(holders: dict[int, int], live: list[int], size: int) -> dict[int, int]:
-    """Who computes each shard that nobody holds: its own slot, or else whoever has the fewest."""
+def _deal(holders: dict[int, int], live: list[int], member: Member) -> dict[int, int]:
+    """Who computes each shard that nobody holds: its own slot, or else the twin that has the fewest."""
     dealt = {shard: shard for shard in live if shard not in holders}
-    for shard in range(size):
+    for shard in range(member.size):
         if shard not in holders and shard not in dealt:
             load = Counter([*holders.values(), *dealt.values()])
-            dealt[shard] = min(live, key=load.__getitem__)
+            dealt[shard] = min(twins_among(live, shard, member.workers), key=load.__getitem__)
     return dealt

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lightning_ft.codec import is_plain_tensor
 from lightning_ft.codec.readback import read
+from lightning_ft.codec.shards import local_of
 
 
 class FiniteWeights:
@@ -40,7 +41,8 @@ def all_finite(checksums: Sequence[Tensor]) -> bool:
 def _suspects(module: nn.Module) -> dict[str, Tensor]:
     # Other buffers may use NaN as a marker. These are spoilt for good by a batch whose step a scaler skips.
     statistics = (each for each in module.named_buffers() if each[0].endswith(("running_mean", "running_var")))
-    weights = {name: p.detach() for name, p in (*module.named_parameters(), *statistics) if _is_dense_number(p)}
+    named = ((name, local_of(weight)) for name, weight in (*module.named_parameters(), *statistics))
+    weights = {name: weight.detach() for name, weight in named if _is_dense_number(weight)}
     sums = {name: checksum(weight).to(next(iter(weights.values())).device) for name, weight in weights.items()}
     if all_finite(list(sums.values())):
         return {}

@@ -1,4 +1,4 @@
-"""Where a replica is healed: joiners are admitted between two steps, and get the leader's state."""
+"""Where a replica is healed: joiners are admitted between two steps, and get the leader's state, or a twin's."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,9 @@ from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Member
 from lightning_ft.engine.state import ReplicaState
 from lightning_ft.engine.state_transfer import hand_over
+from lightning_ft.engine.twins import twins_of
 from lightning_ft.events import describe_bytes
+from lightning_ft.membership.replicas import name_of
 
 RUN_IS_OVER = "run_is_over"
 
@@ -35,10 +37,11 @@ class Healer:
 
     def heal_at_the_end(self) -> None:
         """After the last round, for joiners whose machines have no other way to the result."""
+        twins = twins_of(self._member)
         with self._state.model.alone():
-            checkpoint = self._state.save(for_peer=True) if self._member.leads else {SECTION: {}}
+            checkpoint = self._state.save(for_peer=True) if twins.leads else {SECTION: {}}
         checkpoint[SECTION][RUN_IS_OVER] = True
-        hand_over(self._member, checkpoint, self._state.model.named_tensors)
+        hand_over(twins, checkpoint, self._state.model.named_tensors)
 
     def _admission(self, checkpoint: Checkpoint) -> Checkpoint:
         member, model = self._member, self._state.model
@@ -46,7 +49,8 @@ class Healer:
         def attempt() -> None:
             nonlocal checkpoint
             started = self._now()
-            received = hand_over(member, checkpoint, model.named_tensors if member.healed else model.destinations)
+            named = model.named_tensors if member.healed else model.destinations
+            received = hand_over(twins_of(member), checkpoint, named)
             if received is None:
                 return
             # Kept, because this replica may be the only one left to heal others before the round is over.
@@ -59,8 +63,8 @@ class Healer:
                 "healed", donor=received.donors[0], donors=received.donors, bytes=received.bytes, seconds=seconds
             )
             self._log.say(
-                f"replica {member.slot} healed from replica {received.donors[0]} ({describe_bytes(received.bytes)} in "
-                f"{seconds:.2f} s); {len(member.view.members)} of {member.size}"
+                f"{member.name} healed from {name_of(received.donors[0], member.workers)} "
+                f"({describe_bytes(received.bytes)} in {seconds:.2f} s); {len(member.view.members)} of {member.size}"
             )
             if checkpoint[SECTION].get(RUN_IS_OVER):
                 raise JoinedAtTheEnd

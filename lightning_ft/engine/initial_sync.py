@@ -8,6 +8,7 @@ import xxhash
 from torch import Tensor
 
 from lightning_ft.engine.member import Member
+from lightning_ft.engine.twins import twins_of
 from lightning_ft.errors import InitMismatch
 from lightning_ft.settings import InitSync
 from lightning_ft.transport.digests import digest
@@ -55,12 +56,13 @@ def sync_initial_state(member: Member, tensors: Mapping[str, Tensor], mode: Init
     summary = xxhash.xxh3_128_hexdigest(repr(own).encode())
 
     def send_what_differs() -> tuple[dict[int, list[str]], dict[str, Tensor]]:
-        view = member.view
+        twins = twins_of(member)
+        view = twins.view
         # One digest for each replica comes first: the full lists grow with replicas times tensors.
-        if set(member.exchange("the initial weights' digest", summary).values()) == {summary}:
+        if set(twins.exchange("the initial weights' digest", summary).values()) == {summary}:
             prints = dict.fromkeys(view.slots, own)
         else:
-            prints = member.exchange("the initial weights' digests", own)
+            prints = twins.exchange("the initial weights' digests", own)
         needs = plan_sync(prints, view.leader, mode)
         receivers: dict[str, set[int]] = {name: set() for name in prints[view.leader]}
         for slot, names in needs.items():
@@ -72,11 +74,11 @@ def sync_initial_state(member: Member, tensors: Mapping[str, Tensor], mode: Init
             Parcel(tensors[name].dtype, tensors[name].numel(), source, frozenset(to)) for name, to in receivers.items()
         ]
         inbox = {name: tensors[name].new_empty(tensors[name].numel()) for name in needs.get(member.slot, [])}
-        outbox = {name: tensors[name].detach().reshape(-1) for name, to in receivers.items() if to and member.leads}
+        outbox = {name: tensors[name].detach().reshape(-1) for name, to in receivers.items() if to and twins.leads}
         held = inbox | outbox
         flats = {index: held[name] for index, name in enumerate(receivers) if name in held}
         if needs:
-            member.run(lambda channel: multicast(channel, parcels, flats))
+            twins.run(lambda channel: multicast(channel, parcels, flats))
         return needs, inbox
 
     needs, inbox = member.commit("the initial sync", send_what_differs)

@@ -46,6 +46,10 @@ class Trainable(Protocol):
         """Whether it updates its weights within a batch, after `Step.reduce`, rather than after the commit."""
 
     @property
+    def is_sharded(self) -> bool:
+        """Whether `parameters` are this worker's parts, and computing a batch takes its siblings too."""
+
+    @property
     def keeps_gradients(self) -> bool:
         """Whether a manual model holds gradients that it has not reduced yet."""
 

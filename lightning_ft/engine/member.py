@@ -10,6 +10,8 @@ the outcomes of rounds alone, never on `view`.
 Within a *phase*, members may also make plain transfers, which fail at different calls on different members, or not at
 all. One that cannot finish the phase breaks the group and says so when the round counts are compared. From then on no
 member completes another round of that phase: each raises `PhaseLost`, and they meet in the first round after it.
+
+Where a replica has several workers, each is a member. Siblings make such transfers in every phase.
 """
 
 import functools
@@ -23,12 +25,13 @@ from enum import IntFlag
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from lightning_ft.codec import Codec
-from lightning_ft.engine.exits import Abandoned, PhaseLost
+from lightning_ft.engine.exits import Abandoned, Left, PhaseLost
 from lightning_ft.errors import CollectiveMismatch, QuorumTimeout
 from lightning_ft.ipc.config import ReplicaConfig
 from lightning_ft.ipc.link import Link
 from lightning_ft.ipc.messages import Abandon, Claim, Done, Granted, Leaving, Result, SendResult, Started
 from lightning_ft.membership.records import Saved
+from lightning_ft.membership.replicas import any_is_broken, in_whole_replicas, name_of
 from lightning_ft.membership.views import Patience, Report, View
 from lightning_ft.transport.channel import Channel, GroupBroken
 from lightning_ft.transport.group import Group
@@ -81,11 +84,15 @@ class _Held(NamedTuple):
 class Member:
     """This replica as one of a view: it makes rounds with the others, and moves on to the next view if one breaks."""
 
-    def __init__(self, config: ReplicaConfig, size: int, link: Link, connect: Connect, codec: Codec) -> None:
+    def __init__(
+        self, config: ReplicaConfig, size: int, link: Link, connect: Connect, codec: Codec, workers: int = 1
+    ) -> None:
         self.id = config.id
         self.slot = config.id.slot
         self.size = size
         """The number of slots, and of shards."""
+        self.workers = workers
+        """How many slots make a replica."""
         self.vitals = link.vitals
         self.codec = codec
         self.flags: dict[int, Flag] = {}
@@ -134,6 +141,24 @@ class Member:
         return list(self.flags)
 
     @property
+    def name(self) -> str:
+        return name_of(self.slot, self.workers)
+
+    def is_twin(self, slot: int) -> bool:
+        """Whether that slot holds the same part of the model. It may be this one."""
+        return slot % self.workers == self.slot % self.workers
+
+    @property
+    def sees_broken_replica(self) -> bool:
+        """As of the last round."""
+        return any_is_broken(self.flags, self.workers)
+
+    def leave_if_broken(self) -> None:
+        """After a round, where its siblings are needed and cannot be waited for."""
+        if self.slot not in in_whole_replicas(self.flags, self.workers):
+            raise Left("another worker of its replica was lost where that cannot be waited for")
+
+    @property
     def is_in_line(self) -> bool:
         """Whether it made the last round in this view. If not, no member gets an answer here before the next round."""
         return self._intact and self._view_of_last_round == self.view.number
@@ -170,7 +195,7 @@ class Member:
 
     def spare_lost_work(self) -> None:
         """Before work that the end of the view has made vain already. The phase's next round would lose it."""
-        if self.needs_everyone and self._link.interrupted_view == self.view.number:
+        if self._is_fragile and self._link.interrupted_view == self.view.number:
             self.lose_phase("the view has ended")
 
     def lose_phase(self, reason: str) -> NoReturn:
@@ -179,7 +204,7 @@ class Member:
         raise PhaseLost
 
     def transfer(self, work: Callable[[Channel], T]) -> T:
-        """Uses the process group outside any round, in a phase that needs everyone."""
+        """Uses the process group outside any round, in a phase that any change of the view loses."""
         self._check_phase()
         try:
             return self.run(work)
@@ -319,11 +344,19 @@ class Member:
             raise RuntimeError("This replica has not been given a view yet.")
         return self._group
 
+    @property
+    def _is_fragile(self) -> bool:
+        """Whether a change of the view loses the phase under way."""
+        return self.needs_everyone or (self.in_phase and self.workers > 1)
+
     def _check_phase(self) -> None:
         if self.in_phase and self.phase_is_lost:
             raise PhaseLost
         if self.needs_everyone and min(len(self.flags), len(self.view.members)) < self.size:
             self.lose_phase("a replica is missing")
+        is_sharded_phase = self.in_phase and self.workers > 1
+        if is_sharded_phase and (self.sees_broken_replica or not self.is_in_line):
+            self.lose_phase("a worker may be missing")
 
     def _regroup(self, admitting: bool) -> dict[int, bytes] | None:
         """Moves to the next view. Returns the outcome of the current round if a peer has completed it."""
@@ -345,7 +378,7 @@ class Member:
 
     def _compare_rounds(self) -> dict[int, bytes] | None:
         held = self._held and self._held.view
-        own = (self.rounds, held, self.phase_is_lost or self.needs_everyone) if self.healed else None
+        own = (self.rounds, held, self.phase_is_lost or self._is_fragile) if self.healed else None
         progress = {slot: s for slot, s in self.exchange("a new view", own).items() if s is not None}
         furthest = max(rounds for rounds, _, _ in progress.values())
         if not self.healed:

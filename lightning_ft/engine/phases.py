@@ -42,6 +42,11 @@ class Phases:
         """Whether the program's habits are still being learnt."""
         return self.steps <= _FIRST_WATCHED_STEPS
 
+    @property
+    def is_undoable(self) -> bool:
+        """Whether a loss would have the current phase taken back."""
+        return self.is_whole or self._member.workers > 1
+
     def open(self, phase: Phase, *, watched: bool) -> None:
         policy, is_step = self._policy, phase is Phase.STEP
         self.current, self.was_lost, self.was_paused = phase, False, False
@@ -49,7 +54,7 @@ class Phases:
         is_due = self.steps < _FIRST_WATCHED_STEPS or self.steps % _WATCH_EVERY_N_STEPS == 0
         self.is_watched = is_step and (watched or is_due)
         self.census.is_current = False
-        self._model.mark(phase, fully=self.is_whole or self.is_watched)
+        self._model.mark(phase, fully=self.is_undoable or self.is_watched)
         self._member.begin_phase(needs_everyone=self.is_whole)
         self._member.vitals.needs_everyone = self.is_whole
 
@@ -80,20 +85,22 @@ class Phases:
         """For a validation between accumulated batches, which has its own way with losses."""
         member, self.was_paused = self._member, True
         member.gather("a pause in a step", lambda: None)
-        needs_everyone = member.needs_everyone
+        needs_everyone, view = member.needs_everyone, member.view.number
         member.end_phase()
         yield
         member.begin_phase(needs_everyone=needs_everyone)
+        if member.workers > 1 and member.view.number != view:
+            member.lose_phase("an abandoned validation takes gradients with it that siblings have yet to sum")
 
-    def confirm(self) -> None:
-        """Closes a phase that is still open, in a round of its own."""
+    def confirm(self, *, is_commit: bool = False) -> None:
+        """Closes a phase that is still open, in a round of its own. `is_commit`: a step's update is yet to come."""
         if self.current is None:
             return
         member, purpose = self._member, f"the end of {self.current.value}"
         own = self.census.statement(looks=self._policy.waits)
         statements = member.commit(f"the agreement on {purpose}", lambda: member.exchange(purpose, own))
         self.close()
-        self.census.take_in(statements)
+        self.census.take_in(statements, of_commit=is_commit)
 
     def close(self) -> None:
         """After a round: nothing before it can be taken back."""

@@ -15,11 +15,11 @@ Window = tuple[int, tuple[int, ...]]
 """A shard, and the positions of the batches that it owed to one optimizer step."""
 
 
-def uses_ordered_reduction(settings: Settings, size: int, device: torch.device) -> bool:
+def uses_ordered_reduction(settings: Settings, replicas: int, device: torch.device) -> bool:
     if settings.reduction != "auto":
         return settings.reduction == "ordered"
     on_gloo = not uses_nccl(device, settings.process_group_backend)
-    is_cheap = on_gloo and size <= _MOST_REPLICAS_FOR_ORDERED
+    is_cheap = on_gloo and replicas <= _MOST_REPLICAS_FOR_ORDERED
     return is_cheap or torch.are_deterministic_algorithms_enabled()
 
 
@@ -52,9 +52,11 @@ Findings = dict[Trait, str]
 class Policy:
     """The batch policy and the reduction. What the members do alike depends only on traits that they have agreed on."""
 
-    def __init__(self, settings: Settings, size: int, device: torch.device) -> None:
+    def __init__(self, settings: Settings, size: int, device: torch.device, workers: int = 1) -> None:
         self.device = device
-        self.ordered = uses_ordered_reduction(settings, size, device)
+        self.ordered = uses_ordered_reduction(settings, size // workers, device)
+        self._is_sharded = workers > 1
+        self._has_twins = workers == 1 or size > workers
         self.verify_every = settings.verify_every
         self.replacement_timeout = settings.replacement_timeout
         self.traits: Findings = {}
@@ -99,6 +101,8 @@ class Policy:
 
     @property
     def name(self) -> str:
+        if self._is_sharded and self.patience == "none":
+            return self._chosen
         return "wait" if self.waits else "fixed" if self.fixed else "elastic"
 
     @property
@@ -113,11 +117,12 @@ class Policy:
 
     @property
     def waits(self) -> bool:
-        return self._chosen == "wait" or self.reason_to_wait is not None
+        return self._chosen == "wait" or self._is_sharded or self.reason_to_wait is not None
 
     @property
     def reason_to_wait(self) -> str | None:
-        return self._reason_in(self.traits)
+        is_for_siblings = self._is_sharded and self._chosen == "auto"
+        return self._reason_in(self.traits) or ("a lost worker's siblings need it" if is_for_siblings else None)
 
     @property
     def is_about_to_wait(self) -> bool:
@@ -127,6 +132,8 @@ class Policy:
     def patience(self) -> Patience:
         if self._chosen == "wait" or (self.waits and self.traits.keys() & {Trait.COLLECTIVE, Trait.LISTENS}):
             return "all"
+        if self._is_sharded:
+            return "none" if self._chosen != "auto" else "siblings" if self.goes_without else "replacements"
         return "replacements" if self.waits and not self.goes_without else "none"
 
     @property
@@ -142,7 +149,7 @@ class Policy:
             return "the elastic policy goes on without a lost replica's batches"
         if self._rounds_freely:
             return "GPU kernels round differently each time without Trainer(deterministic=True)"
-        if not self.ordered:
+        if not self.ordered and self._has_twins:
             return "the native reduction's order depends on who is alive"
         if self._chosen == "fixed" and (reason := self.traits.get(Trait.RANKED) or self.traits.get(Trait.OWN_STATE)):
             return f"{reason}, and batch_policy='fixed' has one replica stand in for another"

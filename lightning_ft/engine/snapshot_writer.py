@@ -1,5 +1,6 @@
 """Where a snapshot is written: the leader copies the state between two steps, and a thread saves the copy."""
 
+import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -25,6 +26,8 @@ class Fate(Enum):
     UNCONFIRMED = auto()
     """It may still fail, or be lost with its writer."""
     FAILED = auto()
+    IN_PARTS = auto()
+    """Workers are writing their parts of it, and nobody has been asked to publish it."""
 
 
 class SnapshotWriter:
@@ -70,6 +73,12 @@ class SnapshotWriter:
         timed = Flag.SNAPSHOT in flags and Flag.SAVING not in flags and not self.is_current
         return writer_was_lost or timed or self.schedule.due_by_step(self._state.global_step)
 
+    def has_parts_to_publish(self, flags: Flag) -> bool:
+        return self.fate is Fate.IN_PARTS and Flag.SAVING not in flags
+
+    def publish(self) -> None:
+        """A snapshot of one file needs no such second act."""
+
     @property
     def is_current(self) -> bool:
         """Whether this step has had its turn, however that went."""
@@ -112,24 +121,34 @@ class SnapshotWriter:
         return describe_loss(self.schedule.folder, step, cause)
 
     def _take(self, *, wait: bool, flaw: str | None, final: bool, insists: bool) -> str | None:
-        step, member = self._state.global_step, self._member
+        step = self._state.global_step
         self.finish_writing()
         self.fate, self._writing = Fate.UNCONFIRMED, None
         self.schedule.mark_saved(step)
         checkpoint = {} if flaw else self._state.save(final=final)
 
+        def start() -> Future[None]:
+            frozen, copy_s = self._freeze(checkpoint, wait=wait)
+            write = functools.partial(self.schedule.write, frozen, step)
+            return self._in_background(lambda: self._write(write, step, copy_s, flaw, insists))
+
+        return self._have_leader_write(start, step, wait=wait)
+
+    def _freeze(self, checkpoint: Checkpoint, *, wait: bool) -> tuple[Checkpoint, float]:
+        """With the seconds that it took."""
+        started = time.monotonic()
+        return checkpoint if wait else self._copier.copy(checkpoint), time.monotonic() - started
+
+    def _have_leader_write(self, start: Callable[[], Future[None]], step: int, *, wait: bool) -> str | None:
         def write() -> str | None:
             if self._writing is None:
-                started = time.monotonic()
-                frozen = checkpoint if wait else self._copier.copy(checkpoint)
-                copy_s = time.monotonic() - started
-                self._writing = self._in_background(lambda: self._write(frozen, step, copy_s, flaw, insists))
+                self._writing = start()
             if not wait:
                 return None
             self.finish_writing()
             return self._problem and self.describe_loss(step, self._problem)
 
-        problem = member.ask_leader(f"the snapshot of step {step}", write)
+        problem = self._member.ask_leader(f"the snapshot of step {step}", write)
         if wait:
             self.fate = Fate.FAILED if problem else Fate.WRITTEN
         return problem
@@ -140,11 +159,10 @@ class SnapshotWriter:
         outcome = Flag.NONE if self._writing is None else Flag.UNSAVED if self._problem else Flag.SAVED
         return outcome | (Flag.SNAPSHOT if self.schedule.due_by_time() else Flag.NONE)
 
-    def _write(self, checkpoint: Checkpoint, step: int, copy_s: float, flaw: str | None, insists: bool) -> None:
-        def write() -> object:
-            return self.schedule.write(checkpoint, step)
-
-        started, self._problem = time.monotonic(), flaw
+    def _write(
+        self, write: Callable[[], object], step: int, copy_s: float, flaw: str | None, insists: bool, spent_s: float = 0
+    ) -> None:
+        started, self._problem = time.monotonic() - spent_s, flaw
         try:
             path = None if flaw else insist(write, self._sleep) if insists else write()
         except Exception as error:

@@ -14,6 +14,7 @@ from torch import Tensor
 from lightning_ft.codec import Codec
 from lightning_ft.engine.donors import Piece, choose_donors, share_out
 from lightning_ft.engine.member import Member
+from lightning_ft.engine.twins import Twins
 from lightning_ft.transport.channel import Channel, GroupBroken
 from lightning_ft.transport.digests import Digest
 from lightning_ft.transport.memory import memory_of
@@ -52,7 +53,7 @@ class _Manifest(NamedTuple):
         return [*self.large.values(), *(Layout(torch.uint8, (size,), (1,), "cpu") for size in sizes)]
 
 
-def hand_over(member: Member, state: object, named: Named) -> Received | None:
+def hand_over(member: Member | Twins, state: object, named: Named) -> Received | None:
     """One attempt, by all of a view, to send the leader's `state` to the joiners. These get what was sent.
 
     A tensor of `state` that is among the leader's `named` arrives in the joiner's of that name, if it fits,
@@ -61,6 +62,8 @@ def hand_over(member: Member, state: object, named: Named) -> Received | None:
     view = member.view
     if not view.joiners:
         return None
+    if view.leader in view.joiners:
+        raise CorruptTransfer("No worker is left that holds this one's part of the model.")
     own, held = _take_apart(member.codec, state, named()) if member.leads else (None, [])
     manifest = member.exchange("the state for the joiners", own)[view.leader]
     if manifest is None:
@@ -93,7 +96,7 @@ class _Transfer:
     """One member's part in moving the pieces, and in checking them."""
 
     def __init__(
-        self, member: Member, layouts: Sequence[Layout], tensors: Mapping[int, Tensor], *, is_direct: bool
+        self, member: Member | Twins, layouts: Sequence[Layout], tensors: Mapping[int, Tensor], *, is_direct: bool
     ) -> None:
         self._member = member
         self._layouts = layouts

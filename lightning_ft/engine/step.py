@@ -12,6 +12,7 @@ from lightning_ft.engine.phases import Phases
 from lightning_ft.engine.policy import Backlog, Policy, Trait, Window
 from lightning_ft.engine.takeover import Takeover
 from lightning_ft.engine.verification import Verifier
+from lightning_ft.membership.replicas import twins_among
 from lightning_ft.transport.backend import GradientBackend
 from lightning_ft.transport.reduction import Subtree
 
@@ -45,7 +46,7 @@ class _LastBatch(NamedTuple):
 class Step:
     """The step under way. The loop calls `add_batch` before each of its own batches, and `commit` after the last.
 
-    Once the hooks after the update have run, it calls `finish`.
+    Before the update it calls `begin_update`, and once the hooks after that have run, `finish`.
     """
 
     def __init__(
@@ -75,6 +76,10 @@ class Step:
         self._unreduced: dict[int, list[int]] = {}
         """By slot, the earlier batches whose gradients a manual model has left on that replica alone."""
         self._keeps_gradients = self._is_late = False
+        self.awaits_update = False
+        """Whether the step stays open until `begin_update`, since clipping a sharded gradient takes every sibling."""
+        self._unsettled: tuple[list[Window], int] | None = None
+        """The backlog and `dropped` from before a commit that can still be taken back."""
 
     def add_batch(self, position: int) -> None:
         self._member.spare_lost_work()
@@ -112,7 +117,9 @@ class Step:
         if made_up := self._due_from_backlog():
             model.make_up(made_up)
         effects = model.take_effects(member.slot)
-        is_late = phases.is_whole and Trait.LATE in self.policy.traits
+        is_late = phases.is_undoable and Trait.LATE in self.policy.traits
+        awaits_update = member.workers > 1 and not (is_late or model.is_manual)
+        is_late |= awaits_update
         own = phases.census.begin_statement(looks=not is_late and (self.policy.is_about_to_wait or phases.is_watched))
 
         def share() -> Callable[[], tuple[Any, ...]]:
@@ -140,16 +147,25 @@ class Step:
         shares = {slot: _Share.of(each) for slot, each in sent.items()}
         # Gradients that are still on their replicas would be lost with one, so their batches stay undoable.
         goes_on = phases.is_whole and any(each.keeps_gradients for each in shares.values())
-        self._is_late = is_late and not goes_on
+        self._is_late, self.awaits_update = is_late and not goes_on, awaits_update
         statements = {slot: each.statement for slot, each in shares.items()}
         if is_late or goes_on:
+            self._unsettled = list(self.backlog.windows), self.dropped
             self.policy.agree(*(each.findings for each in statements.values()))
         else:
             phases.close()
+            self._unsettled = None
             phases.census.take_in(statements, of_commit=True)
             self._has_committed(model.global_step + (not model.is_manual))
         self._settle(list(shares.values()))
         self.window, self._missed_a_reduction = [], set()
+
+    def begin_update(self) -> None:
+        if self.awaits_update:
+            self.phases.confirm(is_commit=True)
+            self.awaits_update = self._is_late = False
+            self._unsettled = None
+            self._has_committed(self.model.global_step + 1)
 
     def finish(self) -> None:
         if self._is_late:
@@ -159,6 +175,7 @@ class Step:
         """Closes whatever phase is open."""
         was_step, self._is_late = self.phases.current is Phase.STEP, False
         self.phases.confirm()
+        self.awaits_update, self._unsettled = False, None
         if was_step:
             self._has_committed(self.model.global_step)
 
@@ -166,7 +183,9 @@ class Step:
         self.gradients.discard()
         self.phases.take_back()
         self.window, self._missed_a_reduction, self._unreduced = [], set(), {}
-        self._keeps_gradients = self._is_late = False
+        self._keeps_gradients = self._is_late = self.awaits_update = False
+        if self._unsettled is not None:
+            (self.backlog.windows, self.dropped), self._unsettled = self._unsettled, None
 
     def end_epoch(self) -> None:
         self.window = []
@@ -206,7 +225,9 @@ class Step:
         if not self.backlog.windows or self.policy.obstacle:
             return []
         model, member = self.model, self._member
-        return self.backlog.share_of(member.slot, member.live, member.size, model.steps_left(self.window[0]))
+        owed = Backlog(window for window in self.backlog.windows if member.is_twin(window[0]))
+        twins, replicas = twins_among(member.live, member.slot, member.workers), member.size // member.workers
+        return owed.share_of(member.slot, twins, replicas, model.steps_left(self.window[0]))
 
     def _settle(self, shares: list[_Share]) -> None:
         effects = {shard: effect for share in shares for shard, effect in share.effects.items()}
@@ -225,6 +246,8 @@ class Step:
         count = sum(len(positions) for _, positions in windows)
         self.dropped += count
         if count:
-            self.policy.agree({Trait.INEXACT: f"a batch of the lost replica {windows[0][0]} was dropped"})
+            self.policy.agree(
+                {Trait.INEXACT: f"a batch of the lost replica {windows[0][0] // self._member.workers} was dropped"}
+            )
         if count and self._member.leads:
             self._log.event("dropped", reason=reason, batches=count, epoch=self.model.epoch, windows=windows)

@@ -105,6 +105,8 @@ class Takeover:
     def _reason_to_keep_whole(self, shard: int) -> str | None:
         """As far as this member knows."""
         model = self._model
+        if model.is_sharded:
+            return "the model is sharded"
         if self._doubt and model.global_step < self._doubt[0] + _STEPS_IN_DOUBT:
             return self._doubt[1]
         if reason := self._policy.other_bits or self._policy.traits.get(Trait.CHANGES):

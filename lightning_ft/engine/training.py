@@ -16,6 +16,7 @@ from lightning_ft.engine.health import Health
 from lightning_ft.engine.interfaces import SECTION, Checkpoint, Checkpointable, Phase
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Member
+from lightning_ft.engine.parted_snapshot_writer import PartedSnapshotWriter
 from lightning_ft.engine.policy import Trait
 from lightning_ft.engine.snapshot_writer import InBackground, SnapshotWriter
 from lightning_ft.engine.state import ReplicaState
@@ -55,7 +56,8 @@ class Training:
         self._absence = Absence(member, step.policy, step.takeover, log, now)
         self._state = state = ReplicaState(model, step, health, self._claim)
         self.healer = Healer(member, state, log, now)
-        self._snapshots = SnapshotWriter(schedule, member, state, log, in_background, sleep) if schedule else None
+        writer = PartedSnapshotWriter if step.model.is_sharded else SnapshotWriter
+        self._snapshots = writer(schedule, member, state, log, in_background, sleep) if schedule else None
         self._auditor = auditor = Auditor(member, state, step.gradients, health, log)
         self._boundary = Boundary(member, step.policy, auditor, self.healer, self._snapshots, health, log, min_replicas)
         member.patience = lambda: step.policy.patience
@@ -86,12 +88,16 @@ class Training:
         # Each has loaded its own machine's file, over whatever the initial sync had sent.
         own = (state.global_step, self._step.model.epoch, state.model.fingerprint() if self._resumes else None)
         starts = member.gather("the start of training", lambda: own)
-        if others := [slot for slot, start in starts.items() if start != starts[min(starts)]]:
+        first, twins = starts[min(starts)], {slot % member.workers: starts[slot] for slot in reversed(starts)}
+        if others := [s for s, start in starts.items() if start[:2] != first[:2] or start != twins[s % member.workers]]:
             raise InitMismatch(
                 f"Replicas {others} have resumed from another checkpoint than replica {min(starts)}. Give every "
                 "machine the same file, or resume from a snapshot, of which the newest is taken."
             )
-        if member.leads and not self._snapshots:
+        if member.leads and 1 < member.workers == member.size:
+            fate = "resumes from the newest snapshot" if self._snapshots else "ends: add a Snapshot callback"
+            say(f"with a single replica no worker has a twin to be healed from, so after a loss the run {fate}")
+        elif member.leads and not self._snapshots:
             say("there is no Snapshot callback, so the run cannot survive the loss of all its replicas")
         member.vitals.step = state.global_step
         state.census.hold(thorough=False)
@@ -174,8 +180,8 @@ class Training:
         self._claim.conclude()
 
     def abandon(self, request: Abandon) -> Saved:
-        """No view is coming. Saves the last committed step, wherever this replica stands."""
-        if not (self._snapshots and self.has_started):
+        """No view is coming. Saves the last committed step, wherever this replica stands, if it has all of that."""
+        if not (self._snapshots and self.has_started) or self._step.model.is_sharded:
             return Saved(-1)
         abandonment = Abandonment(self._step, self._state, self._snapshots, self._auditor, self._log)
         return abandonment.save(request, self._member.vitals.step, at_boundary=self._at_boundary)

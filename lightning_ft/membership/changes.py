@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
-from lightning_ft.membership.records import Change, Splice, State
+from lightning_ft.membership.records import Change, RunSpec, Splice, State
 from lightning_ft.membership.rules import assign_shards
 
 _DIGEST_BYTES = 16
@@ -64,7 +64,8 @@ def _fields(state: State) -> dict[str, Any]:
 
 
 def _owners(fields: dict[str, Any], previous: tuple[int, ...]) -> tuple[int, ...]:
-    return assign_shards(len(fields[_OWNERS]), [slot for slot, _ in fields[_MEMBERS]], previous)
+    slots, spec = [slot for slot, _ in fields[_MEMBERS]], msgspec.convert(fields["spec"], RunSpec)
+    return assign_shards(len(fields[_OWNERS]), slots, previous, spec.workers)
 
 
 def _items(value: Any) -> list[Any]:

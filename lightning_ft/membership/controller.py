@@ -12,9 +12,12 @@ from msgspec.structs import replace
 from lightning_ft.membership import endings, last_snapshot, recovery, rules, spares
 from lightning_ft.membership.failure_detector import FailureDetector
 from lightning_ft.membership.records import LOST_DEVICE, Ending, Failure, Machine, Machines, Retirement, RunSpec, State
-from lightning_ft.membership.rules import Obstacle, Wait, follows, next_view, waiting_joiners
+from lightning_ft.membership.replicas import in_whole_replicas
+from lightning_ft.membership.rules import Obstacle, Wait, follows, next_view
 from lightning_ft.membership.views import Statuses, View
 from lightning_ft.settings import Settings
+
+_FOR_A_WHILE = ("siblings", "replacements")
 
 
 class Controller:
@@ -118,9 +121,9 @@ class Controller:
         vacant = self._vacancies(state, () if state.view else self._spec.blocks)
         called, state = state.called, replace(state, vacant=vacant, called=())
         statuses = rules.statuses_at_roll_call(state, present, awaits_the_rest=True)
-        if state.is_yet_to_train and _possible(statuses) < state.needed:
+        if state.is_yet_to_train and _possible(state, statuses) < state.needed:
             return replace(state, ending=endings.cannot_start(state, statuses, self._settings))
-        reported = sum(status.report is not None for status in statuses)
+        reported = len(in_whole_replicas([s.id.slot for s in statuses if s.report], self._spec.workers))
         if reported >= state.needed:
             present = {block: rules.without_failing_slots(machine) for block, machine in present.items()}
         catching_up = self._live.keys() - present.keys()
@@ -130,7 +133,8 @@ class Controller:
         statuses = rules.statuses_at_roll_call(state, present, awaits_the_rest=awaits_the_rest)
         decision = self._next_view(state, statuses, 1)
         if isinstance(decision, Wait):
-            return self._start_again(state) if decision.obstacle is Obstacle.NO_STATE else state
+            is_hopeless = decision.obstacle is Obstacle.NO_STATE or not self._may_be_whole(state, present)
+            return self._start_again(state) if is_hopeless else state
         is_only_machine = len(self._spec.blocks) == 1 and state.view is None and state.succeeds is None
         if is_only_machine and waited_s < self._spare_wait_s:
             return state  # It fills the roll call alone, and its annex may hold a run that this coordinator has lost.
@@ -143,19 +147,25 @@ class Controller:
         ahead = [machine for machine in present.values() if machine.checkpoint[:1] > newest[:1]]
         if ahead and all(block in self._spec.annexes for block in arrived):
             return replace(state, called=(), ending=endings.snapshot_is_stranded(ahead[0]))
-        founders = {block: machine for block, machine in arrived.items() if machine.checkpoint == newest}
+        # Sharded replicas need all their machines, which share one folder and agree on a snapshot in it.
+        founders = {b: m for b, m in arrived.items() if m.checkpoint == newest or self._spec.workers > 1}
         decision = self._next_view(state, rules.statuses_at_roll_call(state, founders, awaits_the_rest=False), 1)
         if isinstance(decision, Wait):
             raise RuntimeError(f"All founders have reported, and yet {decision.obstacle.value}.")
         return replace(self._issue(state, decision, {}), latecomers=tuple(sorted(arrived.keys() - founders.keys())))
 
+    def _may_be_whole(self, state: State, present: Machines) -> bool:
+        """Whether any sharded replica can be, if the missing machines come."""
+        statuses = rules.statuses_at_roll_call(state, present, awaits_the_rest=True)
+        return self._spec.workers == 1 or _possible(state, statuses) > 0
+
     def _oversee(self, state: State, view: View, present: Machines) -> State:
         patient = not (state.stop or any(machine.done for machine in present.values()))
         if state.is_short and state.start and self._step(state) > state.start.step:
             state = replace(state, is_short=False)
-        least = max(self._settings.min_replicas, state.needed * state.is_short) if patient else 1
+        least = max(self._settings.min_replicas, state.needed // self._spec.workers * state.is_short) if patient else 1
         reported = rules.statuses_in_view(state, view, self._machines, present, ())
-        as_reported = self._next_view(state, reported, least, patient=patient)
+        as_reported = self._next_view(state, reported, least, patient=patient, is_ending=not patient)
         broken = isinstance(as_reported, View) or as_reported.obstacle is not Obstacle.UNCHANGED
         absent = self.detector.absentees(state, broken=broken or state.interrupted, elapsed_s=self._elapsed_s)
         members = {b: m for b, m in present.items() if b in state.hosts and b not in absent}
@@ -163,9 +173,11 @@ class Controller:
             return replace(state, ending=ending)
 
         statuses = rules.statuses_in_view(state, view, self._machines, present, absent)
-        if patient and state.is_short and _possible(statuses) < state.needed:
+        if patient and state.is_short and _possible(state, statuses) < state.needed:
             return replace(state, ending=endings.cannot_start(state, statuses, self._settings))
-        decision = self._next_view(state, statuses, least, patient=patient) if absent else as_reported
+        decision = as_reported
+        if absent:
+            decision = self._next_view(state, statuses, least, patient=patient, is_ending=not patient)
         if isinstance(decision, Wait) and self._gives_up(decision, state, statuses, present):
             decision = self._next_view(state, statuses, least)
         # Until the others have reported, an absentee may yet be the last holder, and a spare must not displace it.
@@ -188,7 +200,8 @@ class Controller:
             too_few=False,
             setup_at=state.setup_at if state.setup_at in stores else next(iter(stores), None),
         )
-        waiting = waiting_joiners(statuses)
+        latest = decision if isinstance(decision, View) else view
+        waiting = rules.joiners_to_admit(latest, statuses, self._spec.workers if patient else 1)
         if isinstance(decision, View):
             if self._awaits_latecomers(state, view, statuses, present):
                 return state
@@ -218,15 +231,25 @@ class Controller:
             state, joiners_waiting=admits or bool(state.latecomers) or _lacks_founders(state), interrupted=interrupted
         )
 
-    def _next_view(self, state: State, statuses: Statuses, least: int, *, patient: bool = False) -> View | Wait:
-        number, generation = state.next_view, state.generation
+    def _next_view(
+        self, state: State, statuses: Statuses, least: int, *, patient: bool = False, is_ending: bool = False
+    ) -> View | Wait:
+        # Once a machine is done, the state is on a disk, and any worker has the result.
+        is_saved = is_ending and any(machine.done for machine in self._present(state).values())
         return next_view(
-            state.view, statuses, number=number, generation=generation, min_replicas=least, patient=patient
+            state.view,
+            statuses,
+            number=state.next_view,
+            generation=state.generation,
+            min_replicas=least,
+            patient=patient,
+            workers=1 if is_saved else self._spec.workers,
+            is_ending=is_ending,
         )
 
     def _gives_up(self, wait: Wait, state: State, statuses: Statuses, present: Machines) -> bool:
         """Whether members that can go on without a replacement have waited long enough for one."""
-        if wait.patience != "replacements":
+        if wait.patience not in _FOR_A_WHILE:
             return False
         settings = self._settings
         coming = [state.block_for(slot) in present and not statuses[slot].is_given_up for slot in wait.slots]
@@ -285,10 +308,10 @@ class Controller:
 
     def _await_more_replicas(self, state: State, wait: Wait, statuses: Statuses) -> State:
         settings = self._settings
-        if wait.patience == "replacements":
+        if wait.patience in _FOR_A_WHILE:
             return replace(state, too_few=True)
-        needed = len(statuses) if wait.patience == "all" else settings.min_replicas
-        possible = _possible(statuses) >= needed
+        needed = len(statuses) if wait.patience == "all" else settings.min_replicas * self._spec.workers
+        possible = _possible(state, statuses) >= needed
         if possible and self._timed("too few") < settings.quorum_timeout:
             return replace(state, too_few=True)
         if state.is_short:
@@ -338,21 +361,22 @@ class Controller:
         step, first, settings = self._step(state), state.first_start, self._settings
         has_source = self._spec.can_restart or first is None or first.step == step
         slots = [s.id.slot for machine in remaining for s in machine.statuses if not s.is_given_up]
-        replaceable = bool(slots)
+        replaceable = bool(slots) and self._may_be_whole(state, self._present(state))
         # Replicas that have raised can save their step now, which is better than the hope for a spare.
         is_hopeful = replaceable and not (state.start and set(slots) <= set(state.wanted))
         successor = recovery.next_generation(state, step)
         ending = endings.common_failure(self._failures(state), step, can_restart=has_source and is_hopeful)
         ending = ending or state.stop
         if ending is None and not has_source:
-            ending = endings.nothing_to_resume_from(step)
+            ending = endings.nothing_to_resume_from(step, self._spec.workers)
         if ending is None and (not replaceable or successor.fruitless_generations >= max(settings.max_respawns, 1)):
             ending = endings.keeps_dying(state, successor.furthest_step, settings)
         return replace(state, ending=ending) if ending else successor
 
 
-def _possible(statuses: Statuses) -> int:
-    return sum(not status.is_given_up for status in statuses)
+def _possible(state: State, statuses: Statuses) -> int:
+    """The slots of the replicas that may yet be whole."""
+    return len(in_whole_replicas([s.id.slot for s in statuses if not s.is_given_up], state.spec.workers))
 
 
 def _lacks_founders(state: State) -> bool:

@@ -76,8 +76,9 @@ def cannot_start(state: State, statuses: Statuses, settings: Settings) -> Ending
     """Founders keep failing, and `initial_replicas` does not allow a start without them."""
     lost = [s for s in statuses if s.last_loss and not s.report and s.id.slot not in state.unclaimed]
     lines = _describe_unclaimed(state, settings) + _describe_losses(lost)
+    kind = "replicas" if state.spec.workers == 1 else "workers"
     message = (
-        f"The run cannot start, since it needs {state.needed} of its {state.spec.size} replicas for that. "
+        f"The run cannot start, since it needs {state.needed} of its {state.spec.size} {kind} for that. "
         f"{' '.join(lines[:_MOST_NAMED])} Mend the cause, start a spare, or lower initial_replicas. {_SEE_EVENTS}."
     )
     return Ending("failed", message, "ReplicaFailed")
@@ -113,8 +114,9 @@ def too_few(step: int, missing: Collection[int], settings: Settings, *, replacea
     return Ending("failed", message, "QuorumTimeout", resumable=True)
 
 
-def nothing_to_resume_from(step: int) -> Ending:
-    problem = f"Every replica was lost at step {step}, and the run has no Snapshot callback to resume from."
+def nothing_to_resume_from(step: int, workers: int) -> Ending:
+    loss = "Every replica was lost" if workers == 1 else "Every worker that held one part of the model was lost"
+    problem = f"{loss} at step {step}, and the run has no Snapshot callback to resume from."
     message = f"{problem} Add one. {_SEE_EVENTS}."
     return Ending("failed", message, "ReplicaFailed")
 

@@ -29,6 +29,8 @@ class RunSpec(Struct, frozen=True):
     """Whether the work can go on after the loss of all replicas."""
     options: tuple[tuple[str, str], ...] = ()
     """Arguments that would send replicas down different paths, by name."""
+    workers: int = 1
+    """How many slots make a replica."""
 
     @property
     def blocks(self) -> range:
@@ -165,7 +167,7 @@ class State(Struct, frozen=True):
     """Names one history, from a roll call to the end of the run or the loss of every machine."""
     spec: RunSpec
     needed: int
-    """How many replicas the roll call needs."""
+    """How many slots the roll call needs."""
     succeeds: str | None = None
     inherited: Ending | None = None
     """How the lineage that it succeeds ended, for a machine that was slow to read that."""

@@ -53,7 +53,7 @@ def next_generation(state: State, lost_at_step: int) -> State:
     return replace(
         state,
         generation=state.generation + 1,
-        needed=state.needed if state.is_yet_to_train else 1,
+        needed=state.needed if state.is_yet_to_train else state.spec.workers,
         is_short=False,
         start=None,
         setup_at=None,

@@ -15,6 +15,7 @@ from enum import Enum
 from msgspec.structs import replace
 
 from lightning_ft.membership.records import Machine, Machines, State
+from lightning_ft.membership.replicas import hold_every_part, in_whole_replicas, siblings_of
 from lightning_ft.membership.views import Patience, ReplicaId, Report, SlotStatus, Statuses, View
 
 
@@ -35,11 +36,22 @@ class Wait:
 
 
 def next_view(
-    previous: View | None, statuses: Statuses, *, number: int, generation: int, min_replicas: int, patient: bool = False
+    previous: View | None,
+    statuses: Statuses,
+    *,
+    number: int,
+    generation: int,
+    min_replicas: int,
+    patient: bool = False,
+    workers: int = 1,
+    is_ending: bool = False,
 ) -> View | Wait:
-    """The successor of `previous`, or why there is none yet. `patient`: whether the members' patience counts."""
+    """The successor of `previous`, or why there is none yet. `patient`: whether the members' patience counts.
+
+    A view between two steps leaves broken replicas out, unless the run `is_ending` and computes nothing more.
+    """
     if previous is None or previous.generation != generation:
-        return _first_view(number, generation, statuses)
+        return _first_view(number, generation, statuses, workers)
 
     included = [statuses[replica.slot] for replica in previous.members if statuses[replica.slot].id == replica]
     survivors = [status for status in included if status.alive]
@@ -50,7 +62,7 @@ def next_view(
         return Wait(Obstacle.UNREPORTED, tuple(s.id.slot for s in survivors if s.id not in reports))
 
     holders = {replica: report for replica, report in reports.items() if report.healed}
-    if not holders:
+    if not hold_every_part([replica.slot for replica in holders], workers):
         return Wait(Obstacle.NO_STATE)
 
     joiners: list[ReplicaId] = []
@@ -59,16 +71,25 @@ def next_view(
         joiners = waiting_joiners(statuses)
         present = {replica.slot for replica in (*holders, *joiners)}
         missing = tuple(slot for slot in range(len(statuses)) if slot not in present)
-        if len(present) < min_replicas:
+        whole = present if is_ending else set(in_whole_replicas(present, workers))
+        if len(whole) < min_replicas * workers:
             return Wait(Obstacle.TOO_FEW, missing)
-        if patient and missing and (patience := next(iter(holders.values())).patience) != "none":
+        patience = next(iter(holders.values())).patience if patient else "none"
+        if patience == "siblings":
+            missing = tuple(slot for slot in missing if not present.isdisjoint(siblings_of(slot, workers)))
+        if missing and patience != "none":
             return Wait(Obstacle.INCOMPLETE, missing, patience)
+        joiners = [replica for replica in joiners if replica.slot in whole]
+        # Otherwise the broken ones stay for one more view, as donors.
+        if hold_every_part([replica.slot for replica in holders if replica.slot in whole], workers):
+            holders = {replica: report for replica, report in holders.items() if replica.slot in whole}
 
     members = tuple(sorted([*holders, *joiners]))
     holder_slots = sorted(replica.slot for replica in holders)
     leader = previous.leader if previous.leader in holder_slots else holder_slots[0]
     # Within a step a shard stays with whoever may have computed it already, so that no batch is run twice.
-    owners = assign_shards(len(statuses), [each.slot for each in members], () if between_steps else previous.owners)
+    kept = () if between_steps else previous.owners
+    owners = assign_shards(len(statuses), [each.slot for each in members], kept, workers)
     return View(number, generation, members, tuple(replica.slot for replica in joiners), leader, owners)
 
 
@@ -76,8 +97,17 @@ def waiting_joiners(statuses: Statuses) -> list[ReplicaId]:
     return [s.id for s in statuses if s.alive and s.report and not s.report.healed]
 
 
-def assign_shards(size: int, slots: Sequence[int], previous: Sequence[int] = ()) -> tuple[int, ...]:
+def joiners_to_admit(view: View, statuses: Statuses, workers: int) -> list[ReplicaId]:
+    """Those that would be in whole replicas."""
+    waiting = waiting_joiners(statuses)
+    whole = set(in_whole_replicas({*view.slots, *(replica.slot for replica in waiting)}, workers))
+    return [replica for replica in waiting if replica.slot in whole]
+
+
+def assign_shards(size: int, slots: Sequence[int], previous: Sequence[int] = (), workers: int = 1) -> tuple[int, ...]:
     """Each live slot computes its own shard. The others keep their previous owner, or go to the least loaded."""
+    if workers > 1:
+        return _assign_by_replica(size, slots, workers)
     live = set(slots)
     owners = {shard: owner for shard, owner in enumerate(previous) if owner in live} | {slot: slot for slot in slots}
     load = Counter(owners.values())
@@ -91,16 +121,26 @@ def assign_shards(size: int, slots: Sequence[int], previous: Sequence[int] = ())
     return tuple(owners[shard] for shard in range(size))
 
 
-def _first_view(number: int, generation: int, statuses: Statuses) -> View | Wait:
+def _assign_by_replica(size: int, slots: Sequence[int], workers: int) -> tuple[int, ...]:
+    """Siblings compute together, so a lost replica's shards all go to one that is whole."""
+    live, whole = set(slots), [slot // workers for slot in in_whole_replicas(slots, workers)[::workers]]
+    if not whole:  # Nothing is computed in such a view.
+        return tuple(shard if shard in live else slots[0] for shard in range(size))
+    owners = assign_shards(size // workers, whole)
+    return tuple(s if s in live else owners[s // workers] * workers + s % workers for s in range(size))
+
+
+def _first_view(number: int, generation: int, statuses: Statuses, workers: int) -> View | Wait:
     """The roll call: everyone who is running, or still may, has to answer."""
     expected = [status for status in statuses if status.alive or status.replaceable]
     if not expected:
         return Wait(Obstacle.NO_STATE)
     if missing := tuple(s.id.slot for s in expected if not (s.alive and s.report)):
         return Wait(Obstacle.UNREPORTED, missing)
-    slots = [status.id.slot for status in expected]
-    members = tuple(status.id for status in expected)
-    return View(number, generation, members, (), slots[0], assign_shards(len(statuses), slots))
+    if not (slots := in_whole_replicas([status.id.slot for status in expected], workers)):
+        return Wait(Obstacle.TOO_FEW, tuple(status.id.slot for status in statuses if status.is_given_up))
+    members = tuple(statuses[slot].id for slot in slots)
+    return View(number, generation, members, (), slots[0], assign_shards(len(statuses), slots, (), workers))
 
 
 def _between_the_same_steps(reports: Sequence[Report]) -> bool:

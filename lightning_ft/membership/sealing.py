@@ -84,6 +84,8 @@ def _is_consistent(record: Record) -> bool:
     spec: RunSpec = record.spec
     if not 0 < spec.block_size <= spec.size <= MAX_REPLICAS or spec.size % spec.block_size:
         return False
+    if spec.workers < 1 or spec.size % spec.workers:
+        return False
     if isinstance(record, Machine):
         return record.memory is None or (record.memory.spec == spec and _is_consistent(record.memory))
     if isinstance(record, ControllerRecord):

@@ -6,8 +6,10 @@ from typing import Literal, NamedTuple
 
 from lightning_ft.coordinator.url import Endpoint
 
-Patience = Literal["none", "replacements", "all"]
-"""Whom a view between two steps waits for: nobody; missing slots, for a while; or all of them, or the run stops."""
+Patience = Literal["none", "siblings", "replacements", "all"]
+"""Whom a view between two steps waits for: nobody; for a while, the slots that broken replicas lack, or all missing
+ones; or all of them, or the run stops.
+"""
 
 
 class ReplicaId(NamedTuple):

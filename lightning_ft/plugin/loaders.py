@@ -15,6 +15,7 @@ from lightning_ft.data.shards import ShardedLoader, WorkerStart
 from lightning_ft.data.streams import Stream
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.plugin.collectives.live_members import Collectives
+from lightning_ft.plugin.sharding.sizes import shards_its_model
 
 Source = ShardedLoader | Stream
 
@@ -47,18 +48,25 @@ class Loaders:
         self._collectives = collectives
 
     def stand_in(self, loader: Any) -> object:
-        trainer, size = self._trainer, self._trainer.world_size
+        trainer, size = self._trainer, self._collectives.data_shards
         if is_map_style(loader):
             sampler = distributed_sampler_of(loader)
             if sampler is not None and sampler.num_replicas != size:
+                if shards_its_model(trainer):
+                    raise ConfigurationError(
+                        f"A loader's DistributedSampler has num_replicas={sampler.num_replicas}, but all replicas "
+                        f"together read {size} shards. Pass it **trainer.distributed_sampler_kwargs, or leave the "
+                        "sampler to Lightning."
+                    )
                 raise ConfigurationError(
                     f"A loader's DistributedSampler has num_replicas={sampler.num_replicas}, but the run has {size} "
                     "replicas. Build it in a *_dataloader hook as DistributedSampler(dataset), or leave the sampler "
                     "to Lightning."
                 )
             if sampler is not None:
-                own = probe(loader, sampler, trainer.global_rank)
-                if obstacle := obstacle_in(self._collectives.gather("the probe of a sampler", lambda: own), size):
+                own, sizes = probe(loader, sampler, self._data_shard), self._collectives.sizes
+                probes = self._collectives.gather("the probe of a sampler", lambda: own)
+                if obstacle := obstacle_in({sizes.data_shard(slot): each for slot, each in probes.items()}, size):
                     return self._stream_stand_in(loader, obstacle)
             if sampler is not None or (trainer.predicting and self.deals_out(loader)):
                 self._check_same_everywhere(len(loader), sized_len(loader.dataset))
@@ -69,6 +77,10 @@ class Loaders:
         """Whether `predict` gets the loader's own batches, rather than those of an injected DistributedSampler."""
         return is_map_style(loader) and self._trainer._accelerator_connector.use_distributed_sampler
 
+    @property
+    def _data_shard(self) -> int:
+        return self._collectives.sizes.data_shard(self._collectives.member.slot)
+
     def _stream_stand_in(self, loader: Any, reason: str) -> _StandIn:
         trainer = self._trainer
         if isinstance(loader, Iterator) and not trainer.training:
@@ -78,7 +90,7 @@ class Loaders:
             )
         if isinstance(loader, DataLoader) and not isinstance(loader.worker_init_fn, WorkerStart):
             if trainer.training:
-                _auto_add_worker_init_fn(loader, trainer.global_rank)
+                _auto_add_worker_init_fn(loader, self._data_shard)
             loader.worker_init_fn = WorkerStart(loader.worker_init_fn)
         length = sized_len(loader)
         if trainer.training:
@@ -86,7 +98,7 @@ class Loaders:
             lengths = self._collectives.gather("a training stream's length", lambda: length).values()
             length = None if None in lengths else min(n for n in lengths if n is not None)
         elif length is not None and not trainer.predicting and sampler_that_splits(loader) is None:
-            length = -(-length // self._trainer.world_size)
+            length = -(-length // self._collectives.data_shards)
         # Unless a hook has set a seed, it is the run's, which a snapshot restores even to a script that sets none.
         seed = self._seeds.seed if self.stream_seed == self._inherited_seed else self.stream_seed
         return _StandIn(Stream(loader, derive(seed, "stream"), reason), length)

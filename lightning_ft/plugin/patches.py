@@ -88,6 +88,15 @@ class Patch(Enum):
     STORE_BARRIER = f"{_C10D}:", "_store_based_barrier", "let a replacement build its groups alone"
     OBJECTS = f"{_C10D}:", "_object_to_tensor _tensor_to_object", "open no pickle that the run has not signed"
     OBJECT_BROADCAST = "torch.distributed:", "broadcast_object_list", "send the leader's objects if rank 0 has none"
+    # Sharded replicas
+    CLIPPING = f"{_PL}.plugins:Precision", "clip_grad_by_norm clip_grad_by_value", "clip gradients of several meshes"
+    SHARDED_RANDOM = (
+        "torch.distributed.tensor._random:",
+        "_rng_tracker OffsetBasedRNGTracker",
+        "let a joiner draw alone",
+    )
+    FSDP_STATE = "torch.distributed.fsdp:FSDPModule", "_get_fsdp_state", "forget the gradients of an abandoned step"
+
     # Callers that are recognised by their frames
     ASKS_LOG_DIR = f"{_PL}:Trainer", "log_dir", "skip its broadcast, which one replica alone could not make"
     # Set-up

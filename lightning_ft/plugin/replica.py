@@ -12,6 +12,7 @@ from lightning.pytorch.utilities.migration.utils import _pl_migrate_checkpoint
 from torch.distributed import Store
 
 from lightning_ft.codec import Codec
+from lightning_ft.codec.shards import local_of
 from lightning_ft.coordinator.store_client import StoreClient
 from lightning_ft.data.rank_reads import RankReads, WatchedEnviron
 from lightning_ft.data.seeds import SHUFFLE_SEED, RandomState, Seeds
@@ -22,6 +23,7 @@ from lightning_ft.engine.lifecycle import stand_by, take_part
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Member
 from lightning_ft.engine.policy import uses_ordered_reduction
+from lightning_ft.engine.twins import twins_of
 from lightning_ft.errors import UnrelatedFailure
 from lightning_ft.ipc.config import ReplicaConfig
 from lightning_ft.ipc.link import Link
@@ -42,6 +44,8 @@ from lightning_ft.plugin.loaders import Loaders
 from lightning_ft.plugin.metrics.torchmetrics_sync import sync_over_live_members
 from lightning_ft.plugin.patches import Patch
 from lightning_ft.plugin.setup_record import Origins, SetupRecord
+from lightning_ft.plugin.sharding.sizes import shards_its_model, sizes_of
+from lightning_ft.plugin.sharding.worker import ShardedWorker, note_rank_read
 from lightning_ft.plugin.state.checkpoint import copy_containers, section_of
 from lightning_ft.plugin.state.reader import CheckpointReader
 from lightning_ft.plugin.training import loops
@@ -78,15 +82,16 @@ class Replica:
         self._shapes: setup_record.Shapes | None = None
         self._has_reported_start = False
         self._result: object = None
-        self.member = Member(config, trainer.world_size, link, self._connect, codec)
+        self.member = Member(config, trainer.world_size, link, self._connect, codec, sizes_of(trainer).workers)
         self._log = ReplicaLog(config.events, self.member, lambda: trainer.global_step)
         device = trainer.strategy.root_device
-        self._is_ordered = uses_ordered_reduction(settings, self.member.size, device)
+        self._is_ordered = uses_ordered_reduction(settings, self.member.size // self.member.workers, device)
         self._backend = GradientBackend.choose(
             device, settings.process_group_backend, settings.pre_barrier_timeout, ordered=self._is_ordered
         )
         self.collectives = Collectives(trainer, self.member, self._log, dict(setup.transcript) if setup else {})
         link.around_handlers = self.collectives.aside
+        self.worker = ShardedWorker(self.collectives, settings.start_timeout) if shards_its_model(trainer) else None
         self.loaders = Loaders(self.collectives, self._seeds, origins.seed)
         continues_logs |= config.restart is not None
         self.failover = RankZeroFailover(self.collectives, files, self._log, continues_logs=continues_logs)
@@ -96,7 +101,8 @@ class Replica:
         sync_over_live_members(self.collectives)
         backend = "nccl" if self._backend.has_own_backend else "gloo"
         routing = Routing(self.collectives)
-        install_default_group(self.member.slot, self.member.size, backend, codec, routing, RankReads.note)
+        on_rank_read = note_rank_read if self.worker else RankReads.note
+        install_default_group(self.member.slot, self.member.size, backend, codec, routing, on_rank_read)
         routing.let_the_leader_speak()
         Patch.ENVIRON.change_class(os.environ, WatchedEnviron)
 
@@ -104,7 +110,9 @@ class Replica:
         engine = self.fitting.engine if self.fitting else None
         # As in an evaluation, the others wait for as long as this replica gets on.
         on_progress = functools.partial(self.member.vitals.working_on, evaluating=True, batch=0, shard=0)
-        self.member.result = lambda: self._handback.pack(self._result, self._origins.logger_pins, on_progress)
+        self.member.result = lambda: self._handback.pack(
+            self._result, self._origins.logger_pins, on_progress, self.worker.kept_at if self.worker else None
+        )
         self._link.after_failure = functools.partial(stand_by, self.member, engine)
         take_part(self.member, lambda: self._work(function), self.failover.flush_files, engine)
 
@@ -114,7 +122,12 @@ class Replica:
             self._check_device()
             self._agree_on_origins()
             self._handback.before_set_up()
+            if self.worker:
+                self.worker.set_up(self._origins.logger_pins.run, self._seeds.seed)
+                self._agree_on_restart()
             self._result = function()
+            if self.worker and self.member.healed:
+                self.worker.conclude()
         except JoinedAtTheEnd:
             self._trainer.strategy.teardown()
             self._trainer.state.status, self._trainer.state.stage = TrainerStatus.FINISHED, None
@@ -143,7 +156,7 @@ class Replica:
 
     def _set_up_nccl(self) -> None:
         self.member.exchange("the set-up of NCCL", None)
-        self.member.run(self._backend.job())
+        twins_of(self.member).run(self._backend.job())
 
     def _connect(self, view: View) -> Group:
         settings = self._config.settings
@@ -165,6 +178,15 @@ class Replica:
         self.collectives.began_whole = len(self.member.live) == self.member.size
         self._use_seeds(self._origins.seed, self._origins.shuffle_seed)
         self.failover.adopt_pins(self._origins.logger_pins)
+
+    def _agree_on_restart(self) -> None:
+        """Sharded replicas need all their machines. One may have looked just before a snapshot was published."""
+        if self.member.healed and self.member.view.generation and self.fitting:
+            restart = self._config.restart
+            own = (restart.recency, restart.checkpoint) if restart and restart.checkpoint else None
+            found = self.member.gather("the newest snapshot", lambda: own)
+            if newest := max(filter(None, found.values()), default=None):
+                Patch.CKPT_PATH.replace(lambda *_, **__: newest[1], on=self._trainer._checkpoint_connector)
 
     def start_from(self, checkpoint: Checkpoint) -> None:
         # Loading may reshape the model, and a joiner is compared before it has loaded anything.
@@ -192,7 +214,10 @@ class Replica:
         if member.healed:
             if self.fitting is not None and self._backend.has_own_backend:
                 member.gather("the set-up of NCCL", self._set_up_nccl)
-            report = sync_initial_state(member, dict(module.named_parameters()) | dict(module.named_buffers()), mode)
+            weights = {name: local_of(each) for name, each in (*module.named_parameters(), *module.named_buffers())}
+            report = sync_initial_state(member, weights, mode)
+            if self.worker:
+                self.worker.after_initial_sync()
             if member.leads:
                 self._log.event("init_sync", mode=mode, bytes=report.bytes, to=report.receivers)
         if self.fitting is None:

@@ -276,6 +276,8 @@ class FaultTolerantStrategy(ParallelStrategy):
 
     @override
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self._trainable:
+            self._trainable.before_optimizer_step()
         result = super().optimizer_step(*args, **kwargs)
         if self._trainable:
             self._trainable.after_update()

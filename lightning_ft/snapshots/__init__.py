@@ -1,4 +1,4 @@
-"""Snapshots on a disk or in a bucket: atomic write, check and lookup. Free of Lightning and torch.distributed."""
+"""Snapshots on a disk or in a bucket: atomic write, check and lookup. No Lightning, and no collectives."""
 
 from lightning_ft.snapshots.folder import Finding, SnapshotFolder
 from lightning_ft.snapshots.format import Entry

@@ -34,7 +34,7 @@ class Draft(NamedTuple):
         self.sync()
         target = self.path.with_name(name)
         os.rename(self.path, target)
-        _sync_folder(target.parent)
+        sync_folder(target.parent)
         return target
 
 
@@ -80,10 +80,10 @@ def make_folder(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for path in missing:
         with suppress(PermissionError):  # a parent may allow creating but not reading
-            _sync_folder(path.parent)
+            sync_folder(path.parent)
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from lightning_ft.deadlines import LONGEST_SLEEP_S
 from lightning_ft.errors import SnapshotError
-from lightning_ft.snapshots import lease
+from lightning_ft.snapshots import lease, manifest
 from lightning_ft.snapshots.format import FORMAT_VERSION, MAX_DIGITS, MAX_RUN_LENGTH, Entry, Label, is_newer_format
 from lightning_ft.snapshots.holders import Job
 from lightning_ft.snapshots.stores import Location, Store, store_at
@@ -91,7 +91,7 @@ class SnapshotFolder:
             for entry in entries:
                 if entry not in seen:
                     damage = _damage_to(self._store, entry) if verify else None
-                    seen[entry] = Finding(entry, self._store.size_of(entry.name), damage)
+                    seen[entry] = Finding(entry, _size_of(self._store, entry), damage)
             return [seen[entry] for entry in entries]
 
         seen: dict[Entry, Finding] = {}
@@ -123,12 +123,42 @@ class SnapshotFolder:
         At one step and generation, a higher `revision` supersedes a lower one whenever either is written. Among equal
         revisions, the write that began last wins. With `keep=None` nothing is deleted, not even an abandoned draft.
         """
-        try:
+        with self._writing(step):
             self.check_lease()
             label = self._unused_label(Label(step, generation, revision, 0, run))
             if keep is not None:
                 self._store.remove_leftovers(label.supersedes)  # first, since they may hold the space that we need
             name = self._store.publish(checkpoint, label)
+        self._known_whole.add(name)
+        if keep is not None:
+            self._prune(label, keep)
+        return self._store.path_of(name)
+
+    def write_part(self, name: str, checkpoint: dict[str, Any], index: int, workers: int) -> None:
+        """One worker's share of a snapshot in format 2, which is none until `publish_parts`."""
+        from lightning_ft.snapshots import parts_writer  # here, so that listing and verifying need no torch
+
+        with self._writing(_entry_of(name).step):
+            parts_writer.write_part(self._store, name, checkpoint, index, workers)
+
+    def publish_parts(self, name: str, workers: int, keep: int) -> Location:
+        """Then it prunes, as `write` does."""
+        from lightning_ft.snapshots import parts_writer
+
+        entry = _entry_of(name)
+        with self._writing(entry.step):
+            self.check_lease()
+            parts_writer.finish(self._store, name, workers)
+            with self._store.filling("") as path:
+                (path / entry.name).touch()
+        self._known_whole.add(entry.name)
+        self._prune(entry.label, keep)
+        return self._store.path_of(name)
+
+    @contextmanager
+    def _writing(self, step: int) -> Iterator[None]:
+        try:
+            yield
         except SnapshotError:
             raise
         except Exception as error:
@@ -136,10 +166,6 @@ class SnapshotFolder:
                 f"Cannot write the snapshot of step {step} to {self.path}: {type(error).__name__}: {error}. "
                 "The earlier snapshots are untouched; remove the cause, and resume from the newest."
             ) from error
-        self._known_whole.add(name)
-        if keep is not None:
-            self._prune(label, keep)
-        return self._store.path_of(name)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -187,6 +213,11 @@ class SnapshotFolder:
                     self._known_whole.discard(entry.name)
                 elif self._is_worth_keeping(entry):
                     kept_steps.add(entry.step)
+            # Those that have just ceased to be snapshots, and those that never became any.
+            folders, names = self._folders(), set(self._store.names())
+            for folder, entry in folders.items():
+                if written.supersedes(entry.label) and entry.name not in names:
+                    self._store.remove_folder(folder)
         except (OSError, SnapshotError) as error:  # the new snapshot is safe, so training need not stop
             warnings.warn(f"Cannot prune the old snapshots in {self.path}: {error}", stacklevel=1)
 
@@ -199,8 +230,12 @@ class SnapshotFolder:
         self._known_whole.add(entry.name)
         return True
 
+    def _folders(self) -> dict[str, Entry]:
+        return {name: entry for name in self._store.folders() if (entry := Entry.of_folder(name))}
+
     def _labels_in_use(self) -> list[Label]:
         unfinished = self._store.unfinished()  # first, or one that is finished in between would be in neither list
+        unfinished += [entry.label for entry in self._folders().values()]
         return unfinished + [entry.label for entry in self._newest_first(self._store.names())]
 
     def _newest_first(self, names: list[str]) -> list[Entry]:
@@ -214,6 +249,16 @@ class SnapshotFolder:
             )
 
 
+def _entry_of(folder: str) -> Entry:
+    if (entry := Entry.of_folder(folder)) is None:  # It would never be found again.
+        raise SnapshotError(f"Cannot name a snapshot {folder!r:.200}.")
+    return entry
+
+
+def _size_of(store: Store, entry: Entry) -> int:
+    return store.size_of(entry.name) + (manifest.size_of(store, entry.folder) if entry.folder else 0)
+
+
 def _is_whole(store: Store, entry: Entry) -> bool:
     """Warns if it is not."""
     if damage := _damage_to(store, entry):
@@ -224,6 +269,10 @@ def _is_whole(store: Store, entry: Entry) -> bool:
 def _damage_to(store: Store, entry: Entry) -> str | None:
     """Raises `FileNotFoundError` if the file is gone."""
     try:
+        if entry.folder:
+            damage = manifest.damage_to(store, entry.folder)
+            store.size_of(entry.name)  # Pruning removes this first.
+            return damage
         return None if store.checksum_of(entry.name) == entry.checksum else "its checksum does not match"
     except FileNotFoundError:
         raise

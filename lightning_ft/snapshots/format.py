@@ -1,9 +1,12 @@
-"""The file format. Format 1 must stay readable for ever: add a format 2 rather than change it.
+"""The formats. Each must stay readable for ever: add another rather than change one. This is format 1:
 
     step-00000100-gen-1-rev-0.0-run-9f3c2a1b-5d41402abc4b2a76.ft1.ckpt
 
 The file is exactly what `torch.save` wrote. All that we add is in the name, so one rename publishes everything. The
 last field is the XXH3-64 of the file, which also means that two different files never compete for one name.
+Format 2 is for sharded models. It is a folder, `<the same stem>-<16 digits of its own>.ft2`, which `manifest.py`
+describes. It counts as a snapshot once there is an empty file beside it, of the same name with `.ckpt` added.
+
 Every later format keeps the form `step-*.ft<version>.ckpt`, so that older readers know what they cannot read.
 """
 
@@ -15,7 +18,8 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest."""
 # With these, a draft's name fits the usual limit of 255 bytes. A name that goes past them is not a snapshot's.
 MAX_DIGITS = 18
 MAX_RUN_LENGTH = 64
@@ -23,7 +27,7 @@ RUN_PATTERN = rf"[0-9A-Za-z_]{{1,{MAX_RUN_LENGTH}}}"
 
 _COUNT = rf"([0-9]{{1,{MAX_DIGITS}}})"
 _STEM = rf"step-{_COUNT}-gen-{_COUNT}-rev-{_COUNT}\.{_COUNT}-run-({RUN_PATTERN})"
-_NAME = re.compile(rf"(?P<stem>{_STEM})-(?P<checksum>[0-9a-f]{{16}})\.ft1\.ckpt")
+_NAME = re.compile(rf"(?P<stem>{_STEM})-(?P<checksum>[0-9a-f]{{16}})\.ft(?P<version>[12])\.ckpt")
 _ANY_VERSION = re.compile(rf"step-.*\.ft{_COUNT}\.ckpt")
 _CHUNK_BYTES = 1 << 20
 
@@ -64,8 +68,14 @@ class Entry:
     label: Label
     name: str
     path: Path | str
-    """A URL is a string."""
+    """What to resume from: the file, or in format 2 the folder. A URL is a string."""
     checksum: str
+    """In format 2, only what sets its name apart."""
+
+    @property
+    def folder(self) -> str | None:
+        """The name of the folder that holds its parts, if it has any."""
+        return self.name.removesuffix(".ckpt") if self.name.endswith(".ft2.ckpt") else None
 
     @property
     def step(self) -> int:
@@ -84,11 +94,28 @@ class Entry:
         match = _NAME.fullmatch(name)
         if match is None or (label := Label.parse(match["stem"])) is None:
             return None
+        if match["version"] == "2":
+            path = type(path)(str(path).removesuffix(".ckpt"))
         return Entry(label, name, path, match["checksum"])
+
+    @staticmethod
+    def at(path: str) -> "Entry | None":
+        """From what `latest_snapshot` has returned."""
+        name = path.rstrip("/").rpartition("/")[2]
+        return Entry.parse(name, path) or Entry.of_folder(name, path)
+
+    @staticmethod
+    def of_folder(name: str, path: Path | str = "") -> "Entry | None":
+        """It may be unfinished."""
+        return Entry.parse(f"{name}.ckpt", path) if name.endswith(".ft2") else None
 
 
 def file_name(label: Label, checksum: str) -> str:
-    return f"{label.stem}-{checksum}.ft{FORMAT_VERSION}.ckpt"
+    return f"{label.stem}-{checksum}.ft1.ckpt"
+
+
+def folder_name(label: Label, token: str) -> str:
+    return f"{label.stem}-{token}.ft2"
 
 
 def snapshots_in(names: Iterable[str]) -> set[str]:

@@ -2,7 +2,9 @@
 
 import errno
 import os
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,6 +51,23 @@ class LocalStore:
                     if error.errno not in (errno.ENOENT, errno.ESTALE):
                         raise
         raise FileNotFoundError(f"something removed the unfinished file {_MAX_DRAFTS} times")
+
+    def folders(self) -> list[str]:
+        return [path.name for path in self.path.glob("*") if path.is_dir()]
+
+    @contextmanager
+    def filling(self, folder: str) -> Iterator[Path]:
+        drafts.make_folder(path := self.path / folder)
+        yield path
+        drafts.sync_folder(path)
+
+    def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
+        with self.path_of(name).open("rb") as file:
+            file.seek(start)
+            return file.read(length)
+
+    def remove_folder(self, folder: str) -> None:
+        shutil.rmtree(self.path_of(folder), ignore_errors=True)
 
     def touch(self, name: str) -> None:
         drafts.make_folder(self.path)

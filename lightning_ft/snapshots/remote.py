@@ -4,8 +4,9 @@ import os
 import secrets
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from fsspec import AbstractFileSystem
@@ -64,12 +65,7 @@ class RemoteStore:
         return int(self._call("size", lambda fs: fs.size(self.path_of(name))))
 
     def checksum_of(self, name: str) -> str:
-        def read(start: int) -> bytes:
-            end = min(start + _READ_BYTES, size)
-            return self._call("read", lambda fs: fs.cat_file(self.path_of(name), start=start, end=end))
-
-        size = self.size_of(name)
-        return checksum_of_chunks(map(read, range(0, size, _READ_BYTES)))
+        return checksum_of_chunks(self._stretches(name, 0, self.size_of(name)))
 
     def publish(self, checkpoint: dict[str, Any], label: Label) -> str:
         # The name holds the checksum, and an object cannot be renamed. This file has no name, so no kill leaves it.
@@ -79,7 +75,7 @@ class RemoteStore:
             name = file_name(label, checksum)
             for _ in range(_MAX_UPLOADS):
                 try:
-                    self._upload(file, name)
+                    self._upload(file, name, self._mode)
                     return name
                 except (FileExistsError, FileNotFoundError, Refused) as error:
                     with suppress(FileNotFoundError):  # it may answer the retry of a request whose reply was lost
@@ -91,6 +87,30 @@ class RemoteStore:
                     elif not isinstance(error, FileNotFoundError) and "(ConditionalRequestConflict)" not in str(error):
                         raise
         raise FileNotFoundError(f"something aborted the upload {_MAX_UPLOADS} times")
+
+    def folders(self) -> list[str]:
+        with suppress(FileNotFoundError):
+            listing = self._call("list_objects", lambda fs: fs.ls(self.path, detail=True))
+            return [item["name"].rstrip("/").rpartition("/")[2] for item in listing if item["type"] == "directory"]
+        return []
+
+    @contextmanager
+    def filling(self, folder: str) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory() as staged:
+            yield Path(staged)
+            for path in sorted(Path(staged).iterdir()):
+                with path.open("rb") as file:
+                    self._upload(file, f"{folder}/{path.name}".lstrip("/"), "overwrite")
+
+    def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
+        stop = self.size_of(name) if length is None else start + length
+        return b"".join(self._stretches(name, start, stop))
+
+    def remove_folder(self, folder: str) -> None:
+        with suppress(FileNotFoundError):
+            # One by one, since fsspec's own would take a bracket in the prefix for a pattern.
+            for path in self._call("list_objects", lambda fs: fs.ls(self.path_of(folder), detail=False)):
+                self.remove(f"{folder}/{path.rpartition('/')[2]}")
 
     def touch(self, name: str) -> None:
         self._call("upload", lambda fs: fs.pipe_file(self.path_of(name), secrets.token_bytes(8)))
@@ -113,7 +133,14 @@ class RemoteStore:
         with suppress(OSError):  # snapshots can be added, and pruning will warn
             self.remove(_PROBE)
 
-    def _upload(self, file: BinaryIO, name: str) -> None:
+    def _stretches(self, name: str, start: int, stop: int) -> Iterator[bytes]:
+        def read(first: int) -> bytes:
+            end = min(first + _READ_BYTES, stop)
+            return self._call("read", lambda fs: fs.cat_file(self.path_of(name), start=first, end=end))
+
+        return map(read, range(start, stop, _READ_BYTES))
+
+    def _upload(self, file: BinaryIO, name: str, mode: str) -> None:
         size = os.fstat(file.fileno()).st_size
         options = {"chunksize": max(PART_BYTES, size // _S3_MAX_PARTS + 1), "max_concurrency": 4} if self._is_s3 else {}
 
@@ -122,7 +149,7 @@ class RemoteStore:
             # call's own, since the call may outlive its deadline, and then `file`'s number may be another file's.
             with open(os.dup(file.fileno()), "rb", buffering=0) as own:
                 own.seek(0)
-                fs.put_file(f"/dev/fd/{own.fileno()}", self.path_of(name), mode=self._mode, **options)
+                fs.put_file(f"/dev/fd/{own.fileno()}", self.path_of(name), mode=mode, **options)
 
         self._call("upload", put, size)
 

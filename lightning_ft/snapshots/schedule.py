@@ -11,7 +11,7 @@ import msgspec
 from lightning_ft.errors import SnapshotError
 from lightning_ft.settings import Duration, check_count, to_seconds
 from lightning_ft.snapshots.folder import SnapshotFolder
-from lightning_ft.snapshots.format import MAX_DIGITS, RUN_PATTERN
+from lightning_ft.snapshots.format import MAX_DIGITS, RUN_PATTERN, Label, folder_name
 
 _DEFAULT_INTERVAL_S = 600.0
 
@@ -115,6 +115,16 @@ class SnapshotSchedule:
             revision=state.get("revision", 0),
             keep=self.keep if prune else None,
         )
+
+    def name_parts(self, token: str) -> str:
+        """Of the snapshot that has just been marked, for a sharded model. `token` is 16 digits that no other has."""
+        return folder_name(Label(self.last_step, self.generation, self._revision, 0, self.run or ""), token)
+
+    def write_part(self, name: str, checkpoint: dict[str, Any], index: int, workers: int) -> None:
+        self.folder.write_part(name, checkpoint, index, workers)
+
+    def publish_parts(self, name: str, workers: int) -> Path | str:
+        return self.folder.publish_parts(name, workers, self.keep)
 
     def _refuse_another_runs_folder(self, run: str | None) -> None:
         if not (others := self.folder.latest_of_each_run(besides=run)):

@@ -4,6 +4,7 @@ import os
 import pkgutil
 import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -43,6 +44,17 @@ class Store(Protocol):
 
     def publish(self, checkpoint: dict[str, Any], label: Label) -> str:
         """Adds a whole, durable file and returns its name, or adds none."""
+
+    def folders(self) -> list[str]:
+        """A file in one of them has the name `folder/file`."""
+
+    def filling(self, folder: str) -> AbstractContextManager[Path]:
+        """A local folder to write to. On leaving, its files are in `folder`, which may have others' too."""
+
+    def read(self, name: str, start: int = 0, length: int | None = None) -> bytes: ...
+
+    def remove_folder(self, folder: str) -> None:
+        """It is no error if it is gone."""
 
     def touch(self, name: str) -> None:
         """Creates the file and its folder, or else changes its stamp. It needs no room on a disk."""

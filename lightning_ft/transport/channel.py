@@ -66,6 +66,7 @@ class Channel:
         self.released = threading.Event()
         """Set once the group is broken, and nothing writes into the tensors of abandoned work any more."""
         self.scratch = Scratch()
+        self.subchannels: dict[tuple[int, ...], object] = {}
         self._contacted: set[int] = set()
         # Gloo spins on a message whose buffer is gone, so all are kept until the peers are known to have them.
         self._posted: dict[int, list[Work]] = {}
@@ -165,6 +166,7 @@ class Channel:
         self._expected.clear()
         self._posted.clear()
         self.scratch.clear()
+        self.subchannels.clear()
         self._gloo = None  # last, because this is the one destructor that lets go of the GIL
         self.released.set()
 

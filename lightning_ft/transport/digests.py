@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lightning_ft.codec import bytes_of, is_plain_tensor
 from lightning_ft.codec.readback import Readback
+from lightning_ft.codec.shards import local_of
 
 _ROW_WORDS = 2048
 _SQUARE_BYTES = 4 * _ROW_WORDS**2
@@ -32,6 +33,8 @@ class Digest:
         self._folds: list[Tensor] = []
 
     def add(self, tensor: Tensor) -> None:
+        """Of a sharded one, this process's part."""
+        tensor = local_of(tensor)
         self._checksum.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
         if not self._as_on_a_gpu and _is_bare_memory(tensor) and tensor.nbytes <= _COPIED_BYTES:
             self._checksum.update(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))

@@ -93,8 +93,10 @@ class Reducer:
     An abandoned collective may go on writing into its buffers. Use a `Reducer` with one process group only.
     """
 
-    def __init__(self, totals: list[Tensor], shards: int, *, ordered: bool) -> None:
+    def __init__(self, totals: list[Tensor], shards: int, *, ordered: bool, in_place: bool = False) -> None:
+        """`in_place`: `totals` are those of one of this rank's subtrees, which a failure then spoils."""
         self.totals = totals
+        self.in_place = in_place
         self._own_references = [memory.references(total) for total in totals]
         self._shards = shards
         self._ordered = ordered
@@ -126,6 +128,7 @@ class Reducer:
         remote = [(peer, subtree) for peer in peers for subtree in holdings[peer]]
         totals = {index: self.totals[index] for index in factors}
         swaps_whole = channel.size == 2 and sum(total.nbytes for total in totals.values()) <= _SWAP_WHOLE_BYTES
+        swaps_whole &= not self.in_place  # What it sends may still be on its way as it sums.
         if self._rounds[0] != list(totals):
             whole = [_Cut(index, 0, len(total)) for index, total in totals.items()]
             self._rounds = list(totals), [[whole, whole]] if swaps_whole else self._deal(totals, channel.size)

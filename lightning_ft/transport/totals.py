@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from lightning_ft.transport.backend import GradientBackend
 from lightning_ft.transport.buckets import Buckets
 from lightning_ft.transport.channel import Channel
+from lightning_ft.transport.device_group import DeviceGroup
 from lightning_ft.transport.device_reduction import DeviceReducer
-from lightning_ft.transport.reduction import Flats, Holdings, Reducer, Sums
+from lightning_ft.transport.reduction import Flats, Holdings, PartialSums, Reducer, Sums
 
 Job = Callable[[Channel], None]
 
@@ -43,6 +44,8 @@ class Totals:
         self._backend.await_release()
         if isinstance(self._reducer, DeviceReducer):
             self._reducer.totals.clear()
+        elif self._reducer.in_place:
+            self._reducer = Reducer([], self._shards, ordered=self._ordered)
 
     def job(self, own: Sums, holdings: Holdings, factors: Mapping[int, float]) -> Job:
         """See `Reducer.reduce`."""
@@ -51,6 +54,25 @@ class Totals:
             return lambda channel: reducer.reduce(channel, own, holdings, factors)
         reducer.reserve(factors, sum(map(len, holdings)))
         return self._backend.job(lambda group: reducer.reduce(group, own, holdings, factors))
+
+    def consuming_job(self, own: PartialSums, holdings: Holdings, factors: Mapping[int, float]) -> Job:
+        """In place of `begin` and `job`, where a failure loses the step anyway. It needs no second copy of `own`."""
+        self.release()
+        subtrees, backend = dict(own.subtrees), self._backend
+        if not backend.has_own_backend:
+            totals = list(next(iter(subtrees.values())))
+            self._reducer = on_host = Reducer(totals, self._shards, ordered=self._ordered, in_place=True)
+            return lambda channel: on_host.reduce(channel, subtrees, holdings, factors)
+        self._reducer = reducer = DeviceReducer(self._buckets, backend.device, self._shards, ordered=self._ordered)
+
+        def one_at_a_time(group: DeviceGroup | None) -> None:
+            for index, factor in factors.items():
+                reducer.reserve([index], sum(map(len, holdings)))
+                reducer.reduce(group, subtrees, holdings, {index: factor})
+                for flats in subtrees.values():
+                    flats[index] = reducer.totals[index][:0]
+
+        return backend.job(one_at_a_time)
 
     def reserve_early(self, index: int) -> Callable[[], bool]:
         """In a backward pass, which has just filled that flat tensor. Returns whether an `early_job` may sum it yet."""

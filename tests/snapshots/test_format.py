@@ -48,9 +48,9 @@ def test_the_writer_writes_format_1_and_nothing_else(tmp_path):
 
 def test_a_newer_format_is_an_error_rather_than_a_silent_step_back(tmp_path):
     (tmp_path / FORMAT_1_NAME).write_bytes(FORMAT_1_BYTES)
-    (tmp_path / "step-of-unknown-layout.ft2.ckpt").write_bytes(b"?")
+    (tmp_path / "step-of-unknown-layout.ft3.ckpt").write_bytes(b"?")
 
-    with pytest.raises(SnapshotError, match=r"ft2\.ckpt has a newer snapshot format.*Upgrade"):
+    with pytest.raises(SnapshotError, match=r"ft3\.ckpt has a newer snapshot format.*Upgrade"):
         SnapshotFolder(tmp_path).latest()
 
 

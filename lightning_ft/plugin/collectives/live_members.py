@@ -19,6 +19,7 @@ from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Member
 from lightning_ft.errors import ConfigurationError, ReplicaFailed, UnrelatedFailure
 from lightning_ft.plugin.patches import Patch
+from lightning_ft.plugin.sharding.sizes import sizes_of
 from lightning_ft.transport.digests import fingerprint
 from lightning_ft.transport.roll_call import format_ranks
 
@@ -104,15 +105,17 @@ class Collectives:
         """An evaluation is complete, and loggers and monitoring callbacks come next."""
         self.trainer = trainer
         self.member = member
+        self.sizes = sizes_of(trainer)
+        self.data_shards = self.sizes.data_shards(member.size)
         self._log = log
-        self._replaying = self._together = self._once = self._is_aside = False
+        self._replaying = self._together = self._once = self.is_aside = False
         self._stage: str | None = None
         self._counts: Counter[str] = Counter()
         self._unshared: dict[_Key, bytes] = {}
 
     @property
     def alone(self) -> bool:
-        return self._replaying or self._is_aside or not self.member.healed
+        return self._replaying or self.is_aside or not self.member.healed
 
     @property
     def since_set_up(self) -> Transcript:
@@ -152,12 +155,12 @@ class Collectives:
     @contextmanager
     def aside(self) -> Iterator[None]:
         """For code that interrupts this replica alone. Its calls are answered here, and a leader still writes."""
-        before, self._is_aside, guard, self.guard = self._is_aside, True, self.guard, None
+        before, self.is_aside, guard, self.guard = self.is_aside, True, self.guard, None
         try:
             with self.off_the_record():
                 yield
         finally:
-            self._is_aside, self.guard = before, guard
+            self.is_aside, self.guard = before, guard
 
     @contextmanager
     def off_the_record(self) -> Iterator[None]:
@@ -293,9 +296,9 @@ class Collectives:
                 self.transcript[key] = {}
 
     def leader_does(self, purpose: str, action: Callable[[], object]) -> None:
-        if self.alone and not self._is_aside:
+        if self.alone and not self.is_aside:
             return
-        if self.guard is None and not self._is_aside:
+        if self.guard is None and not self.is_aside:
             self.member.leader_does(purpose, action)
         elif self.member.leads:
             action()

@@ -8,13 +8,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_ft.errors import UnrelatedFailure
+from lightning_ft.membership.replicas import in_whole_replicas, siblings_of
 from lightning_ft.plugin.collectives.live_members import Call, Collectives
 from lightning_ft.plugin.patches import Patch
+from lightning_ft.transport.channel import Channel
 from lightning_ft.transport.operations import Operation
 from lightning_ft.transport.roll_call import format_ranks
 
 _Answer = tuple[list[Tensor], list[int]]
 """The results, and the ranks that they come from."""
+
+_MOST_RECORDED_BYTES, _MOST_RECORDED_CALLS = 4096, 64
+"""Of a hook's collectives among siblings. More are the model's own, whose weights a joiner is sent afterwards."""
 
 
 class Routing:
@@ -23,9 +28,12 @@ class Routing:
     def __init__(self, collectives: Collectives) -> None:
         self._collectives = collectives
         self._member = collectives.member
+        self._siblings = siblings_of(self._member.slot, self._member.workers)
 
     def __call__(self, operation: Operation) -> list[Tensor]:
         collectives, member = self._collectives, self._member
+        if member.workers > 1 and all(rank in self._siblings for rank in operation.ranks):
+            return self._among_siblings(operation)
         is_world = len(operation.ranks) == member.size and not operation.is_p2p
         if operation.name == "barrier" and (collectives.alone or (is_world and collectives.guard is None)):
             collectives.barrier(None)
@@ -74,6 +82,39 @@ class Routing:
                 object_list[:] = leaders or own
 
         Patch.OBJECT_BROADCAST.replace(broadcast_object_list)
+
+    def _among_siblings(self, operation: Operation) -> list[Tensor]:
+        """Every whole replica makes its own, so it is no obstacle to a takeover. No answer ever lacks a sibling."""
+        collectives, member = self._collectives, self._member
+        purpose, hook = collectives.purpose_of(operation.name), collectives.trainer.lightning_module._current_fx_name
+        key = collectives.next_key(f"{purpose} among siblings")
+        if collectives.is_recalled(key):
+            recorded = (collectives.recall(key) or {}).get(member.slot)
+            return operation.alone() if recorded is None else recorded
+
+        def perform(channel: Channel) -> list[Tensor]:
+            return operation.perform(channel, slots)
+
+        def perform_if_whole() -> list[Tensor]:
+            slots[:] = member.view.slots
+            return member.run(perform) if member.slot in in_whole_replicas(slots, member.workers) else []
+
+        slots = member.view.slots
+        if member.in_phase:
+            results = member.transfer(perform)
+        elif operation.is_p2p:  # Not every member makes the call, so it cannot be a round.
+            is_whole = member.slot in in_whole_replicas(slots, member.workers)
+            if not is_whole or (sent := member.try_transfer(perform)) is None:
+                raise UnrelatedFailure(f"{purpose} has failed, since a worker was lost")
+            results = sent
+        else:
+            results = member.commit(f"the agreement on {purpose}", perform_if_whole)
+            member.leave_if_broken()
+            collectives.require_all_in(member.flags)
+        is_programs = collectives.guard is None and hook not in (None, "configure_model")
+        if is_programs and key[2] < _MOST_RECORDED_CALLS and sum(r.nbytes for r in results) <= _MOST_RECORDED_BYTES:
+            collectives.record(key, results, is_common=False)
+        return results
 
     def _among_all(self, operation: Operation, call: Call) -> _Answer:
         member = self._member

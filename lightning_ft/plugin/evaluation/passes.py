@@ -21,6 +21,7 @@ from lightning_ft.plugin.accessors import callbacks_of, is_stock, parameter_grou
 from lightning_ft.plugin.collectives.live_members import Call, Collectives, ShardsLost
 from lightning_ft.plugin.evaluation.streams import EvaluationStreams
 from lightning_ft.plugin.loaders import Source
+from lightning_ft.plugin.sharding import fsdp
 from lightning_ft.plugin.training.hooks import hooks_of
 
 T = TypeVar("T")
@@ -45,34 +46,40 @@ class EvaluationPass(Generic[T]):
         self._idle_for: set[int] = set()
         """The loaders that have had no batch for this replica."""
 
+    @property
+    def is_padded(self) -> bool:
+        """Whether all shards have as many batches. Siblings compute each of theirs together."""
+        return self.in_lockstep or self._member.workers > 1
+
     def survey(self) -> None:
         """Finds out whether evaluating needs every replica, while all are there."""
         self.streams.sort()
         samplers = [distributed_sampler_of(each.loader) for each in self._sources if isinstance(each, ShardedLoader)]
         is_tiny = any(each is not None and len(each.dataset) < self._member.size for each in samplers)  # type: ignore[arg-type]
-        if is_tiny and hooks_of(self._trainer, "on_validation_epoch_end"):
+        if is_tiny and not self.is_padded and hooks_of(self._trainer, "on_validation_epoch_end"):
             self._collectives.on_call(_TOO_FEW_BATCHES)
 
     def batches(self, source: Source, index: int, shard: int) -> Iterator[Any]:
         if self.in_lockstep and shard != self._member.slot:
             return
         if isinstance(source, ShardedLoader):
-            batches = source.batches(shard, self._pass(index))
+            batches = source.batches(self._collectives.sizes.data_shard(shard), self._pass(index))
         else:
-            batches = self.streams.batches(index, shard, padded=self.in_lockstep)
+            batches = self.streams.batches(index, shard, padded=self.is_padded)
         with keeping_generators(source.loader):
             yield from batches
 
     def plan(self, source: ShardedLoader, index: int, shard: int) -> Sequence[Any]:
         with keeping_generators(source.loader):
-            return source.plan(shard, self._pass(index))
+            return source.plan(self._collectives.sizes.data_shard(shard), self._pass(index))
 
     def enter_batch(self, index: int, position: int, shard: int) -> None:
         if self._collectives.is_training:
             heed_a_stop(self._member)
         self._idle_for.discard(index)
         self._member.vitals.working_on(evaluating=True, batch=position, shard=shard)
-        self._seeds.reseed("evaluation", self._trainer.global_step, index, position, shard)
+        data_shard = self._collectives.sizes.data_shard(shard)
+        self._seeds.reseed("evaluation", self._trainer.global_step, index, position, data_shard)
 
     def share(self, index: int, compute: Callable[[int], T]) -> list[T]:
         """The result of `compute` for each shard of loader `index`, whoever ran it."""
@@ -92,6 +99,7 @@ class EvaluationPass(Generic[T]):
         member, trainer = self._member, self._trainer
         hook_before = trainer.lightning_module._current_fx_name
         owners = [trainer.lightning_module, *user_callbacks(trainer)]
+        fsdp.reshard(trainer)
         weights = weights_of(owners)
         while True:
             self.streams.sort()
@@ -99,6 +107,9 @@ class EvaluationPass(Generic[T]):
             if member.in_phase:  # Training takes the whole validation back.
                 self._run(loaders, end_hook, conclude, rewind)
                 return
+            if member.sees_broken_replica:
+                member.leave_if_broken()
+                continue
             undo = Undo(owners, besides=weights)
             member.begin_phase(needs_everyone=self._need is not None and len(member.live) == member.size)
             try:
@@ -109,6 +120,7 @@ class EvaluationPass(Generic[T]):
                     raise
             finally:
                 member.end_phase()
+            fsdp.reset(trainer)
             undo()
             trainer.lightning_module._current_fx_name, self._held = hook_before, {}
             rewind()
@@ -119,7 +131,7 @@ class EvaluationPass(Generic[T]):
         if collectives.is_training:
             end_if_stopping(member)
         self.in_lockstep = collectives.in_lockstep = any(votes.values())
-        for source in self._sources if self.in_lockstep else ():
+        for source in self._sources if self.is_padded else ():
             if isinstance(source, ShardedLoader):
                 source.pad()
         if (need := self._need) and (missing := [slot for slot in range(member.size) if slot not in votes]):
@@ -136,7 +148,8 @@ class EvaluationPass(Generic[T]):
             return
         self._collectives.in_lockstep = True
         self._collectives.on_call(call)
-        if not (len(self._member.live) == self._member.size and all(map(self._is_even, self._sources))):
+        is_even = self.is_padded or all(map(self._is_even, self._sources))
+        if not (len(self._member.live) == self._member.size and is_even):
             self._member.lose_phase("the evaluation has to be padded")
         self._member.need_everyone()
 
@@ -155,10 +168,12 @@ class EvaluationPass(Generic[T]):
             undo = self._undo_for([])
             try:
                 loaders()
+                fsdp.reshard(self._trainer)
                 self.streams.confirm()
                 collectives.require_all_in(member.flags)
                 undo, led = self._undo_for(self._changed_by(end_hook)), member.leads
                 self._call_end_hook(end_hook)
+                fsdp.reshard(self._trainer)
                 conclude()
                 # What only the leader does in the hook, such as logging a score or writing a report, is not to be lost.
                 if any(member.gather(f"the end of {end_hook}", lambda led=led: led).values()):  # type: ignore[misc]

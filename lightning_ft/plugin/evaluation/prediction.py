@@ -79,15 +79,15 @@ class _Prediction(_PredictionLoop):
         return [outputs[position] for position in sorted(outputs)]
 
     def _predict_shard(self, index: int, shard: int) -> _Outputs:
-        source, size, outputs = self.sources[index], self.trainer.world_size, {}
+        source, size, outputs = self.sources[index], self.collectives.data_shards, {}
         plan = self.current_pass.plan(source, index, shard) if isinstance(source, ShardedLoader) else None
         # If the user has split the data, the loader's length and its limit count one shard's batches.
         is_split = source.has_sampler if isinstance(source, ShardedLoader) else self.current_pass.streams.is_own(index)
         limit = self.max_batches[index] * (size if is_split else 1)
         for turn, batch in enumerate(self.current_pass.batches(source, index, shard)):
             # Unique across replicas, so that a survivor's files for an adopted shard do not replace its own.
-            position = turn * size + shard
-            if (turn * size if self.current_pass.in_lockstep else position) >= limit:
+            position = turn * size + self.collectives.sizes.data_shard(shard)
+            if (turn * size if self.current_pass.is_padded else position) >= limit:
                 break
             self.current_pass.enter_batch(index, position, shard)
             self.current_batch_indices = plan[turn] if plan else []

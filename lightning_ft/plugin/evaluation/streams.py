@@ -55,13 +55,14 @@ class EvaluationStreams:
             self._collectives.on_call(call)
 
     def batches(self, index: int, shard: int, *, padded: bool) -> Iterator[Any]:
-        stream, size = self._streams[index], self._member.size
+        stream, size = self._streams[index], self._collectives.data_shards
         whole = stream.whole(self._seed_of(index))
         if self.is_own(index):
             with without_padding(None if padded else sampler_that_splits(stream.loader)):
                 yield from whole if shard == self._member.slot else ()
             return
         prints = self._prints[index] = []
+        shard = self._collectives.sizes.data_shard(shard)
         while turn := list(itertools.islice(whole, size)):
             prints.append(fingerprint(turn) if size > 1 else "")
             yield from [turn[shard % len(turn)]] if padded else turn[shard : shard + 1]

@@ -136,7 +136,7 @@ class _Evaluation(_EvaluationLoop):
         stage, streams = self._stage, self.current_pass.streams
         for index in streams.kinds:
             if length := sized_len(self.sources[index].loader):
-                share = length if streams.is_own(index) else -(-length // self.trainer.world_size)
+                share = length if streams.is_own(index) else -(-length // self.collectives.data_shards)
                 limit = getattr(self.trainer, f"limit_{stage.dataloader_prefix}_batches")
                 self._max_batches[index] = _parse_num_batches(stage, share, limit)
 

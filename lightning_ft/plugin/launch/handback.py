@@ -10,6 +10,7 @@ import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -21,9 +22,11 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torch.utils.hooks import RemovableHandle
+from torchmetrics import Metric
 
 from lightning_ft.attributes.inventory import Change, Inventory, follow
 from lightning_ft.attributes.walk import comes_from
+from lightning_ft.codec.shards import is_sharded
 from lightning_ft.data.shards import WorkerStart
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.ipc import parcel
@@ -34,6 +37,8 @@ from lightning_ft.plugin.launch import back_on_gpu
 from lightning_ft.plugin.launch.set_up_again import NOTE, SetUpAgain
 from lightning_ft.plugin.metrics.torchmetrics_states import SHARD_RECORD
 from lightning_ft.plugin.patches import Patch, is_replacement
+from lightning_ft.plugin.sharding import kept
+from lightning_ft.plugin.sharding.sizes import shards_its_model
 from lightning_ft.plugin.state.progress import clear_restart_flags
 from lightning_ft.transport.digests import fingerprint
 
@@ -47,10 +52,13 @@ _OF_ONE_PROCESS = frozenset(
         "_metric_attributes",
         SHARD_RECORD,
         NOTE,
+        kept.NOTE,
+        "_device_mesh",
         back_on_gpu.ON_GPU,
         *_STRUCTURE,
     }
 )
+_HOOKS = [key for key in vars(nn.Module()) if "hook" in key]
 _CONSOLES = ("tqdm", "rich")
 _CONNECTIONS = ("wandb", "mlflow", "tensorboard", "fsspec", "botocore", "requests", "urllib3", *_CONSOLES)
 _LOOPS_RESULTS = ("max_batches", "_max_batches", "_predictions", "epoch_batch_indices", "current_batch_indices")
@@ -81,8 +89,11 @@ class Handback:
     def __init__(self, trainer: Trainer, arguments: dict[str, Any]) -> None:
         self._trainer = trainer
         named = roots(trainer, arguments)
-        self._layers = [(each, type(each)) for name, each in named.items() if name.startswith("model")]
-        self._parameters = [each for name, each in named.items() if name.startswith("parameter")]
+        # A sharded model's layers and weights stay behind, with all else that its set-up has done to it.
+        whole = {} if shards_its_model(trainer) else named
+        self._layers = [(each, type(each)) for name, each in whole.items() if name.startswith("model")]
+        self._parameters = [each for name, each in whole.items() if name.startswith("parameter")]
+        self._of_set_up: set[str] = set()
         self._owners = {name: each for name, each in named.items() if _is_followed(name, each)}
         given = {name: each for name, each in named.items() if name.startswith("argument")}
         self._others = others = {name: each for name, each in named.items() if name not in given}
@@ -96,6 +107,13 @@ class Handback:
 
     def check(self) -> None:
         """Fails now, rather than after the training, if the model could not be sent back."""
+        if shards_its_model(self._trainer):
+            layers = {
+                n for n, each in self._owners.items() if isinstance(each, nn.Module) and not isinstance(each, Metric)
+            }
+            self._of_set_up = {n for n in self._inventory.changes(lambda: None) if n.rpartition(".")[0] in layers}
+            # `fully_shard` adds some of its hooks only in the first forward pass.
+            self._of_set_up |= {f"{name}.{key}" for name in layers for key in _HOOKS}
         try:
             parcel.Packer(self._inventory.path_of, _reduce).add("", self._structure())
         except Exception as error:
@@ -104,11 +122,15 @@ class Handback:
                 "Make it in the module's __init__."
             ) from error
 
-    def pack(self, result: object, logger_pins: Pins, on_progress: Callable[[], None]) -> Iterator[bytes]:
+    def pack(
+        self, result: object, logger_pins: Pins, on_progress: Callable[[], None], kept_at: Path | None = None
+    ) -> Iterator[bytes]:
+        """`kept_at`: where the workers of a sharded model have left it."""
         trainer, connector = self._trainer, self._trainer._logger_connector
         groups, lost = _changes_of_loops(trainer), dict[str, str]()
         with _noting_loss(lost, "the attributes"):
-            groups = self._inventory.changes(on_progress) | groups
+            changes = self._inventory.changes(on_progress)
+            groups = {name: each for name, each in changes.items() if name not in self._of_set_up} | groups
         packer = parcel.Packer(self._inventory.path_of, _reduce, on_progress)
         essential = {
             "result": result,
@@ -121,9 +143,10 @@ class Handback:
             "logger_pins": logger_pins.loggers,
             "precision": trainer.precision_plugin.state_dict(),
             "next_hook": RemovableHandle.next_id,
+            "kept": kept_at and kept.hold(kept_at),
         }
         packer.add("", essential)
-        if trainer.state.fn == TrainerFn.FITTING:
+        if trainer.state.fn == TrainerFn.FITTING and not shards_its_model(trainer):
             optimizers = trainer.optimizers, trainer.lr_scheduler_configs
             groups = {"the optimizers": [(_set_optimizers, trainer.strategy, optimizers)], **groups}
         # Last, since these are loaded only where the attributes have not brought all of it.
@@ -177,6 +200,8 @@ def unpack(trainer: Trainer, arguments: dict[str, Any], parts: Iterator[bytes], 
                 raise changes.error
             for apply, target, news in changes:
                 apply(target, news)
+    if outcome["kept"]:
+        kept.take(trainer.lightning_module, *outcome["kept"], is_caller=not quietly)
     pins.take_back(trainer.loggers, outcome["logger_pins"])
     if lost and not quietly:
         names = [f"{name} ({reason[:200]})" for name, reason in lost.items()]
@@ -289,6 +314,8 @@ def _is_closed(value: object) -> bool:
 
 def _reduce(item: Any) -> Any:
     """Leaves out what a replica has put into loaders."""
+    if is_sharded(item):
+        raise TypeError("it holds a sharded tensor")
     if isinstance(item, WorkerStart | _BaseDataLoaderIter):
         return _same, (getattr(item, "user_function", None),)
     return NotImplemented

@@ -25,6 +25,7 @@ from lightning_ft.plugin.launch.handback import Handback
 from lightning_ft.plugin.patches import Patch
 from lightning_ft.plugin.replica import Replica
 from lightning_ft.plugin.setup_record import Origins
+from lightning_ft.plugin.sharding.sizes import shards_its_model, sizes_of
 from lightning_ft.settings import Settings
 from lightning_ft.snapshots.format import Entry
 from lightning_ft.supervisor.calls import Assignment, Calls
@@ -127,31 +128,35 @@ def assignment_for(
     size, fitting = placement.size, trainer.state.fn == TrainerFn.FITTING
     if size > MAX_REPLICAS:
         raise ConfigurationError(f"devices * num_nodes is {size}, and at most {MAX_REPLICAS} replicas are supported.")
-    if (settings.initial_replicas or 0) > size:
+    workers = sizes_of(trainer).workers
+    if (settings.initial_replicas or 0) > size // workers:
         raise ConfigurationError(
-            f"initial_replicas={settings.initial_replicas} is more than the run's {size} replicas. Lower it, or raise "
-            "devices or num_nodes."
+            f"initial_replicas={settings.initial_replicas} is more than the run's {size // workers} replicas. Lower "
+            "it, or raise devices or num_nodes."
         )
     device = trainer.strategy.root_device
     options = {
         "the trainer's function": trainer.state.fn and trainer.state.fn.value,
         **{name: getattr(trainer, name) for name in _SHARED_TRAINER_ARGUMENTS},
         **{name: getattr(settings, name) for name in _SHARED_SETTINGS},
-        "reduction": "ordered" if uses_ordered_reduction(settings, size, device) else "native",
+        "reduction": "ordered" if uses_ordered_reduction(settings, size // workers, device) else "native",
         "accelerator": device.type,
         "process_group_backend": "nccl" if uses_nccl(device, settings.process_group_backend) else "gloo",
     }
+    if shards_its_model(trainer):
+        options["data_parallel_size and tensor_parallel_size"] = tuple(sizes_of(trainer))
+    needed = min((settings.initial_replicas or size) * workers, size, (calls.machines or size) * placement.block_size)
     # An evaluation loses nothing by starting again.
     can_restart = not fitting or snapshot_callback(trainer) is not None
     described = tuple((name, str(value)) for name, value in options.items())
     return Assignment(
-        RunSpec(size, placement.block_size, calls.count, fitting, can_restart, described),
+        RunSpec(size, placement.block_size, calls.count, fitting, can_restart, described, workers),
         node=placement.node if calls.block is None else calls.block,
-        needed=min(settings.initial_replicas or size, (calls.machines or size) * placement.block_size),
+        needed=max(needed - needed % workers, workers),
         checkpoint=_recency_of(ckpt_path) if fitting else (0, 0),
         hosts_coordinator=placement.hosts_coordinator,
         is_private=placement.url is None,
-        salvages=fitting and any(map(_acts_on_exceptions, callbacks_of(trainer))),
+        salvages=fitting and not shards_its_model(trainer) and any(map(_acts_on_exceptions, callbacks_of(trainer))),
     )
 
 
@@ -168,5 +173,5 @@ def _recency_of(ckpt_path: object) -> tuple[int, ...]:
     """Only a snapshot's name tells its step. Other checkpoints have to be the same on all machines."""
     if not ckpt_path:
         return -1, 0
-    entry = Entry.parse(os.path.basename(str(ckpt_path)), str(ckpt_path))
+    entry = Entry.at(str(ckpt_path))
     return Restart.at(entry).recency if entry else (0, 0)

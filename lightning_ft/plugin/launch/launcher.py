@@ -35,6 +35,7 @@ from lightning_ft.plugin.namespaces import refuse_mixed_objects
 from lightning_ft.plugin.patches import check_patches
 from lightning_ft.plugin.rehearsal import staging
 from lightning_ft.plugin.setup_record import Origins
+from lightning_ft.plugin.sharding.sizes import shards_its_model
 from lightning_ft.rehearsal.stage import Stage
 from lightning_ft.settings import Settings
 from lightning_ft.supervisor.calls import Assignment, Calls, Finish, calls_with, read_token
@@ -47,6 +48,8 @@ from lightning_ft.supervisor.starting.script import Rerun
 from lightning_ft.supervisor.starting.starter import Starter
 from lightning_ft.supervisor.supervisor import Supervisor
 from lightning_ft.supervisor.system import System
+
+_FOR_SHARDING = ("torch.distributed.fsdp", "torch.distributed.tensor.parallel", "lightning_ft.snapshots.parts_writer")
 
 
 class Launcher(_Launcher):
@@ -109,6 +112,8 @@ class Launcher(_Launcher):
         events = EventLog.create(trainer.default_root_dir)
         # Here, it runs once, ends before any replica's `setup`, and is under no replica's deadline.
         trainer._data_connector.prepare_data()
+        for name in _FOR_SHARDING if shards_its_model(trainer) else ():
+            importlib.import_module(name)  # once, and not in each fork
         if assignment.spec.fitting:
             # The first optimizer imports this, which would cost every replacement a second or two.
             importlib.import_module("torch._dynamo")
@@ -134,7 +139,7 @@ class Launcher(_Launcher):
                     result = _see_through(supervise, placement, assignment, calls)
             except BaseException as error:
                 _add_caveat(error, starter.caveat)
-                if self._salvaged is not None:
+                if self._salvaged is not None and not shards_its_model(trainer):
                     with suppress(Exception):  # The run's own error says more, and nothing is then saved.
                         self._take_back(call, job, self._salvaged)
                 raise
@@ -186,7 +191,7 @@ class Launcher(_Launcher):
             spec, function = assignment.spec, TrainerFn(job.trainer.state.fn).value
             slots = list(spec.slots_of(assignment.node)) if assignment.node in spec.blocks else []
             details = {"function": function, "size": spec.size, "host": system.host.name, "pid": os.getpid()}
-            details |= start
+            details |= start | ({"workers": spec.workers} if spec.workers > 1 else {})
             events.write("launch", replica=min(slots, default=0), incarnation=0, step=0, slots=slots, **details)
             supervisor = Supervisor(system, assignment, self._settings, events, sealer)
             try:

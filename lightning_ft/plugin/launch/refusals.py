@@ -9,6 +9,8 @@ from torch.optim import LBFGS
 
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.plugin.accessors import callbacks_of
+from lightning_ft.plugin.sharding import refusals as sharded
+from lightning_ft.plugin.sharding.sizes import shards_its_model, sizes_of
 from lightning_ft.settings import Settings
 from lightning_ft.transport.backend import uses_nccl
 
@@ -26,9 +28,9 @@ def check_trainer(trainer: Trainer, settings: Settings) -> None:
             "FaultTolerantStrategy makes its own process groups, and a default one would not survive the loss of a "
             "replica. Remove the call of init_process_group, or call destroy_process_group first."
         )
-    if settings.min_replicas > trainer.world_size:
+    if settings.min_replicas > (replicas := trainer.world_size // sizes_of(trainer).workers):
         raise ConfigurationError(
-            f"min_replicas={settings.min_replicas} is more than the run's {trainer.world_size} replicas. "
+            f"min_replicas={settings.min_replicas} is more than the run's {replicas} replicas. "
             "Lower it, or raise devices."
         )
     if "://" in trainer.default_root_dir:
@@ -36,6 +38,8 @@ def check_trainer(trainer: Trainer, settings: Settings) -> None:
             f"default_root_dir={trainer.default_root_dir!r}: the event log needs a local or mounted folder. "
             "Give the URL to the logger and to ModelCheckpoint instead."
         )
+    if shards_its_model(trainer):
+        sharded.check_trainer(trainer, settings)
     if settings.verify_every and trainer.world_size < 2:
         raise ConfigurationError("verify_every compares replicas, and this run has only one. Raise devices.")
     for callback in callbacks_of(trainer):

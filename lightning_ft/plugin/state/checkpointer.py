@@ -21,6 +21,9 @@ from lightning_ft.errors import SnapshotError
 from lightning_ft.plugin.accessors import parameter_groups, set_logging_rank, settings_of, user_callbacks
 from lightning_ft.plugin.collectives.live_members import Collectives
 from lightning_ft.plugin.metrics.logged_values import Tally
+from lightning_ft.plugin.sharding import fsdp
+from lightning_ft.plugin.sharding import state as sharded_state
+from lightning_ft.plugin.sharding.sizes import Sizes
 from lightning_ft.plugin.state import replays
 from lightning_ft.plugin.state.checkpoint import dump, load, section_of
 from lightning_ft.plugin.state.destinations import donors_tensors, joiners_destinations
@@ -45,6 +48,15 @@ _HYPERPARAMETER_KEYS = ("hyper_parameters", "hparams_name", "hparams_type")
 def entry_of(section: dict[str, Any]) -> Phase | None:
     phase = Phase[section.get("phase", Phase.STEP.name)]
     return None if phase is Phase.STEP else phase
+
+
+def _sizes_in(section: dict[str, Any]) -> Sizes:
+    return Sizes(*section.get("sizes", ()))
+
+
+def _layout(slots: int, sizes: Sizes) -> str:
+    mesh = f" of {sizes.data_parallel} data-parallel x {sizes.tensor_parallel} tensor-parallel workers"
+    return f"{slots // sizes.workers} replicas{mesh * (sizes.workers > 1)}"
 
 
 class Checkpointer:
@@ -74,11 +86,13 @@ class Checkpointer:
         trainer, fit_loop, trainable = self._trainer, self._trainer.fit_loop, self._trainable
         reloads = (fit_loop._last_train_dl_reload_epoch, fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch)
         own_shares = trainable.results.own_shares
+        fsdp.reset(trainer) if for_peer else fsdp.reshard(trainer)
         checkpoint = self._dump(
             final=final,
             seed=self._seeds.seed,
             shuffle_seed=os.environ.get(SHUFFLE_SEED),
             world_size=trainer.world_size,
+            sizes=list(self._collectives.sizes),
             batch_size=trainable.feed.batch_size,
             dataset_lengths=trainable.feed.dataset_lengths,
             loaders_made_in_epochs=[None if math.isinf(epoch) else int(epoch) for epoch in reloads],
@@ -96,8 +110,6 @@ class Checkpointer:
             epoch_outcomes=None if for_peer else replays.export_outcomes(self._collectives),
             **self.resumption.state_dict(trainable.feed),
         )
-        if not for_peer:
-            self.resumption.review(checkpoint)
         if for_peer:
             checkpoint[SECTION].update(
                 parameters={name: p.detach() for name, p in trainer.lightning_module.named_parameters()},
@@ -114,10 +126,16 @@ class Checkpointer:
                 checkpoint.pop(f"datamodule_{key}", None)
         if trainer.strategy.root_device.type == "cuda":
             Placement.note(checkpoint)
+        if trainable.is_sharded:
+            checkpoint = sharded_state.pack(trainer, checkpoint)
+        if not for_peer:
+            self.resumption.review(checkpoint)
         return checkpoint
 
     def load(self, checkpoint: Checkpoint, *, from_peer: bool) -> bool:
         """Runs the start hooks of the epochs so far, which may add parameter groups or set attributes, then loads."""
+        if self._trainable.is_sharded and from_peer:
+            checkpoint = sharded_state.unpack(self._trainer, checkpoint)
         checkpoint = Placement(checkpoint, self._trainer.strategy.root_device).restored(checkpoint)
         trainer, section = self._trainer, section_of(checkpoint)
         self._destinations = None
@@ -130,6 +148,7 @@ class Checkpointer:
             in_epoch = settle_progress(trainer)
             self.epoch_starts = section.get("epoch_starts") or self._estimate_epoch_starts(in_epoch)
             self._replay_epoch_starts(checkpoint, together=together)
+            fsdp.reset(trainer)
             is_same = section.get("first_optimizers") == self.first_optimizers
             load(trainer, checkpoint, began_with_same_optimizers=is_same)
         self.in_epoch, self.entry = settle_progress(trainer), entry_of(section)
@@ -166,6 +185,7 @@ class Checkpointer:
         return self._destinations
 
     def fingerprint(self) -> str:
+        fsdp.reshard(self._trainer)
         rates = [settings_of({"lr": group.get("lr")}) for group in parameter_groups(self._trainer)]
         return f"{digest(self._trainer.lightning_module.parameters())}{rates}"
 
@@ -227,7 +247,7 @@ class Checkpointer:
             return
         slot, by_slot = self._trainer.global_rank, section["attributes"]
         records = by_slot.get(slot, {})
-        if (size := section["world_size"]) != self._trainer.world_size:
+        if (size := section["world_size"]) != self._trainer.world_size or _sizes_in(section) != self._collectives.sizes:
             first = by_slot.get(0, {}).items()
             records = {
                 name: r for name, r in first if all(by_slot.get(each, {}).get(name) == r for each in range(size))
@@ -283,7 +303,8 @@ class Checkpointer:
 
     def _find_position(self, section: dict[str, Any]) -> bool:
         trainer, feed, size = self._trainer, self._trainable.feed, self._trainer.world_size
-        is_alike = (section["world_size"], section["batch_size"]) == (size, feed.batch_size)
+        sizes, sizes_then = self._collectives.sizes, _sizes_in(section)
+        is_alike = (section["world_size"], sizes_then, section["batch_size"]) == (size, sizes, feed.batch_size)
         if self.in_epoch and section["dataset_lengths"] != feed.dataset_lengths:
             raise SnapshotError(
                 f"The snapshot was taken in the middle of an epoch over datasets of {section['dataset_lengths']} "
@@ -297,10 +318,13 @@ class Checkpointer:
             for source, state in zip(feed.sharded, section.get("sharded_loaders", ()), strict=False):
                 source.load_state_dict(state)
         else:
-            self._note_flaw("the snapshot is from another number of replicas, or another batch size")
+            is_sharded = sizes.workers > 1 or sizes_then.workers > 1
+            kind, now = ("layout", _layout(size, sizes)) if is_sharded else ("number of replicas", size)
+            then = "another layout, " * is_sharded + _layout(section["world_size"], sizes_then)
+            self._note_flaw(f"the snapshot is from another {kind}, or another batch size")
             self._log.announce(
-                f"the snapshot is from {section['world_size']} replicas with batch size {section['batch_size']}, and "
-                f"this run has {size} with {feed.batch_size}: the result will not be bit-equal to an uninterrupted "
+                f"the snapshot is from {then} with batch size {section['batch_size']}, and "
+                f"this run has {now} with {feed.batch_size}: the result will not be bit-equal to an uninterrupted "
                 "run's, and in this epoch up to one step's samples are seen twice, and batches that were to be made "
                 "up are not"
             )
@@ -313,8 +337,8 @@ class Checkpointer:
         trainer._logger_connector._first_loop_iter = False if position else None
         if not (is_alike or feed.has_streams):
             # The sampler deals the shuffled samples out in turn, so those seen so far are the first of that order.
-            seen = position * section["world_size"] * (section["batch_size"] or 1)
-            position = seen // (size * (feed.batch_size or 1))
+            seen = position * sizes_then.data_shards(section["world_size"]) * (section["batch_size"] or 1)
+            position = seen // (sizes.data_shards(size) * (feed.batch_size or 1))
             move_within_epoch(trainer, min(position, int(trainer.num_training_batches) - 1))
         return is_alike
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, Optimizer
 
 from lightning_ft.codec import is_plain_tensor
+from lightning_ft.codec.shards import local_of
 from lightning_ft.plugin.accessors import callbacks_of, is_stock
 from lightning_ft.plugin.state.linear_loads import converts_its_state
 from lightning_ft.transport import packing
@@ -20,10 +21,12 @@ _LEAVE_WEIGHTS_ALONE = (ProgressBar, LearningRateMonitor, GradientAccumulationSc
 
 def donors_tensors(trainer: Trainer) -> dict[str, Tensor]:
     module, states = trainer.lightning_module, [optimizer.state for optimizer in trainer.optimizers]
-    tensors: dict[str, Tensor] = {name: p for name, p in module.named_parameters() if _needs_a_place(p)}
+    tensors: dict[str, Tensor] = {name: p for name, p in module.named_parameters() if _needs_a_place(local_of(p))}
     for name, parameter in list(tensors.items()):
         for number, state in enumerate(states):
-            tensors |= {f"{name} {number} {key}": v for key, v in state.get(parameter, {}).items() if _is_large(v)}
+            own = {key: local_of(value) for key, value in state.get(parameter, {}).items()}
+            tensors |= {f"{name} {number} {key}": value for key, value in own.items() if _is_large(value)}
+        tensors[name] = local_of(parameter)
     return tensors | {name: buffer for name, buffer in module.named_buffers() if _needs_a_place(buffer)}
 
 
@@ -40,15 +43,15 @@ def joiners_destinations(trainer: Trainer) -> dict[str, Tensor]:
     }
     destinations = {}
     for name, parameter in trainer.lightning_module.named_parameters():
-        if not _is_large(parameter):
+        if not _is_large(weight := local_of(parameter).detach()):
             continue
-        destinations[name] = parameter.detach().clone()
-        if in_place and is_dense(parameter):
+        destinations[name] = weight.clone()
+        if in_place and is_dense(weight):
             # A forked replica shares its weights' pages with its template until it writes to them.
-            destinations[name] = parameter.detach().copy_(destinations[name])
+            destinations[name] = weight.copy_(destinations[name])
         for number in range(len(trainer.optimizers) if parameter.requires_grad else 0):
             keys = moments.get((number, id(parameter)), ())
-            destinations |= {f"{name} {number} {key}": torch.zeros_like(parameter) for key in keys}
+            destinations |= {f"{name} {number} {key}": torch.zeros_like(weight) for key in keys}
     return destinations
 
 
@@ -64,7 +67,7 @@ def _needs_a_place(weight: Tensor) -> bool:
 
 def _sparing_the_gpu(module: nn.Module, *, in_place: bool) -> dict[str, Tensor]:
     """What loading would only copy arrives on the host. An optimizer keeps the very tensors that it is sent."""
-    weights = {name: p.detach() for name, p in module.named_parameters() if is_plain_tensor(p)}
+    weights = {name: local_of(p).detach() for name, p in module.named_parameters() if is_plain_tensor(local_of(p))}
     direct = {name: weight for name, weight in weights.items() if in_place and is_dense(weight)}
     copied = weights | {name: buffer for name, buffer in module.named_buffers() if is_plain_tensor(buffer)}
     return direct | {name: torch.zeros_like(own, device="cpu") for name, own in copied.items() if name not in direct}

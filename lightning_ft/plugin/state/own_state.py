@@ -24,6 +24,7 @@ from lightning_ft.attributes.tensors import LargeTensors
 from lightning_ft.attributes.tracker import Tracker
 from lightning_ft.attributes.walk import SCALARS, Cell, Walk, settings_in
 from lightning_ft.codec import is_plain_tensor
+from lightning_ft.codec.shards import local_of
 from lightning_ft.plugin.accessors import parameter_groups, user_callbacks
 from lightning_ft.plugin.metrics.torchmetrics_states import SHARD_RECORD, seems_sharded_on_a_gpu, shard_states
 from lightning_ft.plugin.state.data_settings import DataSettings
@@ -172,7 +173,8 @@ class OwnState:
         if large["values"]:
             self.look(thorough=True)
         for name, value in large["values"].items():
-            self._take(name, value)
+            if value is not None:  # Lightning's consolidation leaves sharded ones out.
+                self._take(name, value)
         small = {name: record for name, record in records.items() if not name.endswith(_VALUES)}
         lacking = self.adopt_small(small)
         self.tracker.rebase(small)
@@ -249,4 +251,5 @@ def _as_tensor(cell: Cell) -> Tensor | None:
     if isinstance(value, np.ndarray):
         fits = value.flags.writeable and value.flags.c_contiguous and value.dtype.kind in "if" and value.dtype.isnative
         value = torch.from_numpy(value) if fits and not isinstance(value, np.memmap) else None
-    return value if is_plain_tensor(value) and (cell.is_weight or value.nbytes <= _MOST_WATCHED_BYTES) else None
+    local = local_of(value)
+    return value if is_plain_tensor(local) and (cell.is_weight or local.nbytes <= _MOST_WATCHED_BYTES) else None

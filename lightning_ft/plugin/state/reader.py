@@ -20,9 +20,11 @@ from lightning.pytorch import Trainer
 from lightning_ft.engine.interfaces import SECTION, Checkpoint
 from lightning_ft.errors import SnapshotError
 from lightning_ft.events import say
+from lightning_ft.plugin.sharding import state as sharded_state
 from lightning_ft.plugin.state.allowed_classes import AllowedClasses, beyond_torch
 from lightning_ft.plugin.state.pickle_needs import Need, needs_of_pickle, needs_of_value
 from lightning_ft.plugin.state.snapshot_file import checksum_in_name, opened
+from lightning_ft.snapshots.parts_reader import is_in_parts
 
 _VOUCHER = re.compile(rb"vouched for: ([0-9a-f]{64}) ((?:[0-9a-f]{2})+)")
 _ADVICE = "Name a Lightning checkpoint, or pass ckpt_path=latest_snapshot(folder), which finds the newest whole one."
@@ -102,6 +104,8 @@ class CheckpointReader:
         return not self.weights_only
 
     def _load(self, path: str, checkpoint_io: Any, stock: Callable[[], Any]) -> Any:
+        if is_in_parts(path):
+            return sharded_state.read(self._trainer, path, lambda file: self._unpickle(file, path))
         if checksum_in_name(path):
             with opened(path) as file:
                 if _reads_plain_files(checkpoint_io):

@@ -9,6 +9,7 @@ from typing_extensions import override
 
 from lightning_ft.plugin.state.reader import CheckpointReader
 from lightning_ft.plugin.state.snapshot_file import checksum_in_name
+from lightning_ft.snapshots import Entry
 
 
 class ReadingIO(CheckpointIO):
@@ -44,7 +45,7 @@ class ReadingIO(CheckpointIO):
     @override
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         stock = functools.partial(self.inner.load_checkpoint, path, *args, **kwargs)
-        if checksum_in_name(str(path)) is None:
+        if checksum_in_name(str(path)) is None and Entry.at(str(path)) is None:
             return stock()
         return self.reader.load(path, self.inner, stock, kwargs.get("weights_only"))
 

@@ -28,7 +28,7 @@ def checksum_in_name(path: str) -> str | None:
     if "://" not in path.removeprefix("file://"):
         names.insert(0, os.path.realpath(LocalFileSystem._strip_protocol(path)))
     entries = (Entry.parse(os.path.basename(name), name) for name in names)
-    return next((entry.checksum for entry in entries if entry), None)
+    return next((entry.checksum for entry in entries if entry and not entry.folder), None)
 
 
 @contextmanager

@@ -15,10 +15,16 @@ from lightning_ft.data.shards import Pass, ShardedLoader
 from lightning_ft.data.streams import END, Bookmark, Stream
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.errors import ConfigurationError
+from lightning_ft.membership.replicas import twins_among
 from lightning_ft.plugin.collectives.live_members import Collectives
 from lightning_ft.plugin.loaders import Source
 from lightning_ft.plugin.state.dataset_digests import digests_of
 from lightning_ft.transport.digests import fingerprint
+
+_SPLIT_BY = (
+    "trainer.global_rank and trainer.world_size",
+    "trainer.distributed_sampler_kwargs, which counts all replicas",
+)
 
 
 class TrainingFeed:
@@ -30,6 +36,7 @@ class TrainingFeed:
         self._trainer = trainer = collectives.trainer
         self._collectives = collectives
         self._member = collectives.member
+        self._data_shard = collectives.sizes.data_shard
         self._seeds = seeds
         self._log = log
         self._combined = combined
@@ -105,7 +112,7 @@ class TrainingFeed:
 
     def seed_streams_by_rank(self) -> None:
         for stream in () if self.is_seeded_by_rank else self._streams:
-            stream.seed_by(self._member.slot)
+            stream.seed_by(self._data_shard(self._member.slot))
         self.is_seeded_by_rank = True
 
     def mark(self, *, keeps: bool) -> None:
@@ -125,13 +132,13 @@ class TrainingFeed:
 
     def keep_shards(self, shards: Collection[int]) -> None:
         for source in self.sharded:
-            source.keep_shards(shards)
+            source.keep_shards(set(map(self._data_shard, shards)))
 
     def expect(self, shard: int, positions: Collection[int], period: int) -> None:
         """Of each `period` batches of that shard, those in the places of `positions` will be asked for."""
         offsets = {position % period for position in positions}
         for source in self.sharded:
-            source.expect(shard, lambda position: position % period in offsets)
+            source.expect(self._data_shard(shard), lambda position: position % period in offsets)
 
     def batch(self, shard: int, position: int) -> Any:
         epoch = self._trainer.current_epoch
@@ -139,7 +146,7 @@ class TrainingFeed:
         is_noted = self._is_reloaded and self.first_batch is None and not (position or self._streams)
         settings = {cell.name: record_of(cell.value) for cell in self.settings()} if is_noted else {}
         with self._member.vitals.timing(False):
-            parts = [self._part(index, shard, epoch, position) for index in range(len(self._sources))]
+            parts = [self._part(index, self._data_shard(shard), epoch, position) for index in range(len(self._sources))]
         if any(part is END for part in parts):
             return END
         batch = tree_unflatten(parts, self._combined._spec)
@@ -150,7 +157,7 @@ class TrainingFeed:
             )
         if is_noted:
             self.first_batch = shard, settings, fingerprint(batch)
-        self._seeds.reseed("transfer", epoch, position, shard)
+        self._seeds.reseed("transfer", epoch, position, self._data_shard(shard))
         return batch
 
     def __next__(self) -> tuple[Any, int, int]:
@@ -196,8 +203,7 @@ class TrainingFeed:
         own = (batch is not END, has_more, fingerprint(batch) if compare else None)
         votes = self._member.gather(f"batch {position} of its stream", lambda: own)
         self._compared = True
-        prints = [vote[2] for vote in votes.values() if vote[2] is not None]
-        if len(prints) == len(votes) > 1 and len(set(prints)) == 1:
+        if self._read_the_same({slot: vote[2] for slot, vote in votes.items()}):
             if not self.is_seeded_by_rank and SHUFFLE_SEED not in os.environ:
                 # Without `seed_everything`, each of ddp's ranks has some random numbers of its own.
                 self.seed_streams_by_rank()
@@ -205,7 +211,7 @@ class TrainingFeed:
                 return self._agree_on_end(self.batch(self._member.slot, position), position)
             raise ConfigurationError(
                 "Every replica's training loader began with the same batch, so all would train on the same data. "
-                "Split the data by trainer.global_rank and trainer.world_size. A stream that draws its samples at "
+                f"Split the data by {_SPLIT_BY[self._member.workers > 1]}. A stream that draws its samples at "
                 "random needs the rank in its seed."
             )
         everyone_has_a_batch = all(vote[0] for vote in votes.values())
@@ -221,6 +227,13 @@ class TrainingFeed:
             self._log.event("dropped", reason="a shorter stream ended the epoch", shards=longer, batches=None)
             self._log.announce(f"the epoch ends with the shortest stream; replicas {longer} had batches left")
         return batch if everyone_has_a_batch else END
+
+    def _read_the_same(self, prints: dict[int, str | None]) -> bool:
+        """Whether all shards do, or all twins, as they would if the data were split by a replica's own mesh."""
+        one_of_each_shard = list({self._data_shard(slot): slot for slot in prints}.values())
+        groups = one_of_each_shard, twins_among(prints, min(prints), self._member.workers)
+        found = ({prints[slot] for slot in group} for group in groups if len(group) > 1)
+        return any(len(each) == 1 and None not in each for each in found)
 
 
 def _record_collectives_of(stream: Stream, index: int, collectives: Collectives) -> None:

@@ -22,6 +22,7 @@ from lightning_ft.plugin.evaluation import validation
 from lightning_ft.plugin.loaders import Source
 from lightning_ft.plugin.patches import Patch
 from lightning_ft.plugin.setup_record import SetupRecord, check_data
+from lightning_ft.plugin.sharding import fsdp
 from lightning_ft.plugin.state.checkpoint import section_of
 from lightning_ft.plugin.state.checkpointer import Checkpointer, entry_of
 from lightning_ft.plugin.state.progress import clear_restart_flags, settle_progress, validates_within_step
@@ -42,7 +43,7 @@ class Fitting:
         self, config: ReplicaConfig, collectives: Collectives, seeds: Seeds, log: ReplicaLog, backend: GradientBackend
     ) -> None:
         settings, trainer, member = config.settings, collectives.trainer, collectives.member
-        self._policy = Policy(settings, member.size, backend.device)
+        self._policy = Policy(settings, member.size, backend.device, member.workers)
         self.trainable = LightningTrainable(collectives, seeds, log, self._policy, backend)
         self.checkpointer = Checkpointer(collectives, seeds, log, self.trainable)
         step, schedule = self.trainable.step, snapshot_callback(trainer)
@@ -92,6 +93,7 @@ class Fitting:
         if self.setup is None:
             self.collectives.share_records()
         self.collectives.enter_stage(None)
+        fsdp.reshard(self._trainer)
         self.trainable.own_state.begin()
         self.checkpointer.finite = FiniteWeights(self._trainer.lightning_module)
         self.checkpointer.first_optimizers = [type(each).__name__ for each in self._trainer.optimizers]
@@ -113,6 +115,7 @@ class Fitting:
 
     def begin(self, phase: Phase) -> None:
         self.checkpointer.entry, self.checkpointer.in_epoch = None, False
+        fsdp.reshard(self._trainer)
         # Programs often take up a habit with some epoch.
         is_first = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready == 0
         self.engine.begin(phase, watched=is_first or (phase is Phase.STEP and validates_within_step(self._trainer)))
@@ -194,7 +197,7 @@ class Fitting:
             return
         self.trainable.own_state.note_collective(call.hook)
         reason = f"{call.purpose} needs every replica"
-        if self.trainable.is_past_update:
+        if self.trainable.is_past_update and not self.trainable.step.awaits_update:
             self._policy.note(Trait.LATE, reason)
         if call.source is not None:
             self._policy.note(Trait.LISTENS, reason)
@@ -211,10 +214,14 @@ class Fitting:
         state, member = self.trainable.own_state, self.collectives.member
         own = state.fingerprints()
         summary = fingerprint(own)
-        if len(set(member.gather("the digest of the attributes", lambda: summary).values())) == 1:
+        summaries = member.gather("the digest of the attributes", lambda: summary)
+        if len({(slot % member.workers, each) for slot, each in summaries.items()}) == member.workers:
             return
-        prints = list(member.gather("the attributes' digests", lambda: own).values())
-        names = sorted(name for each in prints for name in each if len({other.get(name) for other in prints}) > 1)
+        prints = member.gather("the attributes' digests", lambda: own)
+        firsts = {slot % member.workers: prints[slot] for slot in reversed(prints)}
+        names = sorted(
+            n for slot, each in prints.items() for n, _ in each.items() ^ firsts[slot % member.workers].items()
+        )
         state.keep_track_of(names)
         self._policy.note(Trait.RANKED, f"{names[0]} differs between the replicas")
 

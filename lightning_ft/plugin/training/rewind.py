@@ -16,6 +16,7 @@ from lightning_ft.attributes.records import Record
 from lightning_ft.attributes.tensors import copies_of, digests_of
 from lightning_ft.attributes.undo import Undo, refill
 from lightning_ft.codec.readback import Readback
+from lightning_ft.codec.shards import is_sharded, local_of, with_local
 from lightning_ft.engine.interfaces import Phase
 from lightning_ft.engine.phases import Phases
 from lightning_ft.engine.policy import Policy, Trait
@@ -233,7 +234,7 @@ def _loops_and_counters(part: object) -> Iterator[object]:
 
 
 def _versions_of(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, int]]:
-    return {name: (tensor.data_ptr(), tensor._version) for name, tensor in tensors.items()}
+    return {name: (local_of(tensor).data_ptr(), tensor._version) for name, tensor in tensors.items()}
 
 
 def _schedulers_in(scheduler: object) -> Iterator[object]:
@@ -255,14 +256,18 @@ def _set_modes(modes: list[tuple[Any, bool]], flags: list[tuple[Parameter, bool]
 
 def _remember_gradients(parameters: Iterable[Parameter], *, recurs: bool) -> Callable[[], None]:
     readback = Readback(recurs=recurs)
-    gradients = [
-        (p, None if p.grad is None else readback.start(p.grad) if p.is_cuda else p.grad.clone()) for p in parameters
-    ]
+
+    def keep(gradient: Tensor) -> Tensor:
+        return readback.start(gradient) if gradient.is_cuda else gradient.clone()
+
+    gradients = [(p, None if p.grad is None else keep(local_of(p.grad))) for p in parameters]
 
     def restore() -> None:
         readback.wait()
         for parameter, gradient in gradients:
             parameter.grad = None  # first, to make room
-            parameter.grad = None if gradient is None else gradient.to(parameter.device)
+            if gradient is not None:
+                own = gradient.to(parameter.device)
+                parameter.grad = with_local(parameter, own) if is_sharded(parameter) else own
 
     return restore

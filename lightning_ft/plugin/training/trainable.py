@@ -20,6 +20,8 @@ from lightning_ft.errors import ConfigurationError
 from lightning_ft.plugin.collectives.live_members import Call, Collectives
 from lightning_ft.plugin.metrics.logged_values import SharedResults, Tally, joined
 from lightning_ft.plugin.patches import Patch
+from lightning_ft.plugin.sharding import fsdp, gradients
+from lightning_ft.plugin.sharding.sizes import shards_its_model
 from lightning_ft.plugin.state.own_state import OwnState
 from lightning_ft.plugin.state.progress import back_at_batch
 from lightning_ft.plugin.training.buffers import StepBuffers
@@ -59,6 +61,7 @@ class LightningTrainable:
         self, collectives: Collectives, seeds: Seeds, log: ReplicaLog, policy: Policy, backend: GradientBackend
     ) -> None:
         self._trainer = trainer = collectives.trainer
+        self.is_sharded = shards_its_model(trainer)
         self.batch_hooks = BatchStartHooks(trainer)
         self.own_state = OwnState(trainer, self._data_settings, lambda: self.batch_hooks.edited_anywhere)
         self.phases = Phases(Rewinder(trainer, self.own_state, policy, self), collectives.member, policy)
@@ -71,7 +74,8 @@ class LightningTrainable:
         """Of the first batch of the step under way."""
         self._is_updating = self.has_updated = self._has_committed = self._has_run_backward = False
         self._versions_at_commit: list[int] = []
-        self._expects_own_batch = False
+        self._expects_own_batch = self._is_in_optimizer_step = False
+        self._parts = gradients.Parts()
         self._unreduced: set[Tensor] = set()
         self._member = collectives.member
         self._collectives = collectives
@@ -100,7 +104,7 @@ class LightningTrainable:
     def before_step(self) -> None:
         self.first_position = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
         self._is_updating = self.has_updated = self._has_committed = self._has_run_backward = False
-        self._versions_at_commit = []
+        self._versions_at_commit, self._is_in_optimizer_step = [], False
 
     def before_batch(self) -> None:
         self._expects_own_batch = True
@@ -176,6 +180,7 @@ class LightningTrainable:
         if not (self.step.window and self.is_manual):
             return
         if self._reduces_in_backward:
+            self._settle_gradients()
             self.step.reduce()
             self._unreduced.difference_update(self.parameters().values() if self._unreduced else ())
             self._reseed_within_batch("all")
@@ -184,8 +189,12 @@ class LightningTrainable:
             self.step.skip_reduction()
             self._unreduced.update(self.parameters().values())
 
+    def before_optimizer_step(self) -> None:
+        """Lightning's optimizer has been called, which runs the closure, clips, and then comes to `_before_update`."""
+        self._is_in_optimizer_step = True
+
     def after_update(self) -> None:
-        self._is_updating, self.has_updated = False, True
+        self._is_updating, self.has_updated, self._is_in_optimizer_step = False, True, False
 
     def after_optimizer_step(self) -> None:
         """The module's has returned, whether or not it has made an update."""
@@ -194,7 +203,7 @@ class LightningTrainable:
 
     def after_manual_update(self) -> None:
         """What follows, such as the next optimizer's forward pass, draws this shard's own random numbers again."""
-        self._reseed_within_batch(self._member.slot)
+        self._reseed_within_batch(self._collectives.sizes.data_shard(self._member.slot))
 
     def end_step(self) -> None:
         position = self.step.window[-1]
@@ -206,6 +215,8 @@ class LightningTrainable:
         # Anything random from here on, such as gradient noise, has to be the same everywhere.
         self._seeds.reseed("after the step", self.epoch, position)
         self._after_backward.release()
+        if not self._is_in_optimizer_step:  # The program has called the closure itself, and may update at any time.
+            self.step.begin_update()
         if is_overridden("optimizer_step", self._trainer.lightning_module):
             self._versions_at_commit = versions_in(self._trainer)
 
@@ -233,6 +244,7 @@ class LightningTrainable:
 
     def forget_step(self) -> None:
         """It is lost, wherever it was."""
+        fsdp.reset(self._trainer)
         if self.step.window:
             self._buffers.rewind({})
         self._after_backward.forget()
@@ -275,7 +287,8 @@ class LightningTrainable:
     def parameters(self) -> dict[str, Tensor]:
         # One that was frozen since its backward pass is still updated. Under manual optimisation, it is toggled.
         named = self._trainer.lightning_module.named_parameters()
-        return {name: p for name, p in named if p.requires_grad or (p.grad is not None and not self.is_manual)}
+        trained = {name: p for name, p in named if p.requires_grad or (p.grad is not None and not self.is_manual)}
+        return self._parts.of(trained) if self.is_sharded else dict(trained)
 
     def take_over(self, shard: int, positions: Sequence[int]) -> None:
         self.feed.expect(shard, positions, period=1)
@@ -344,12 +357,13 @@ class LightningTrainable:
     def take_effects(self, shard: int) -> Callable[[], _Effects]:
         tally, self._tally, edited = self.results.read(self._tally), {}, self.batch_hooks.edited
         # Buffers follow the first shard. Under the elastic policy, any may turn out to be the first that is left.
-        buffers = self._buffers.end_shard(sends=shard == 0 or not self.step.policy.fixed)
+        buffers = self._buffers.end_shard(sends=shard < self._member.workers or not self.step.policy.fixed)
         return lambda: _Effects(tally(), None if (changes := buffers()) is None else pack(changes), edited)
 
     def apply_effects(self, effects: Mapping[int, _Effects]) -> None:
         self.results.apply([each.tally for each in effects.values()])
-        self._buffers.rewind(unpack(next(each.buffers for each in effects.values() if each.buffers is not None)))
+        of_twins = (each.buffers for shard, each in effects.items() if self._member.is_twin(shard))
+        self._buffers.rewind(unpack(next(buffers for buffers in of_twins if buffers is not None)))
         if not self.batch_hooks.edited_anywhere and any(each.hooks_edit_batches for each in effects.values()):
             self.batch_hooks.edited_anywhere = True
             self._log.announce(
@@ -362,17 +376,24 @@ class LightningTrainable:
 
     @contextmanager
     def _computing(self, shard: int, position: int) -> Iterator[None]:
-        self._seeds.reseed("training", self.epoch, position, shard)
+        self._seeds.reseed("training", self.epoch, position, self._collectives.sizes.data_shard(shard))
         self._batch_under_way = shard, position
         tally = self._tally if self._values_apart is None else self._values_apart
         with self.results.tallying(tally), self._collectives.guarded(self._allow_collective):
             yield
+            if self._reduces_in_backward:
+                self._settle_gradients()
+
+    def _settle_gradients(self) -> None:
+        if self.is_sharded:
+            gradients.settle(self._trainer)
 
     def _before_update(self, *args: Any, **kwargs: Any) -> None:
         """A manual update happens inside the batch, and noise that is added to it has to be the same everywhere."""
         self._reseed_within_batch("all")
         self._versions_at_commit = []  # This is Lightning's optimizer, and what its hooks write is no update.
         self._after_closure(*args, **kwargs)
+        self.step.begin_update()
         self._is_updating = True
 
     def _reseed_within_batch(self, whose: int | str) -> None:
