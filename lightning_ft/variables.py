@@ -18,19 +18,21 @@ F = TypeVar("F", bound=Callable[..., None])
 
 _PREFIX = "LIGHTNING_FT_"
 _TEXTS = ("coordinator", "interface")
-_SETTINGS = (*(field.name for field in fields(Settings)), *_TEXTS)
+_OF_SHARDING = ("data_parallel_size", "tensor_parallel_size", "save_distributed_checkpoint")
+_SETTINGS = (*(field.name for field in fields(Settings)), *_TEXTS, *_OF_SHARDING)
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _LIKENESS_OF_A_TYPO = 0.8
 
 
 def with_variables(init: F) -> F:
     """For a strategy's `__init__`. A variable gives a setting that the call does not; an empty one counts as unset."""
-    names = [name for name in _SETTINGS if name in inspect.signature(init).parameters]
+    _, *parameters = inspect.signature(init).parameters
+    names = [name for name in _SETTINGS if name in parameters]
 
     @functools.wraps(init)
     def wrapper(self: object, *args: Any, **given: Any) -> None:
-        texts = _read()
-        found = {name: _parse(name, texts[name]) for name in names if name in texts and name not in given}
+        texts, passed = _read(names), {*parameters[: len(args)], *given}
+        found = {name: _parse(name, texts[name]) for name in names if name in texts and name not in passed}
         try:
             init(self, *args, **given, **found)
         except ConfigurationError as error:
@@ -41,13 +43,15 @@ def with_variables(init: F) -> F:
     return cast(F, wrapper)
 
 
-def _read() -> dict[str, str]:
+def _read(names: list[str]) -> dict[str, str]:
+    """It points out misspellings of `names` only, so that a subclass and its base do not both."""
     texts = {}
     for variable, value in os.environ.items():
         # They often come from a file.
         if variable.upper().startswith(_PREFIX) and (text := value.removeprefix("\ufeff").strip()):
             texts[name := variable[len(_PREFIX) :].lower()] = text
-            if name not in _SETTINGS and (like := difflib.get_close_matches(name, _SETTINGS, 1, _LIKENESS_OF_A_TYPO)):
+            like = [] if name in _SETTINGS else difflib.get_close_matches(name, _SETTINGS, 1, _LIKENESS_OF_A_TYPO)
+            if like and like[0] in names:
                 say(f"{variable} is not a setting, and is ignored; did you mean {_PREFIX}{like[0].upper()}?")
     return texts
 

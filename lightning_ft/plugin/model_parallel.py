@@ -17,6 +17,7 @@ from lightning_ft.plugin.sharding.sizes import Sizes
 from lightning_ft.plugin.strategy import FaultTolerantStrategy
 from lightning_ft.settings import check_choice, check_count
 from lightning_ft.supervisor.starting.script import Rerun
+from lightning_ft.variables import with_variables
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -38,6 +39,7 @@ class FaultTolerantModelParallelStrategy(FaultTolerantStrategy):
 
     strategy_name = "fault_tolerant_model_parallel"
 
+    @with_variables
     def __init__(
         self,
         data_parallel_size: int | Literal["auto"] = "auto",
