@@ -51,6 +51,7 @@ def _row(finding: Finding, verified: bool) -> dict[str, Any]:
         "damage": finding.damage,
         "name": entry.name,
         "path": str(entry.path),
+        "format": 2 if entry.folder else 1,
     }
 
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
 
+from lightning_ft.membership.replicas import in_whole_replicas, name_of
+
 ReplicaState = Literal["starting", "healing", "training", "lost"]
 LaunchState = Literal["running", "completed", "stopped", "failed", "left", "silent"]
 
@@ -17,7 +19,7 @@ class Span:
 
 @dataclass
 class Replica:
-    """One slot, through all the processes that held it."""
+    """One slot, through all the processes that held it. In a sharded run that is one worker of a replica."""
 
     slot: int
     host: str | None = None
@@ -101,6 +103,9 @@ class Launch:
     state: LaunchState
     function: str | None = None
     size: int = 0
+    """The number of slots."""
+    workers: int = 1
+    """Of each replica."""
     step: int = 0
     leader: int | None = None
     replicas: dict[int, Replica] = field(default_factory=dict)
@@ -134,9 +139,17 @@ class Launch:
 
     def state_of(self, replica: Replica) -> str | None:
         """As of now. `Replica.state` is the last that was logged."""
+        if self.state == "running" and replica.state == "starting" and self._lacks_a_sibling(replica.slot):
+            return "waiting"
         if self.state == "running" or replica.state == "lost":
             return replica.state
         return "silent" if self.state == "silent" else "ended"
+
+    def name_of(self, slot: int) -> str:
+        return name_of(slot, self.workers)
+
+    def _lacks_a_sibling(self, slot: int) -> bool:
+        return any(other != slot and other // self.workers == slot // self.workers for other in self.given_up)
 
     @property
     def wasted_seconds(self) -> float:
@@ -145,6 +158,11 @@ class Launch:
     @property
     def members(self) -> list[int]:
         return [slot for slot, replica in self.replicas.items() if replica.state == "training"]
+
+    @property
+    def whole_replicas(self) -> list[int]:
+        """The replicas whose workers are all members."""
+        return sorted({slot // self.workers for slot in in_whole_replicas(self.members, self.workers)})
 
     @property
     def goodput(self) -> float | None:

@@ -36,6 +36,8 @@ class Event(msgspec.Struct, frozen=True, gc=False):
     host: str | None = None
     function: str | None = None
     size: _Count | None = None
+    workers: Annotated[int, msgspec.Meta(ge=1, lt=1 << 62)] = 1
+    dismissed: str | None = None
     number: _Count | None = None
     members: tuple[_Count, ...] = ()
     joiners: tuple[_Count, ...] = ()

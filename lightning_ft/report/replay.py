@@ -24,6 +24,11 @@ class Costs:
         self._before_commit: list[Fault] = []
         self._redoing_since: float | None = None
 
+    @property
+    def is_interrupted(self) -> bool:
+        """Whether a member has been lost since the last view."""
+        return bool(self._before_view)
+
     def interrupted(self, fault: Fault) -> None:
         self._before_view.append(fault)
         self._before_commit.append(fault)
@@ -81,6 +86,12 @@ class Replay:
         self._members: set[int] = set()
         self._absent: dict[int, list[Fault]] = {}
         self._snapshot_times: dict[int, float] = {}
+        self._left_out: set[int] = set()
+        """The sharded replicas that the run goes on without."""
+        self._unaccounted: dict[int, str | None] = {}
+        """The last view's members that have been neither lost nor dismissed since, with their hosts."""
+        self._restart: Event | None = None
+        """The first dismissal for a restart since that view."""
 
     def run(self) -> Launch:
         for event in self._events:
@@ -98,6 +109,7 @@ class Replay:
         match event.event:
             case "launch":
                 launch.function, launch.size = event.function or launch.function, event.size or launch.size
+                launch.workers = event.workers
                 launch.is_of_first_release = event.resumes is None
                 launch.checkpoints += filter(None, [event.checkpoint])
             case "policy":
@@ -112,6 +124,8 @@ class Replay:
                 launch.given_up.pop(event.replica, None)
             case "view":
                 self._view(event)
+            case "lost" if event.dismissed:
+                self._dismissed(event.replica, event)
             case "lost":
                 self._lost(event)
             case "healed":
@@ -129,7 +143,7 @@ class Replay:
             case "snapshot":
                 launch.snapshots.append(SavedSnapshot(event.time, event.step, event.path, event.seconds))
                 self._snapshot_times[event.step] = event.time - max(event.seconds or 0.0, 0.0)
-        if text := _notice(event):
+        if text := _notice(event, launch):
             launch.notices.append(Notice(event.time, event.step, text))
         if event.event in _STEP_IS_CURRENT and (event.step or event.event in ("init_sync", "generation")):
             launch.step = event.step
@@ -172,12 +186,20 @@ class Replay:
     def _view(self, event: Event) -> None:
         launch = self._launch
         launch.leader = event.leader
+        self._blame_the_silent()
         if launch.working_since is None:
             launch.working_since = event.time
+        broken = {slot // launch.workers for slot in self._absent} if launch.workers > 1 else ()
         for slot in sorted(self._members - set(event.members) - self._logged_slots):
-            if self._replica(slot).state != "lost":
+            if self._replica(slot).state == "lost":
+                continue
+            if slot // launch.workers in broken:
+                self._dismissed(slot, event)
+            else:
                 self._add_fault(slot, event, UNKNOWN_CAUSE)
         self._members, joiners = set(event.members), set(event.joiners)
+        self._left_out -= {slot // launch.workers for slot in joiners}
+        self._unaccounted, self._restart = dict(zip(event.members, event.hosts, strict=False)), None
         for slot, host in zip(event.members, event.hosts, strict=False):
             if launch.given_up.pop(slot, None) or (slot in joiners and self._replica(slot).host not in (None, host)):
                 self._logged_slots.discard(slot)  # It is back, on a machine whose file is not here.
@@ -196,7 +218,7 @@ class Replay:
         launch, slot = self._launch, GivenUp(event.replica, event.host, event.step, event.cause or "unknown")
         if event.replica not in launch.given_up:
             launch.given_up[event.replica] = slot
-            launch.notices.append(Notice(event.time, event.step, wording.given_up(slot)))
+            launch.notices.append(Notice(event.time, event.step, wording.given_up(slot, launch)))
 
     def _policy(self, event: Event) -> None:
         launch, policy = self._launch, Policy(event.policy or "unknown", event.reason, bool(event.exact), event.cause)
@@ -204,7 +226,19 @@ class Replay:
             launch.notices.append(Notice(event.time, event.step, f"the batch policy is now {wording.policy(policy)}"))
         launch.policy = policy
 
+    def _dismissed(self, slot: int, event: Event) -> None:
+        """A sound worker that starts again because of another's loss is no fault of its own."""
+        self._enter(slot, "starting", event.time)
+        self._unaccounted.pop(slot, None)
+        if event.dismissed == "restart":
+            self._restart = self._restart or event
+        elif (replica := slot // self._launch.workers) not in self._left_out:
+            self._left_out.add(replica)
+            text = f"replica {replica} is not whole, so the run goes on without it; its other workers wait to join"
+            self._launch.notices.append(Notice(event.time, event.step, text))
+
     def _lost(self, event: Event) -> None:
+        self._unaccounted.pop(event.replica, None)
         unexplained = self._absent.get(event.replica)
         if unexplained and unexplained[-1].cause == UNKNOWN_CAUSE:  # The view without it was logged first.
             fault = unexplained[-1]
@@ -226,7 +260,21 @@ class Replay:
         self._enter(slot, "lost", event.time)
         return fault
 
+    def _blame_the_silent(self) -> None:
+        """A restart that follows no logged loss is for workers that went with their machine."""
+        if (restart := self._restart) is None or self._costs.is_interrupted:
+            return
+        for slot, host in self._unaccounted.items():
+            fault = Fault(restart.time, restart.step, slot, host, UNKNOWN_CAUSE)
+            self._costs.interrupted(fault)
+            self._launch.faults.append(fault)
+            self._absent.setdefault(slot, []).append(fault)
+            self._replica(slot).faults += 1
+            self._enter(slot, "starting", restart.time)
+
     def _roll_back(self, event: Event) -> None:
+        self._blame_the_silent()
+        self._left_out.clear()
         if self._launch.faults:
             self._launch.faults[-1].steps_redone += max(event.lost_steps, 0)
         since = self._snapshot_times.get(event.step, self._working_since) if event.lost_steps > 0 else event.time
@@ -234,30 +282,34 @@ class Replay:
         self._pace.rolled_back(since, event.step)
 
 
-def _notice(event: Event) -> str | None:
+def _notice(event: Event, launch: Launch) -> str | None:
+    name = launch.name_of(event.replica)
     match event.event:
         case "generation":
-            return f"every replica was lost; {event.lost_steps} steps are redone from here"
+            loss = "every replica was lost" if launch.workers == 1 else "a part of the model had no holder left"
+            return f"{loss}; {event.lost_steps} steps are redone from here"
         case "snapshot_failed":
             return f"a snapshot failed: {event.cause}"
         case "dropped":
             return f"{'some' if event.batches is None else event.batches} batches were dropped: {event.reason}"
         case "diverged":
-            return f"replica {event.replica}'s weights differed from the majority's"
+            return f"{name}'s weights differed from the majority's"
         case "inexact":
             return f"the run is no longer bit-exact: {event.cause or 'no cause was recorded'}"
         case "abandoned":
-            return f"the survivors abandoned {event.place or 'a step'}, to wait for a replacement"
+            waits = launch.workers == 1 or launch.policy is None or launch.policy.name == "wait"
+            purpose = "to wait for a replacement" if waits else "to do it again with whole replicas"
+            return f"the survivors abandoned {event.place or 'a step'}, {purpose}"
         case "miscomputed":
             where = ", ".join(filter(None, (event.host, event.device))) or "unknown host"
             return f"replica {event.culprit} ({where}) computed shard {event.shard} wrongly"
         case "spare":
-            return f"a spare on {event.host or 'unknown host'} has taken over replica {event.replica}"
+            return f"a spare on {event.host or 'unknown host'} has taken over {name}"
         case "slow":
             ratio = "" if event.ratio is None else f" ({event.ratio:.1f} times their step)"
-            return f"replica {event.replica} is slower than the rest{ratio}"
+            return f"{name} is slower than the rest{ratio}"
         case "overdue":
-            return f"replica {event.replica} stood still for longer than its steps explain"
+            return f"{name} stood still for longer than its steps explain"
         case "coordinator":
             return "the coordinator answers again" if event.reachable else "the coordinator does not answer"
     return None

@@ -22,6 +22,7 @@ def status_data(history: History, launch: Launch) -> dict[str, Any]:
         **_exactness(history.current_fit),
         "replicas": [
             {"slot": replica.slot, "host": replica.host, "state": state_of(replica), "faults": replica.faults}
+            | {"of_replica": replica.slot // launch.workers}
             for replica in launch.replicas.values()
         ],
         "last_snapshot": asdict(snapshot) if snapshot else None,
@@ -36,7 +37,9 @@ def report_data(history: History) -> dict[str, Any]:
         {
             **_headline(launch),
             **_exactness(launch),
-            "replicas": [asdict(replica) for replica in launch.replicas.values()],
+            "replicas": [
+                asdict(replica) | {"of_replica": replica.slot // launch.workers} for replica in launch.replicas.values()
+            ],
             "faults": [asdict(fault) for fault in launch.faults],
             "snapshots": [asdict(snapshot) for snapshot in launch.snapshots],
             "notices": [asdict(notice) for notice in launch.notices],
@@ -50,7 +53,7 @@ def report_data(history: History) -> dict[str, Any]:
 def _headline(launch: Launch) -> dict[str, Any]:
     names = ("state", "function", "start", "end", "step", "size", "members", "leader", "goodput", "wasted_seconds")
     more = {"fault_count": len(launch.faults), "given_up": [asdict(slot) for slot in launch.given_up.values()]}
-    return {name: getattr(launch, name) for name in names} | more
+    return {name: getattr(launch, name) for name in (*names, "workers", "whole_replicas")} | more
 
 
 def _exactness(launch: Launch) -> dict[str, Any]:
@@ -63,14 +66,16 @@ def status_text(history: History, launch: Launch, now: float) -> str:
 
     snapshot = history.last_snapshot
     saved = f"step {snapshot.step}, {ago(snapshot.time)}: {one_line(snapshot.path or '', 400)}" if snapshot else "none"
-    leader = "" if launch.leader is None else f", led by replica {launch.leader}"
+    leader = "" if launch.leader is None else f", led by {launch.name_of(launch.leader)}"
     when = " at the end" if launch.members and launch.state != "running" else ""
+    is_sharded, whole = launch.workers > 1, f"{len(launch.whole_replicas)} of {launch.size // launch.workers}"
     lines = _columns(
         [
             ("state", f"{launch.state} ({one_line(launch.function or 'launch')}), last event {ago(launch.end)}"),
             ("started", moment(launch.start)),
             ("step", str(launch.step)),
-            ("members", f"{len(launch.members)} of {launch.size}{when}{leader}"),
+            ("members", f"{len(launch.members)} of {launch.size}{' workers' * is_sharded}{when}{leader}"),
+            *[("replicas", f"{whole} whole, of {launch.workers} workers each")] * is_sharded,
             *_given_up_rows(launch),
             ("faults", f"{len(launch.faults)}, goodput {percentage(launch.goodput)}"),
             ("snapshot", saved),
@@ -80,7 +85,8 @@ def status_text(history: History, launch: Launch, now: float) -> str:
     if launch.replicas:
         lines += ["", *_replica_lines(launch)]
     if faults := launch.faults[-RECENT:]:
-        lines += ["", "recent faults", *_columns([("  " + ago(fault.time), _fault_line(fault)) for fault in faults])]
+        rows = [("  " + ago(fault.time), _fault_line(fault, launch)) for fault in faults]
+        lines += ["", "recent faults", *_columns(rows)]
     if notices := launch.notices[-RECENT:]:
         rows = [("  " + ago(notice.time), f"step {notice.step}: {one_line(notice.text)}") for notice in notices]
         lines += ["", "recent notices", *_columns(rows)]
@@ -90,7 +96,7 @@ def status_text(history: History, launch: Launch, now: float) -> str:
 
 
 def _given_up_rows(launch: Launch) -> list[tuple[str, str]]:
-    rows = [("no spare", one_line(given_up(slot), 400)) for slot in launch.given_up.values()][:_REPLICAS_LISTED]
+    rows = [("no spare", one_line(given_up(slot, launch), 400)) for slot in launch.given_up.values()][:_REPLICAS_LISTED]
     advice = 'start a spare or replace that machine; with on_lost_device="leave" it would exit by itself'
     return [*rows, ("", advice)] if rows and launch.state == "running" else rows
 
@@ -102,19 +108,23 @@ def _exactness_rows(launch: Launch) -> list[tuple[str, str]]:
 
 def _replica_lines(launch: Launch) -> list[str]:
     troubled_first = sorted(launch.replicas.values(), key=lambda r: (r.state == "training", -r.faults))
+    numbers = {"replica": launch.workers} | ({"worker": 1} if launch.workers > 1 else {})
     rows = [
-        (str(r.slot), one_line(r.host or "unknown", 64), launch.state_of(r) or "unknown", str(r.faults))
+        (
+            *(str(r.slot // slots) for slots in numbers.values()),
+            *(one_line(r.host or "unknown", 64), launch.state_of(r) or "unknown", str(r.faults)),
+        )
         for r in sorted(troubled_first[:_REPLICAS_LISTED], key=lambda replica: replica.slot)
     ]
     rest = len(launch.replicas) - len(rows)
-    table = _columns([("replica", "host", "state", "faults"), *rows])
+    table = _columns([(*numbers, "host", "state", "faults"), *rows])
     return table + ([f"and {rest} more; --json lists all"] if rest else [])
 
 
-def _fault_line(fault: Fault) -> str:
+def _fault_line(fault: Fault, launch: Launch) -> str:
     host = f" on {one_line(fault.host, 64)}" if fault.host else ""
     back = "not back" if fault.absent_seconds is None else f"back after {duration(fault.absent_seconds)}"
-    lost = f"replica {fault.replica}{host} lost ({one_line(fault.cause)})"
+    lost = f"{launch.name_of(fault.replica)}{host} lost ({one_line(fault.cause)})"
     return f"step {fault.step}: {lost}; stall {stall(fault)}, {back}"
 
 

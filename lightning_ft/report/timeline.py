@@ -21,10 +21,15 @@ class Timeline:
     end: float
 
     width = 1000
-    left, right = 132, 984
+    right = 984
     curve_top, curve_bottom = 40, 110
     snapshots_y = 130
     lanes_top = 150
+
+    @property
+    def left(self) -> int:
+        """Of the bars, which leave room for their names."""
+        return 132 if self.launch.workers == 1 else 188
 
     @property
     def lanes(self) -> list[Replica]:

@@ -4,7 +4,7 @@ import re
 import sys
 from datetime import datetime, timezone
 
-from lightning_ft.report.model import Fault, GivenUp, Policy, Verdict
+from lightning_ft.report.model import Fault, GivenUp, Launch, Policy, Verdict
 
 # Control characters steer a terminal, lone surrogates cannot be encoded, and the rest reorder text or are not XML.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
@@ -45,9 +45,9 @@ def stall(fault: Fault) -> str:
     return ("at least " if fault.stall_is_lower_bound else "") + duration(fault.stall_seconds)
 
 
-def given_up(slot: GivenUp) -> str:
+def given_up(slot: GivenUp, launch: Launch) -> str:
     host = f" on {slot.host}" if slot.host else ""
-    return f"replica {slot.replica}{host} is given up, and no spare has taken it ({slot.cause})"
+    return f"{launch.name_of(slot.replica)}{host} is given up, and no spare has taken it ({slot.cause})"
 
 
 def policy(policy: Policy) -> str:

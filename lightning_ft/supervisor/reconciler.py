@@ -15,8 +15,9 @@ from lightning_ft.membership.views import ReplicaId, SlotStatus, View
 from lightning_ft.settings import Settings
 from lightning_ft.supervisor.calls import Assignment
 from lightning_ft.supervisor.network_monitor import NetworkMonitor
-from lightning_ft.supervisor.reporter import Reporter
+from lightning_ft.supervisor.reporter import CAUSES, Dismissal, Reporter
 from lightning_ft.supervisor.rescue import Rescue
+from lightning_ft.supervisor.slots import Slot
 from lightning_ft.supervisor.system import System
 from lightning_ft.supervisor.worker_pool import WorkerPool
 
@@ -27,7 +28,7 @@ class Reconciler:
     def __init__(
         self, system: System, assignment: Assignment, settings: Settings, events: EventLog, sealer: Sealer
     ) -> None:
-        self.reporter = Reporter(events, system.now)
+        self.reporter = Reporter(events, system.now, assignment.spec.workers)
         keeps_failed = assignment.salvages or assignment.spec.takes_snapshots
         self.pool = WorkerPool(system, settings, self.reporter, keeps_failed=keeps_failed)
         self.rescue = Rescue(system, self.pool, settings)
@@ -214,7 +215,9 @@ class Reconciler:
             self._search_for_restart(state)  # The machine that it stands in for may have saved since.
 
     def _begin_generation(self, state: State) -> None:
-        self.reporter.announce("no replica is left")
+        if state.spec.workers > 1 and state.current_view is None:
+            self._dismiss(self.pool.holders, "restart")
+        self.reporter.state_is_lost()
         self.pool.begin_generation()
         self.rescue = Rescue(self._system, self.pool, self._settings)
         self._search, self._rescues_before_search = None, False
@@ -225,6 +228,12 @@ class Reconciler:
             self._rescues_before_search = True
         else:
             self._search_for_restart(state)
+
+    def _dismiss(self, slots: list[Slot], why: Dismissal) -> None:
+        for slot in slots:
+            self.pool.dismiss(slot)
+            slot.last_loss = CAUSES[why]
+        self.reporter.dismissed([slot.id for slot in slots], self.pool.step, why)
 
     def _search_for_restart(self, state: State) -> None:
         self.pool.release_failed()
@@ -238,6 +247,9 @@ class Reconciler:
         # Before the view, so that its first round already carries them.
         self.signal(state)
         own = {replica for replica in view.members if included and state.block_of(replica.slot) == self.block}
+        if state.spec.workers > 1 and old is not None and old.number + 1 == view.number:
+            left_out = {each for each in old.members if each not in view.members and each.slot not in state.losses}
+            self._dismiss([slot for slot in pool.holders if slot.id in left_out], "sibling")
         pool.enter(view, own, state.losses)
         own_slots = [slot.id.slot for slot in pool.slots] if included or self.last_view >= 0 else []
         if before and own_slots:  # Its own losses are logged already, in slots that have moved on too.
@@ -252,4 +264,6 @@ class Reconciler:
             if included and view.leader in own_slots:
                 self.reporter.generation(self.leader, view.generation, state.lost_at_step, restart)
         waits = any(process.vitals.needs_everyone for _, process in pool.live)
+        if state.spec.workers > 1 and self._settings.batch_policy in ("fixed", "elastic"):
+            waits = False  # Siblings need everyone within a step, but the whole replicas then go on.
         self.reporter.view(state, view, old, pool.step, own_slots, waits=waits)

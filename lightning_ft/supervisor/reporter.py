@@ -1,19 +1,29 @@
 """Puts what the supervisor sees into the event log and on the console."""
 
 from collections.abc import Callable, Collection
+from typing import Literal
 
 from lightning_ft.events import EventLog, say
 from lightning_ft.ipc.config import Restart
 from lightning_ft.membership.records import Retirement, State
+from lightning_ft.membership.replicas import in_whole_replicas, name_of
 from lightning_ft.membership.views import ReplicaId, View
 from lightning_ft.supervisor.starting.warm import Warmth
+
+Dismissal = Literal["sibling", "restart"]
+"""Why a sound worker of a sharded replica is ended."""
+CAUSES: dict[Dismissal, str] = {
+    "sibling": "its replica is not whole",
+    "restart": "a part of the model has no holder left",
+}
 
 
 class Reporter:
     """Writes a supervisor's events, and one console line for each fault."""
 
-    def __init__(self, events: EventLog, now: Callable[[], float]) -> None:
+    def __init__(self, events: EventLog, now: Callable[[], float], workers: int = 1) -> None:
         self._events = events
+        self._workers = workers
         self._now = now
         self._unannounced: list[tuple[ReplicaId, str, float | None]] = []
         self._said: dict[str, str | None] = {}
@@ -26,13 +36,26 @@ class Reporter:
         """The console line waits for the outcome, so that one line says it all, and a bug is shown only once."""
         self.event("lost", replica, step, cause=cause, **details)
         ending = " and is not replaced (max_respawns)" if retired else ""
-        self._unannounced.append((replica, f"step {step}: replica {replica.slot} lost ({cause}){ending}", self._now()))
+        self._unannounced.append((replica, self._loss(replica, step, cause) + ending, self._now()))
+
+    def dismissed(self, workers: Collection[ReplicaId], step: int, why: Dismissal) -> None:
+        """They are no faults of their own, and share a line."""
+        for worker in workers:
+            self.event("lost", worker, step, cause=CAUSES[why], dismissed=why)
+        if why == "sibling":
+            for replica in sorted({worker.slot // self._workers for worker in workers}):
+                say(f"step {step}: replica {replica} is not whole, so its other workers start again, and wait to join")
+        elif workers and not self._unannounced:
+            say(f"step {step}: {self._after_the_last_holder}")
+
+    def state_is_lost(self) -> None:
+        self.announce(self._after_the_last_holder)
 
     def overdue(self, replica: ReplicaId, step: int, limit_s: float, stall_timeout: float) -> None:
         self.event("overdue", replica, step, limit_seconds=limit_s)
         say(
-            f"step {step}: replica {replica.slot} may hang: it has stood still for {limit_s:.0f} s, the limit learnt "
-            "from its steps. While no other waits for it and could go on without it, it is kept for "
+            f"step {step}: {self._name(replica.slot)} may hang: it has stood still for {limit_s:.0f} s, the limit "
+            "learnt from its steps. While no other waits for it and could go on without it, it is kept for "
             f"stall_timeout={stall_timeout:g} s. Set step_timeout to the seconds after which to drop it regardless"
         )
 
@@ -44,7 +67,7 @@ class Reporter:
                 cause = state.losses[replica.slot] or "its machine has replaced it"
                 self.event("lost", replica, step, cause=cause)
                 if view.leader in own_slots:
-                    self._unannounced.append((replica, f"step {step}: replica {replica.slot} lost ({cause})", None))
+                    self._unannounced.append((replica, self._loss(replica, step, cause), None))
         self.event(
             "view",
             view.members[view.rank_of(view.leader)],
@@ -57,7 +80,12 @@ class Reporter:
             hosts=[state.hosts[state.block_of(slot)].name for slot in view.slots],
             lineage=state.lineage,
         )
-        left = f"{len(view.members) - len(view.joiners)} of {state.spec.size}"
+        workers, holders = self._workers, set(view.slots) - set(view.joiners)
+        left = f"{len(holders)} of {state.spec.size}"
+        if workers > 1:
+            whole = len(in_whole_replicas(holders, workers)) // workers
+            waits = waits or not whole
+            left = f"{left} workers" if waits else f"{whole} of {state.spec.size // workers} replicas"
         self.announce(f"{'waiting' if waits else 'going on'} with {left}", timed=not waits)
 
     def unclaimed(self, state: State, step: int, block: int | None) -> None:
@@ -66,12 +94,12 @@ class Reporter:
             if self._unclaimed.get(slot) != last:
                 self.event("no_spare", last.id, step, host=last.host, cause=last.cause)
                 if state.block_for(slot) == block:
-                    say(f"step {step}: replica {slot} is given up on this machine, and no spare has taken it")
+                    say(f"step {step}: {self._name(slot)} is given up on this machine, and no spare has taken it")
         self._unclaimed = state.unclaimed
 
     def stands_in(self, replica: ReplicaId, step: int, host: str) -> None:
         self.event("spare", replica, step, host=host)
-        say(f"this spare takes over replica {replica.slot}, which its own machine cannot run")
+        say(f"this spare takes over {self._name(replica.slot)}, which its own machine cannot run")
 
     def warm(self, leader: ReplicaId, step: int, warmth: Warmth) -> None:
         self.event("warm", leader, step, process=warmth.pid, obstacle=warmth.obstacle, ended=warmth.has_ended)
@@ -105,3 +133,13 @@ class Reporter:
         if line is not None and self._said.get(topic) != line:
             say(line)
         self._said[topic] = line
+
+    @property
+    def _after_the_last_holder(self) -> str:
+        return "no replica is left" if self._workers == 1 else f"{CAUSES['restart']}, so all workers start again"
+
+    def _loss(self, replica: ReplicaId, step: int, cause: str) -> str:
+        return f"step {step}: {self._name(replica.slot)} lost ({cause})"
+
+    def _name(self, slot: int) -> str:
+        return name_of(slot, self._workers)

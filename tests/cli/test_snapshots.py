@@ -25,6 +25,7 @@ def test_whole_snapshots_are_listed_newest_first(tmp_path, paths, capsys):
     status, found = report(capsys, tmp_path)
 
     assert (status, found["latest"]) == (0, latest_snapshot(tmp_path))
+    assert {row["format"] for row in found["snapshots"]} == {1}
     assert [(row["step"], row["bytes"], row["state"]) for row in found["snapshots"]] == [
         (10, paths[1].stat().st_size, "whole"),
         (5, paths[0].stat().st_size, "whole"),
@@ -55,10 +56,10 @@ def test_an_empty_folder_has_nothing_to_resume_from(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("folder", "words"),
-    [("missing", "no folder"), ("step-1.ft2.ckpt", "Not a directory"), (".", "Upgrade"), ("ftp://host", "s3://")],
+    [("missing", "no folder"), ("step-1.ft3.ckpt", "Not a directory"), (".", "Upgrade"), ("ftp://host", "s3://")],
 )
 def test_what_cannot_be_read_is_one_line_and_status_1(tmp_path, monkeypatch, capsys, folder, words):
-    (tmp_path / "step-1.ft2.ckpt").touch()
+    (tmp_path / "step-1.ft3.ckpt").touch()
     monkeypatch.chdir(tmp_path)
     assert main(["snapshots", folder]) == 1
     output = capsys.readouterr()

@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from lightning_ft.errors import ConfigurationError, UnrelatedFailure
 from lightning_ft.events import flush_console
+from lightning_ft.plugin.sharding.sizes import sizes_of
 from lightning_ft.settings import check_choice, check_count
 
 _SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "leave": signal.SIGTERM}
@@ -25,7 +26,8 @@ class InjectedFault(UnrelatedFailure):
 class Fault:
     """Strikes the replica in slot `replica` at the start of a batch, once `step` steps are committed.
 
-    If that slot is empty just then, it strikes the next replica there.
+    If that slot is empty just then, it strikes the next replica there. Where replicas are sharded, a slot is one
+    worker, and its number is that worker's global rank.
     """
 
     replica: int
@@ -48,7 +50,7 @@ class FaultInjector(Callback):
 
     @classmethod
     def random(cls, every: int, seed: int = 0) -> "FaultInjector":
-        """Kills one replica in each stretch of `every` steps. Which, and at which step, follows from `seed`."""
+        """Kills one replica, or worker, in each stretch of `every` steps. Which, and when, follows from `seed`."""
         check_count("every", every, least=1)
         injector = cls()
         injector._draw = (every, seed)
@@ -63,7 +65,8 @@ class FaultInjector(Callback):
             )
         for fault in self.faults:
             if fault.replica >= trainer.world_size:
-                raise ConfigurationError(f"{fault}: the run has replicas 0 to {trainer.world_size - 1} only.")
+                slots = "workers" if sizes_of(trainer).workers > 1 else "replicas"
+                raise ConfigurationError(f"{fault}: the run has {slots} 0 to {trainer.world_size - 1} only.")
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
