@@ -48,7 +48,9 @@ class RunIdentity(Callback):
 
     def check(self, snapshot: str | Path) -> int:
         """Returns the snapshot's step, or raises if this run may not go on from it."""
-        checkpoint = torch.load(snapshot, map_location="cpu", weights_only=True)
+        # A sharded snapshot is a folder, and this file has all of it but the weights and the optimizer's state.
+        file = Path(snapshot, "meta.pt") if Path(snapshot).is_dir() else snapshot
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True)
         saved = checkpoint.get(_KEY)
         if saved is None:
             raise BadInput(f"cannot resume {snapshot}: this example did not write it. {_FIX}.")

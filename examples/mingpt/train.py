@@ -23,7 +23,7 @@ from examples.mingpt.model import GPT
 from examples.mingpt.progress import Progress
 from examples.mingpt.report import print_report
 from examples.mingpt.resume import RunIdentity
-from lightning_ft import FaultInjector, FaultTolerantStrategy, latest_snapshot
+from lightning_ft import FaultInjector, FaultTolerantModelParallelStrategy, FaultTolerantStrategy, latest_snapshot
 
 CONF_DIR = Path(__file__).resolve().parents[2] / "conf"
 
@@ -42,8 +42,10 @@ def train(cfg: DictConfig) -> None:
     print(f"run_dir: {HydraConfig.get().runtime.output_dir}")
     print(f"text: {data.source}, {len(data.train_set):,} training and {len(data.val_set):,} validation windows")
     print(f"model: {sum(p.numel() for p in model.parameters()):,} parameters, {len(data.alphabet)} characters")
-    windows = trainer.world_size * trainer.accumulate_grad_batches * data.batch_size
-    print(f"step: {windows} windows of {model.block_size} characters, on {trainer.world_size} replica(s)")
+    # Tensor-parallel workers read the same batch.
+    readers = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
+    windows = readers * trainer.accumulate_grad_batches * data.batch_size
+    print(f"step: {windows} windows of {model.block_size} characters, on {describe_replicas(trainer)}")
 
     snapshot = None
     if cfg.callbacks.get("snapshot"):
@@ -56,6 +58,12 @@ def train(cfg: DictConfig) -> None:
 
     trainer.fit(model, datamodule=data, ckpt_path=snapshot)
     print_report(model, data, sample_chars=cfg.sample_chars, seed=cfg.seed)
+
+
+def describe_replicas(trainer: Trainer) -> str:
+    if not isinstance(trainer.strategy, FaultTolerantModelParallelStrategy):
+        return f"{trainer.world_size} replica(s)"
+    return f"{trainer.world_size} worker(s)"
 
 
 def build_trainer(cfg: DictConfig, identity: RunIdentity) -> Trainer:

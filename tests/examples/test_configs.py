@@ -21,7 +21,7 @@ from examples.mingpt.model import GPT
 from examples.mingpt.progress import Progress
 from examples.mingpt.resume import RunIdentity
 from examples.mingpt.train import CONF_DIR, build_trainer
-from lightning_ft import FaultTolerantStrategy, GuardedDDPStrategy
+from lightning_ft import FaultTolerantModelParallelStrategy, FaultTolerantStrategy, GuardedDDPStrategy
 
 LIBRARY_CONF_DIR = Path(lightning_ft.conf.__file__).parent
 CHOICES = sorted(f"{f.parent.name}={f.stem}" for root in (CONF_DIR, LIBRARY_CONF_DIR) for f in root.glob("*/*.yaml"))
@@ -78,12 +78,13 @@ def test_progress_works_in_a_plain_script(capsys: pytest.CaptureFixture[str]) ->
     ("file", "target"),
     [
         (LIBRARY_CONF_DIR / "strategy/fault_tolerant.yaml", FaultTolerantStrategy),
+        (LIBRARY_CONF_DIR / "strategy/fault_tolerant_model_parallel.yaml", FaultTolerantModelParallelStrategy),
         (LIBRARY_CONF_DIR / "strategy/guarded_ddp.yaml", GuardedDDPStrategy),
         (CONF_DIR / "model/small.yaml", GPT),
     ],
 )
 def test_configs_repeat_the_constructors_defaults(file: Path, target: type) -> None:
-    values = {str(name): value for name, value in dict(OmegaConf.load(file)).items() if name != "_target_"}
+    values = {name: value for name, value in dict(OmegaConf.load(file)).items() if name not in ("_target_", "defaults")}
     parameters = inspect.signature(target).parameters
     if target is GuardedDDPStrategy:
         del values["start_method"]  # an argument of DDPStrategy, whose default does not suit Hydra
@@ -94,6 +95,14 @@ def test_the_strategys_config_lists_its_own_arguments() -> None:
     own = inspect.signature(FaultTolerantStrategy).parameters.keys() - inspect.signature(DDPStrategy).parameters.keys()
     listed = dict(OmegaConf.load(LIBRARY_CONF_DIR / "strategy/fault_tolerant.yaml"))
     assert own - listed.keys() == {"stop_signal", "find_unused_parameters", "ddp_arguments"}
+
+
+@pytest.mark.parametrize("choice", ["fault_tolerant_model_parallel", "sharded"])
+def test_a_sharded_config_lists_the_arguments_of_both_strategies(choice: str, build: Callable) -> None:
+    cfg, trainer = build(f"strategy={choice}")
+    own = inspect.signature(FaultTolerantModelParallelStrategy).parameters.keys() - {"kwargs"}
+    assert cfg.strategy.keys() == own | build()[0].strategy.keys()
+    assert type(trainer.strategy) is FaultTolerantModelParallelStrategy
 
 
 @pytest.mark.parametrize("url", ["tcp://[::1]:29500/run", "etcd://h1:2379,h2:2379/run", "null"])
