@@ -35,7 +35,7 @@ def of_the_kills(run: Run, difference: Difference) -> str:
     if logged := logged_by(run):
         return logged
     kill = [kill for kill in run.kills if difference.follows(kill)][-1]
-    victim = f"the {kill.role} (replica {kill.slot}, killed at step {kill.global_step})"
+    victim = f"the {kill.role} ({run.name_of(kill.slot)}, killed at step {kill.global_step})"
     healed = next(iter(run.of_replacement(kill)), None)
     if healed is not None and healed.count == difference.count and difference.slots == [kill.slot]:
         return (

@@ -13,6 +13,7 @@ class Difference:
     tensors: list[str]
     """Those of the first replica that differs: weights first, in the model's order."""
     slots: list[int]
+    workers: int = 1
 
     def follows(self, kill: Kill) -> bool:
         """If the others wait for it, a replacement is healed at the very step of the kill."""
@@ -21,29 +22,35 @@ class Difference:
     def __str__(self) -> str:
         when = f"after step {self.global_step}" if self.count else f"at step {self.global_step}, before any training"
         more = f" and {len(self.tensors) - 1} more" if len(self.tensors) > 1 else ""
-        whose = f"replica{'s' * (len(self.slots) > 1)} {', '.join(map(str, self.slots))}"
+        noun = "replica" if self.workers == 1 else "worker"
+        whose = f"{noun}{'s' * (len(self.slots) > 1)} {', '.join(map(str, self.slots))}"
         return f"{when}, in {self.tensors[0]}{more}, on {whose}"
 
 
 def first_difference(reference: Run, other: Run) -> Difference | None:
     """Each replica is compared with the one in its slot, since some state is a replica's own."""
     by_slot = {(record.count, record.slot): record for record in reference.records}
-    by_count = {record.count: record for record in reference.records}
-    pairs = [(by_slot.get((r.count, r.slot)) or by_count[r.count], r) for r in other.records if r.count in by_count]
-    return _first([(record, _differing(expected, record)) for expected, record in pairs])
+    by_part = {_part(record, reference): record for record in reference.records}
+    pairs = [(by_slot.get((r.count, r.slot)) or by_part.get(_part(r, other)), r) for r in other.records]
+    return _first([(record, _differing(expected, record)) for expected, record in pairs if expected], other)
 
 
 def first_divergence(run: Run) -> Difference | None:
     """Where the replicas of one run first hold different weights."""
-    firsts: dict[int, Record] = {}
-    return _first([(r, _unequal(firsts.setdefault(r.count, r).weights, r.weights)) for r in run.records])
+    firsts: dict[tuple[int, int], Record] = {}
+    return _first([(r, _unequal(firsts.setdefault(_part(r, run), r).weights, r.weights)) for r in run.records], run)
 
 
-def _first(compared: list[tuple[Record, list[str]]]) -> Difference | None:
+def _part(record: Record, run: Run) -> tuple[int, int]:
+    """The same for twins at one step. A worker's siblings hold other parts of the model."""
+    return record.count, record.slot % run.workers
+
+
+def _first(compared: list[tuple[Record, list[str]]], run: Run) -> Difference | None:
     for record, tensors in compared:
         if tensors:
             slots = {other.slot for other, differing in compared if differing and other.count == record.count}
-            return Difference(record.count, record.global_step, tensors, sorted(slots))
+            return Difference(record.count, record.global_step, tensors, sorted(slots), run.workers)
     return None
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from lightning_ft.errors import FaultToleranceError
 from lightning_ft.events import say
+from lightning_ft.membership.replicas import count_of
 from lightning_ft.rehearsal import causes
 from lightning_ft.rehearsal.comparison import Difference, first_difference, first_divergence
 from lightning_ft.rehearsal.runs import Run
@@ -72,7 +73,7 @@ def _explain(difference: Difference, reference: Run, struck: Run, repeat: Callab
 
 def _divergence(run: Run, when: str) -> Finding | None:
     """The run's audit finds one only some steps later, and names no tensor."""
-    audits = [f"replica {e.replica} was outvoted at step {e.step}" for e in run.logged("diverged")]
+    audits = [f"{run.name_of(e.replica)} was outvoted at step {e.step}" for e in run.logged("diverged")]
     if run.ending and run.ending.diverged:
         audits.append(run.ending.message)
     if not audits:
@@ -100,8 +101,8 @@ def _same_bits(run: Run) -> Finding:
     first, last = run.records[0], run.records[-1]
     tensors = len(last.weights) + len(last.others) + len(last.caches)
     lines = [
-        f"Same bits: {tensors} tensors on {last.slot + 1} replicas, at each step from {first.global_step} to "
-        f"{last.global_step}, with and without kills."
+        f"Same bits: {tensors} tensors on {count_of(last.slot + 1, run.workers)}, at each step from "
+        f"{first.global_step} to {last.global_step}, with and without kills."
     ]
     for role in ("follower", "leader"):
         kill = next((kill for kill in run.kills if kill.role == role), None)
@@ -114,8 +115,8 @@ def _same_bits(run: Run) -> Finding:
                 f"the {role}'s replacement was not healed in time to train, so nothing is proved. Raise --steps."
             )
         lines.append(
-            f"The {role} (replica {kill.slot}) was killed at step {kill.global_step}, and its replacement was healed "
-            f"at step {trained[0].global_step}."
+            f"The {role} ({run.name_of(kill.slot)}) was killed at step {kill.global_step}, and its replacement was "
+            f"healed at step {trained[0].global_step}."
         )
     if logged := causes.logged_by(run):
         lines.append(f"Other faults may yet change the bits, since {logged}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_ft.errors import ConfigurationError
+from lightning_ft.membership.replicas import name_of
 from lightning_ft.rehearsal import program
 from lightning_ft.rehearsal.stage import Ending, Kill, Plan, Record, Stage, Start
 from lightning_ft.report.reader import Event, LogFolder
@@ -22,10 +23,15 @@ class Run:
     events: list[Event]
     ending: Ending | None
     """None if every replica got to the last step."""
+    workers: int = 1
+    """Of each replica."""
 
     @property
     def steps(self) -> int:
         return self.records[-1].count if self.records else 0
+
+    def name_of(self, slot: int) -> str:
+        return name_of(slot, self.workers)
 
     def logged(self, name: str) -> list[Event]:
         return [event for event in self.events if event.event == name]
@@ -42,7 +48,8 @@ def perform(command: Sequence[str], plan: Plan, folder: Path, timeout_s: float) 
     log = LogFolder(stage.root_dir)
     with program.running(command, stage) as process:
         ending = _follow(stage, log, process.poll, timeout_s)
-    run = Run(stage.records(), stage.kills(), _events(log), ending)
+    start = stage.read("start", Start)
+    run = Run(stage.records(), stage.kills(), _events(log), ending, start.workers if start else 1)
     shutil.rmtree(folder, ignore_errors=True)  # The next run may need the space.
     return run
 
@@ -71,7 +78,7 @@ def _lost_replacement(stage: Stage, log: LogFolder) -> Ending | None:
         if any(event.event == "healed" for event in events):
             continue
         for event in events:
-            if event.event == "lost":
+            if event.event == "lost" and not event.dismissed:
                 return Ending(
                     f"The replacement of the {kill.role} was lost before it was healed: {event.cause}. A replacement "
                     f"runs the set-up hooks again, and loads a checkpoint; make the program allow that.\n"

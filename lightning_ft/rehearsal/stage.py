@@ -29,10 +29,12 @@ class Plan(msgspec.Struct, frozen=True):
 class Start(msgspec.Struct, frozen=True):
     steps_before: int
     size: int
+    workers: int = 1
+    """Of each replica."""
 
 
 class Record(msgspec.Struct, frozen=True):
-    """The digests of one replica's tensors between two steps."""
+    """The digests of one replica's tensors between two steps, or of one worker's parts of them."""
 
     count: int
     global_step: int

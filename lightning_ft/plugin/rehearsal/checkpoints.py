@@ -41,15 +41,22 @@ def divert(trainer: Trainer, stage: Stage) -> None:
         elif isinstance(callback, ModelCheckpoint):
             callback.dirpath = tempfile.mkdtemp(dir=stage.files)
     if not isinstance(trainer.strategy.checkpoint_io, _DivertedIO):
-        trainer.strategy.checkpoint_io = _DivertedIO(trainer.strategy.checkpoint_io, stage.files)
+        trainer.strategy.checkpoint_io = _DivertedIO(trainer.strategy.checkpoint_io, stage)
+
+
+def diverted_path(stage: Stage, path: Any) -> Path:
+    """What a rehearsal writes or removes in place of `path`."""
+    if (resolved := Path(os.path.realpath(path))).is_relative_to(stage.files):
+        return resolved
+    return stage.files / f"{hashlib.sha256(os.fsencode(resolved)).hexdigest()[:16]}.ckpt"
 
 
 class _DivertedIO(WholeFileIO):
     """For a hook's own `save_checkpoint`, and for a resumed ModelCheckpoint that prunes what it saved before."""
 
-    def __init__(self, users: CheckpointIO, folder: Path) -> None:
+    def __init__(self, users: CheckpointIO, stage: Stage) -> None:
         self._users = users
-        self._folder = folder
+        self._stage = stage
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
@@ -67,6 +74,4 @@ class _DivertedIO(WholeFileIO):
         self._ours(path).unlink(missing_ok=True)
 
     def _ours(self, path: Any) -> Path:
-        if (resolved := Path(os.path.realpath(path))).is_relative_to(self._folder):
-            return resolved
-        return self._folder / f"{hashlib.sha256(os.fsencode(resolved)).hexdigest()[:16]}.ckpt"
+        return diverted_path(self._stage, path)

@@ -6,6 +6,7 @@ from numbers import Real
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_ft.plugin.sharding import fsdp
 from lightning_ft.transport.digests import digest, fingerprint
 
 Digests = dict[str, str]
@@ -13,6 +14,7 @@ Digests = dict[str, str]
 
 def digests_of(trainer: Trainer) -> tuple[Digests, Digests, Digests]:
     """A `Record`'s weights, others and caches. No `state_dict` is called, since its hooks may change things."""
+    fsdp.reshard(trainer)
     module, others, caches = trainer.lightning_module, {}, {}
     for name, buffer in module.named_buffers():
         path, _, attribute = name.rpartition(".")

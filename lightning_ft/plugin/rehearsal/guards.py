@@ -15,7 +15,8 @@ from lightning.pytorch.loggers import Logger
 
 from lightning_ft.errors import FaultToleranceError, ReplicasDiverged
 from lightning_ft.plugin.accessors import callbacks_of
-from lightning_ft.plugin.rehearsal import loggers, staging
+from lightning_ft.plugin.model_parallel import FaultTolerantModelParallelStrategy
+from lightning_ft.plugin.rehearsal import checkpoints, loggers, staging
 from lightning_ft.plugin.strategy import FaultTolerantStrategy
 from lightning_ft.rehearsal.stage import Stage
 
@@ -26,6 +27,9 @@ def install_if_rehearsed() -> None:
     _wrap(Trainer, "fit", functools.partial(_fit, stage))
     for kind in loggers.DIVERTED:
         _wrap(kind, "__init__", functools.partial(_build_logger, stage))
+    # Folders of shards do not pass through the strategy's `checkpoint_io`, where all other checkpoints are diverted.
+    _wrap(FaultTolerantModelParallelStrategy, "save_checkpoint", functools.partial(_save_shards, stage))
+    _wrap(FaultTolerantModelParallelStrategy, "remove_checkpoint", functools.partial(_remove_shards, stage))
 
     def new_logger(kind: type, /, *args: object, **kwargs: object) -> object:
         return loggers.StandIn(kind, str(stage.files)) if loggers.needs_stand_in(kind) else object.__new__(kind)
@@ -50,12 +54,29 @@ def _build_logger(stage: Stage, stock: Callable[..., None], logger: Logger, /, *
     loggers.divert(logger, stage)
 
 
+def _save_shards(
+    stage: Stage,
+    stock: Callable[..., None],
+    strategy: object,
+    checkpoint: Any,
+    filepath: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    stock(strategy, checkpoint, checkpoints.diverted_path(stage, filepath), *args, **kwargs)
+
+
+def _remove_shards(stage: Stage, stock: Callable[..., None], strategy: object, filepath: Any) -> None:
+    stock(strategy, checkpoints.diverted_path(stage, filepath))
+
+
 def _fit(stage: Stage, stock: Callable[..., None], trainer: Trainer, /, *args: Any, **kwargs: Any) -> None:
     if not isinstance(trainer.strategy, FaultTolerantStrategy):
         if not any(isinstance(callback, BatchSizeFinder | LearningRateFinder) for callback in callbacks_of(trainer)):
+            used = type(trainer.strategy).__name__
+            ours = f"FaultTolerant{used}" if used == "ModelParallelStrategy" else "FaultTolerantStrategy"
             stage.give_up(
-                f"The program's first fit uses {type(trainer.strategy).__name__}, and not FaultTolerantStrategy. Pass "
-                "strategy=FaultTolerantStrategy() to the Trainer."
+                f"The program's first fit uses {used}, and not {ours}. Pass strategy={ours}() to the Trainer."
             )
         staging.divert(trainer, stage)
         return stock(trainer, *args, **kwargs)  # A Tuner's, which leads up to the real one.

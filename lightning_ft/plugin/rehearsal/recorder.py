@@ -60,7 +60,7 @@ class Recorder(Callback):
         # Unlike `global_step`, this rises by one for each commit, however many optimizers there are.
         steps = trainer.fit_loop.epoch_loop._batches_that_stepped
         if self._start is None:
-            self._start = self._stage.read("start", Start) or Start(steps, member.size)
+            self._start = self._stage.read("start", Start) or Start(steps, member.size, member.workers)
             self._stage.write("start", self._start)
         if (count := steps - self._start.steps_before) == self._recorded:
             return None

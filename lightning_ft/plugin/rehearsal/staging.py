@@ -11,6 +11,7 @@ from lightning_ft.plugin.accessors import callbacks_of
 from lightning_ft.plugin.callbacks.fault_injector import FaultInjector
 from lightning_ft.plugin.rehearsal import checkpoints, loggers
 from lightning_ft.plugin.rehearsal.recorder import Recorder
+from lightning_ft.plugin.sharding.sizes import sizes_of
 from lightning_ft.rehearsal.stage import Plan, Stage
 from lightning_ft.settings import Settings
 from lightning_ft.supervisor.starting.script import Rerun
@@ -55,6 +56,11 @@ def _not_alone(trainer: Trainer) -> str | None:
 
 
 def _cannot_replace(trainer: Trainer, settings: Settings) -> str | None:
+    if 1 < sizes_of(trainer).workers == trainer.world_size:
+        return (
+            f"The Trainer's {trainer.world_size} workers make one replica, so no worker has a twin to heal from. "
+            "Double devices, or lower data_parallel_size or tensor_parallel_size."
+        )
     if trainer.world_size < 2:
         return "The Trainer has one replica, so there is no follower to kill and no peer to heal from. Raise devices."
     if settings.max_respawns == 0:
