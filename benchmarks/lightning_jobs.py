@@ -69,6 +69,9 @@ class LightningJob(Job):
         )
         self.prepare: Callable[[], None] = lambda: None
         self.machines: Sequence[Machine] = [lambda: None]
+        self.nodes: int | None = None
+        """None: one for each of `machines`."""
+        self.module: Callable[[], LightningModule] = lambda: WorkloadModule(workload.network())
         self.holds_first_step = False
         self.accumulate_grad_batches = 1
 
@@ -89,10 +92,11 @@ class LightningJob(Job):
         callbacks = [_ReportCommits(self.commits), *self.callbacks(self.folder)]
         if self.holds_first_step:
             callbacks.append(_Hold(self._gate))
+        nodes = self.nodes or len(self.machines)
         trainer = Trainer(
             accelerator="cpu",
-            devices=self.replicas // len(self.machines),
-            num_nodes=len(self.machines),
+            devices=self.replicas // nodes,
+            num_nodes=nodes,
             strategy=self._strategy(),
             max_epochs=-1,
             accumulate_grad_batches=self.accumulate_grad_batches,
@@ -103,7 +107,7 @@ class LightningJob(Job):
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        module = WorkloadModule(self._workload.network())
+        module = self.module()
         loader = self.loader(self.dataset(self.folder))
         if trainer.is_global_zero:
             (self.folder / "began").write_text(str(time.monotonic()))

@@ -29,6 +29,7 @@ from benchmarks.measures import (
     samples,
     scale,
     script,
+    sharded,
     short,
     snapshots,
     start,
@@ -37,6 +38,7 @@ from benchmarks.measures import (
 
 MEASURES: dict[str, Callable[[Effort], Findings]] = {
     "step-device": steps.device,
+    "step-sharded": sharded.step,
     "short": short.short,
     "kill": recovery.kill,
     "script": script.script,
@@ -51,6 +53,7 @@ MEASURES: dict[str, Callable[[Effort], Findings]] = {
     "heal-tensors": healing.many_tensors,
     "snapshot": snapshots.snapshot,
     "memory": memory.memory,
+    "memory-shard": sharded.memory,
     "hand-back": memory.hand_back,
     "start": start.start,
     "requests": scale.requests,

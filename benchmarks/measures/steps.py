@@ -17,7 +17,7 @@ from benchmarks.workloads import MLP, SMALL_GPT, Workload
 REPLICAS = 2
 _FIRST_STEPS = 3
 """DDP lays its buckets out anew in its second step, and we watch what the first three change."""
-_OURS, _DDP, _TORCHFT = "lightning_ft", "Lightning ddp", "torchft, tuned"
+OURS, _DDP, _TORCHFT = "lightning_ft", "Lightning ddp", "torchft, tuned"
 
 
 def device(effort: Effort) -> Findings:
@@ -27,10 +27,10 @@ def device(effort: Effort) -> Findings:
     size = f"{workload.size()}, 1 Gbit/s"
     for replicas in (2, 4):
         jobs = {reduction: ours(workload, replicas, reduction=reduction) for reduction in ("ordered", "native")}
-        times = _take_turns({**jobs, _DDP: ddp(workload, replicas)}, effort.stretches, steps=min(effort.steps // 2, 2))
+        times = take_turns({**jobs, _DDP: ddp(workload, replicas)}, effort.stretches, steps=min(effort.steps // 2, 2))
         for reduction in jobs:
             label = f"Healthy step, device-like, {replicas} replicas, {reduction}, over ddp"
-            row = at_most(1.0, _ratio(label, {_OURS: times[reduction], _DDP: times[_DDP]}, _DDP))
+            row = at_most(1.0, ratio(label, {OURS: times[reduction], _DDP: times[_DDP]}, _DDP))
             row.target, row.detail = "1.00 within the interval", f"{size}; {row.detail}"
             row.met = row.met or (row.interval is not None and row.interval[0] <= 1.0)
             yield row
@@ -41,12 +41,12 @@ def small(effort: Effort) -> Findings:
     label = "Healthy step, small GPT"
     torchft = partial(TorchftJob, SMALL_GPT, REPLICAS, tuned=True)
     times = yield from interleave(label, _pair(SMALL_GPT), [torchft], effort.pairs, _timer(effort.steps, warm_up=3))
-    row = at_most(1.03, _ratio(f"{label}, over Lightning ddp", times, _DDP))
+    row = at_most(1.03, ratio(f"{label}, over Lightning ddp", times, _DDP))
     row.target = "1.00 within the interval, at most 1.03"
     row.met = row.met and (row.interval or [statistics.median(row.samples)])[0] <= 1.0
     yield row
     if _TORCHFT in times:
-        yield at_most(1.0, _ratio(f"{label}, over torchft", times, _TORCHFT))
+        yield at_most(1.0, ratio(f"{label}, over torchft", times, _TORCHFT))
     yield _plot("step-small", times)
 
 
@@ -56,20 +56,20 @@ def large(effort: Effort) -> Findings:
     times = yield from interleave(
         "", _pair(effort.large), [], effort.pairs, _timer(max(effort.steps // 4, 2), warm_up=2)
     )
-    yield at_most(0.95, _ratio("Healthy step, 25 M parameters, over Lightning ddp", times, _DDP))
+    yield at_most(0.95, ratio("Healthy step, 25 M parameters, over Lightning ddp", times, _DDP))
     yield _plot("step-large", times)
 
 
 def tiny(effort: Effort) -> Findings:
     """a healthy step of a tiny MLP, which is all overhead, against Lightning ddp"""
     times = yield from interleave("", _pair(MLP), [], effort.pairs, _timer(effort.steps * 10, warm_up=20))
-    extra_ms = [1000 * (own - other) for own, other in zip(times[_OURS], times[_DDP], strict=True)]
+    extra_ms = [1000 * (own - other) for own, other in zip(times[OURS], times[_DDP], strict=True)]
     yield at_most(0.5, median_of("Healthy step, tiny MLP, less Lightning ddp's", extra_ms, "ms", _both(times, _DDP)))
     yield _plot("step-tiny", times)
 
 
 def _pair(workload: Workload) -> dict[str, Callable[[], Job]]:
-    return {_OURS: partial(ours, workload, REPLICAS), _DDP: partial(ddp, workload, REPLICAS)}
+    return {OURS: partial(ours, workload, REPLICAS), _DDP: partial(ddp, workload, REPLICAS)}
 
 
 def _timer(steps: int, warm_up: int) -> Callable[[Job, int], float]:
@@ -80,7 +80,7 @@ def _timer(steps: int, warm_up: int) -> Callable[[Job, int], float]:
     return step_s
 
 
-def _take_turns(jobs: Mapping[str, LightningJob], rounds: int, steps: int) -> dict[str, list[float]]:
+def take_turns(jobs: Mapping[str, LightningJob], rounds: int, steps: int) -> dict[str, list[float]]:
     """For steps so long that starting afresh would take most of the time. One job runs while the others are held."""
     times: dict[str, list[float]] = {name: [] for name in jobs}
     with ExitStack() as stack:
@@ -94,13 +94,13 @@ def _take_turns(jobs: Mapping[str, LightningJob], rounds: int, steps: int) -> di
     return times
 
 
-def _ratio(label: str, times: Mapping[str, list[float]], peer: str) -> Row:
-    ratios = [own / other for own, other in zip(times[_OURS], times[peer], strict=True)]
+def ratio(label: str, times: Mapping[str, list[float]], peer: str) -> Row:
+    ratios = [own / other for own, other in zip(times[OURS], times[peer], strict=True)]
     return median_of(label, ratios, "x", _both(times, peer))
 
 
 def _both(times: Mapping[str, list[float]], peer: str) -> str:
-    own_ms, other_ms = (1000 * statistics.median(times[name]) for name in (_OURS, peer))
+    own_ms, other_ms = (1000 * statistics.median(times[name]) for name in (OURS, peer))
     return f"{own_ms:.4g} ms against {other_ms:.4g} ms; {len(times[peer])} pairs"
 
 

@@ -178,9 +178,9 @@ def _is_global(generator: object) -> bool:
 def _is_derived(layer: nn.Module, key: str) -> bool:
     """Spectral norm, weight norm and pruning compute a weight anew before each forward pass.
 
-    `fully_shard` keeps its own state under a key that differs from process to process.
+    `fully_shard` and `torch.compile` keep notes that differ from process to process.
     """
-    if key.startswith("__composable_api"):
+    if key.startswith(("__composable_api", "_torchdynamo")):
         return True
     return f"{key}_orig" in layer._parameters or f"{key}_g" in layer._parameters
 

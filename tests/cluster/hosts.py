@@ -67,6 +67,7 @@ class Hosts:
         self.root, self.nodes, self.devices = Path(root), nodes, devices
         self.throttle = Throttle(root, self.wait)
         self.processes = {}
+        self.fit = fit
         self._network, self._snapshots = network, snapshots
         self._strategy = {"heartbeat_timeout": HEARTBEAT, "coordinator": coordinator, **strategy}
         self._port = reserve_port()
@@ -170,7 +171,7 @@ class Hosts:
             options["ckpt_path"] = latest_snapshot(folder / "snapshots")
         options = {"devices": self.devices, "num_nodes": self.nodes, **PROGRAM, **options}
         try:
-            run = fit(folder, strategy=self._strategy | strategy, callbacks=callbacks, **options)
+            run = self.fit(folder, strategy=self._strategy | strategy, callbacks=callbacks, **options)
             afterwards = program(run) if program else None
             outcome = {"weights": run.model.state_dict(), "step": run.trainer.global_step, "afterwards": afterwards}
             torch.save(outcome | {"is_global_zero": run.trainer.is_global_zero}, folder / "outcome.pt")

@@ -1,11 +1,16 @@
 """A small but awkward sharded model, and ways to run it and to read what it has become."""
 
+import itertools
+import multiprocessing
+import os
+import signal
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from lightning.fabric.utilities.load import _load_distributed_checkpoint
-from lightning.pytorch import LightningModule, seed_everything
+from lightning.pytorch import Callback, LightningModule, seed_everything
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -13,7 +18,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.data import DataLoader
 
 from lightning_ft import FaultTolerantModelParallelStrategy
+from lightning_ft.lifetime import die_with_parent
+from lightning_ft.plugin.collectives.routing import Routing
 from tests.harness import Points, Run, make_trainer
+from tests.ports import reserve_port
 
 FSDP, TENSOR, BOTH = (2, 1), (1, 2), (2, 2)
 
@@ -134,3 +142,62 @@ def assert_same_bits(run, reference):
     torch.testing.assert_close(run.state, reference.state, rtol=0, atol=0)
     assert run.metrics == reference.metrics
     assert [event["cause"] for event in run.events("verdict")][-1] is None
+
+
+def under_stock(root, sizes, program):
+    """Calls `program(strategy)` in each of the processes of Lightning's own strategy. Returns what rank 0's returns."""
+    port, count = reserve_port(), sizes[0] * sizes[1]
+    root.mkdir(exist_ok=True)
+
+    def rank(number):
+        die_with_parent()
+        os.environ.update(LOCAL_RANK=str(number), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        result = program(ModelParallelStrategy(*sizes))
+        torch.save(result, root / f"{number}.pt")
+        torch.distributed.barrier()
+        os._exit(0)
+
+    processes = [multiprocessing.get_context("fork").Process(target=rank, args=(n,)) for n in range(count)]
+    for process in processes:
+        process.start()
+    try:
+        for process in processes:
+            process.join(120)
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    assert [process.exitcode for process in processes] == [0] * count
+    return torch.load(root / "0.pt")
+
+
+class KillInCollective(Callback):
+    """Kills workers as they enter a collective among siblings, counted from the start of a step."""
+
+    due = None
+
+    def __init__(self, root, monkeypatch, plan):
+        """`plan`: by step, the slots and the number."""
+        self._plan, self._root = plan, root
+        root.mkdir(exist_ok=True)
+        stock = Routing._among_siblings
+
+        def counting(*args):
+            if KillInCollective.due and next(KillInCollective.due[0]) == 0:
+                KillInCollective.due[1].touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return stock(*args)
+
+        monkeypatch.setattr(Routing, "_among_siblings", counting)
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        slots, number = self._plan.get(trainer.global_step, ((), 0))
+        marker = self._root / f"struck {trainer.global_rank} at {trainer.global_step}"
+        if index % trainer.accumulate_grad_batches == 0:
+            is_due = trainer.global_rank in slots and not marker.exists()
+            KillInCollective.due = (itertools.count(-number), marker) if is_due else None
+
+
+def lost(run):
+    """The slots of the workers that were killed."""
+    return sorted(event["replica"] for event in run.events("lost") if "SIGKILL" in event["cause"])

@@ -18,6 +18,7 @@ from lightning_ft.snapshots import SnapshotFolder, remote
 from lightning_ft.snapshots.format import Label
 from tests.cluster.servers import freeze
 from tests.harness import Net, assert_bit_equal, fit, wait_until
+from tests.sharding import programs as sharded
 from tests.snapshots.processes import Child, in_child
 from tests.snapshots.s3_server import Gateway, Storage, aim_at, needs_server, relay
 from tests.snapshots.test_one_live_job import check_a_frozen_holder_is_fenced
@@ -342,3 +343,15 @@ def test_a_run_resumes_from_the_bucket_after_all_replicas_die_and_after_a_restar
 
     with Child(lambda _: everything()) as child:  # so that Lightning's cached file system does not outlive the test
         child.receive(240)
+
+
+def test_a_sharded_run_writes_prunes_and_resumes_from_a_bucket(folder, tmp_path):
+    def run(root, *faults):
+        callbacks = [FaultInjector(faults), Snapshot(folder.path, every_n_steps=2, keep=2)]
+        return sharded.fit(tmp_path / root, replicas=1, callbacks=callbacks, max_epochs=2)
+
+    struck = run("struck", Fault(1, 7))
+    sharded.assert_same_bits(struck, sharded.fit(tmp_path / "reference", replicas=1, max_epochs=2))
+    assert [event["step"] for event in struck.events("generation")] in ([4], [6])
+    assert [(each.entry.step, each.damage) for each in folder.survey(verify=True)] == [(10, None), (8, None)]
+    assert len(folder.store.folders()) == 2

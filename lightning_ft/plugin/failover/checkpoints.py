@@ -21,6 +21,7 @@ from lightning_ft.plugin.patches import Patch
 from lightning_ft.plugin.state.pickle_needs import outline_of
 from lightning_ft.snapshots.drafts import open_draft, remove_if_abandoned, stem_of
 from lightning_ft.snapshots.format import save
+from lightning_ft.snapshots.manifest import META
 
 _DRAFT_STEM = "checkpoint"
 
@@ -89,7 +90,8 @@ class CheckpointFailover:
             return False
         with suppress(Exception):  # A remote file, or another format: it keeps its name.
             if self._launched_at <= os.path.getmtime(filepath) < self._started_at:
-                return bool(outline_of(str(filepath))["global_step"] >= trainer.global_step)
+                file = os.path.join(filepath, META) if os.path.isdir(filepath) else str(filepath)
+                return bool(outline_of(file)["global_step"] >= trainer.global_step)
         return False
 
     def _should_remove(self, stock: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:

@@ -7,6 +7,7 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import distributed, nn
 from torch.optim import LBFGS
 
+from lightning_ft.codec.shards import is_sharded
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.plugin.accessors import callbacks_of
 from lightning_ft.plugin.sharding import refusals as sharded
@@ -78,6 +79,11 @@ def check_module(module: LightningModule) -> None:
                 f"{name!r} has sparse gradients, which are not reduced. Build it with sparse=False."
             )
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if is_sharded(tensor) and not shards_its_model(module.trainer):
+            raise ConfigurationError(
+                f"{name!r} is sharded, and under FaultTolerantStrategy each rank has to hold the whole model. Use "
+                "FaultTolerantModelParallelStrategy, and shard over self.device_mesh."
+            )
         if nn.parameter.is_lazy(tensor):
             raise ConfigurationError(f"{name!r} is lazy. Run one forward pass before fit, as DDP also needs.")
 

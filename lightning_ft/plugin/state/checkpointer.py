@@ -220,6 +220,7 @@ class Checkpointer:
         self._collectives.enter_stage(f"epoch {epoch}")
         self._seeds.reseed("epoch start", epoch)
         start_hooks()
+        fsdp.reshard(self._trainer)
         self._collectives.enter_stage(None)
 
     def _dump(self, **more: object) -> Checkpoint:
