@@ -391,6 +391,10 @@ class Member:
                 self._held = None
             self.phase_is_lost &= self._held is None
             return None
+        if self.rounds == furthest:
+            self._held = (
+                None  # Work among siblings or twins needs no word from those behind, so some may have ended it.
+            )
         source = min(slot for slot, (rounds, _, _) in progress.items() if rounds == furthest)
         outcomes = self.exchange("the last round", self._last_outcome if source == self.slot else None)
         return outcomes[source] if self.rounds < furthest else None

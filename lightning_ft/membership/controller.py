@@ -95,14 +95,16 @@ class Controller:
             first = state.first_start
             same_run = first is not None and first.snapshot_run == start.snapshot_run
             state = replace(state, start=start, first_start=first if same_run else start)
-        if ending := endings.recurring_failure(self._failures(state)):
+        if ending := endings.recurring_failure(self._failures(state), self._spec.workers):
             return replace(state, ending=ending)
         if state.stop and not (state.start and self._spec.fitting):
             return replace(state, ending=state.stop)  # No step boundary is coming, and no step can be lost.
         view = state.current_view
         expected = view.slots if view else range(self._spec.size)
         heard = [machine for block, machine in present.items() if view or self.detector.is_prompt(block)]
-        if state.start is None and (ending := endings.missed_start(expected, heard, self._settings)):
+        if state.start is None and (
+            ending := endings.missed_start(expected, heard, self._settings, self._spec.workers)
+        ):
             return replace(state, ending=ending)
         return self._call_the_roll(state, present) if view is None else self._oversee(state, view, present)
 
@@ -193,6 +195,7 @@ class Controller:
             keepers=tuple(
                 sorted(block for block, machine in members.items() if machine.keeps and not machine.leaves)[:2]
             ),
+            kept=rules.choose_kept(members, self._spec.workers),
             awaited=rules.awaited({block: m for block, m in members.items() if self.detector.is_prompt(block)}),
             departing=tuple(sorted(block for block, machine in members.items() if machine.leaves)),
             heirs_coming=heirs_coming,
@@ -317,7 +320,12 @@ class Controller:
         if state.is_short:
             return replace(state, ending=endings.cannot_start(state, statuses, settings))
         stop = endings.too_few(
-            self._step(state), wait.slots, settings, replaceable=possible, all_=wait.patience == "all"
+            self._step(state),
+            wait.slots,
+            settings,
+            self._spec.workers,
+            replaceable=possible,
+            all_=wait.patience == "all",
         )
         return replace(state, too_few=True, stop=stop)
 
@@ -359,16 +367,17 @@ class Controller:
             return self.begin(state)  # The whole job was started again, and brings its own checkpoints.
 
         step, first, settings = self._step(state), state.first_start, self._settings
+        workers = self._spec.workers
         has_source = self._spec.can_restart or first is None or first.step == step
         slots = [s.id.slot for machine in remaining for s in machine.statuses if not s.is_given_up]
         replaceable = bool(slots) and self._may_be_whole(state, self._present(state))
         # Replicas that have raised can save their step now, which is better than the hope for a spare.
         is_hopeful = replaceable and not (state.start and set(slots) <= set(state.wanted))
         successor = recovery.next_generation(state, step)
-        ending = endings.common_failure(self._failures(state), step, can_restart=has_source and is_hopeful)
+        ending = endings.common_failure(self._failures(state), step, workers, can_restart=has_source and is_hopeful)
         ending = ending or state.stop
         if ending is None and not has_source:
-            ending = endings.nothing_to_resume_from(step, self._spec.workers)
+            ending = endings.nothing_to_resume_from(step, workers)
         if ending is None and (not replaceable or successor.fruitless_generations >= max(settings.max_respawns, 1)):
             ending = endings.keeps_dying(state, successor.furthest_step, settings)
         return replace(state, ending=ending) if ending else successor

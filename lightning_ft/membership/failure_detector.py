@@ -90,11 +90,15 @@ class FailureDetector:
             return {}
         self._stuck_s += elapsed_s
 
-        keepers = {b for b, m in prompt.items() if m.keeps and state.view and m.view_seen == state.view.number}
+        parts, view = state.spec.guarded_parts, state.view
+        keepers = {b: m for b, m in prompt.items() if m.keeps and view and m.view_seen == view.number}
+        unkept = set(range(parts)).difference(*(machine.parts_kept(parts) for machine in keepers.values()))
+        needed = {state.block_of(slot) for slot in view.slots if slot % parts in unkept} if view and keepers else set()
         refusing = {id_ for machine in prompt.values() for id_ in machine.refused_by}
         for block in sorted(state.hosts.keys() - absent.keys() - prompt.keys()):
             host, silent_s = state.hosts[block], self._silent_s[block]
-            if not keepers:
+            # A sharded worker does not save alone, so nothing is to be had from one whose supervisor has ended.
+            if not keepers or (block in needed and host.id not in refusing):
                 # By now, whoever holds the state there has given up and written a snapshot.
                 margin_s = self._settings.pace if host.id in refusing else self._settings.heartbeat_timeout
                 if min(silent_s, self._stuck_s) >= self._settings.quorum_timeout + margin_s:
@@ -103,7 +107,9 @@ class FailureDetector:
                 absent[block] = f"{host.name} was silent for {self._settings.heartbeat_timeout:g} s"
             elif host.id in refusing and silent_s >= self._settings.late_after:
                 absent[block] = f"the supervisor on {host.name} has ended"
-        return absent | self._cut_off(state, prompt, keepers, elapsed_s)
+        # By all parts, since not even a single replica could start again across a cut.
+        kept = {block: machine.parts_kept(state.spec.workers) for block, machine in keepers.items()}
+        return absent | self._cut_off(state, prompt, kept, elapsed_s)
 
     def _is_seen_dead(self, state: State, annex: int) -> bool:
         """No machine comes by its rank to replace an annex's, so the probes of the block's own machine decide."""
@@ -115,7 +121,9 @@ class FailureDetector:
         is_overdue = is_newcomer and silent_s >= self._settings.quorum_timeout
         return id_ in (witness.cut_from if is_overdue else witness.refused_by)
 
-    def _cut_off(self, state: State, prompt: dict[int, Machine], keepers: set[int], elapsed_s: float) -> dict[int, str]:
+    def _cut_off(
+        self, state: State, prompt: dict[int, Machine], keepers: dict[int, set[int]], elapsed_s: float
+    ) -> dict[int, str]:
         """Drops machines until the rest can all reach each other, beginning with the one that has the most cuts."""
         blocks = {machine.host.id: block for block, machine in prompt.items()}
         cuts = {frozenset((b, blocks[id_])) for b, m in prompt.items() for id_ in m.cut_from if id_ in blocks}
@@ -125,9 +133,19 @@ class FailureDetector:
             return {}
         leading = state.block_of(state.view.leader) if state.view else None
         dropped = {}
-        while counts := Counter(block for cut in cuts for block in cut if keepers != {block}):
+        while counts := self._count_cuts(cuts, keepers):
             victim = max(counts, key=lambda block: (counts[block], block != leading, block not in keepers, block))
             other = min(block for cut in cuts if victim in cut for block in cut - {victim} or cut)
             dropped[victim] = f"{prompt[victim].host.name} is cut off from {prompt[other].host.name}"
-            cuts, keepers = {cut for cut in cuts if victim not in cut}, keepers - {victim}
+            cuts = {cut for cut in cuts if victim not in cut}
+            keepers.pop(victim, None)
         return dropped
+
+    def _count_cuts(self, cuts: set[frozenset[int]], keepers: dict[int, set[int]]) -> Counter[int]:
+        """Of the blocks that may be dropped. The last keepers of different parts get `quorum_timeout` to meet again."""
+        holders = Counter(part for parts in keepers.values() for part in parts)
+        last = {block for block, parts in keepers.items() if any(holders[part] == 1 for part in parts)}
+        counts = Counter(block for cut in cuts for block in cut if block not in last)
+        if not counts and len(keepers) > 1 and self._cut_s >= self._settings.quorum_timeout:
+            return Counter(block for cut in cuts for block in cut)
+        return counts

@@ -45,6 +45,14 @@ class RunSpec(Struct, frozen=True):
     def takes_snapshots(self) -> bool:
         return self.fitting and self.can_restart
 
+    @property
+    def guarded_parts(self) -> int:
+        """Into how many parts the state falls whose last holders are waited for, however silent, for `quorum_timeout`.
+
+        A single replica has none but last holders. If it can start again, it does so without that wait.
+        """
+        return 1 if self.workers == self.size and self.can_restart else self.workers
+
     def slots_of(self, block: int) -> range:
         first = block * self.block_size % self.size
         return range(first, first + self.block_size)
@@ -235,6 +243,8 @@ class State(Struct, frozen=True):
     """The machines that are to leave for that reason."""
     is_short: bool = False
     """Whether founders' devices failed during set-up. The first step waits until there are `needed` replicas."""
+    kept: tuple[int, ...] = ()
+    """What `keepers` are for a sharded model: for each part, up to two slots in different blocks."""
 
     @property
     def current_view(self) -> View | None:
@@ -286,6 +296,8 @@ class Machine(Struct, frozen=True, omit_defaults=True):
     """Whether one of its members holds the state."""
     keeps: bool = False
     """Whether such a member is responsive."""
+    kept: tuple[int, ...] = ()
+    """The slots of all such members, if the model is sharded."""
     stuck: bool = False
     """Whether a member has been waiting for others for a while."""
     paused: bool = False
@@ -319,6 +331,10 @@ class Machine(Struct, frozen=True, omit_defaults=True):
     """The last state that it saw, while the coordinator does not have a later one."""
     step: int = 0
     beat: int = 0
+
+    def parts_kept(self, parts: int) -> set[int]:
+        """Of a state that falls into so many."""
+        return {slot % parts for slot in (self.kept if parts > 1 else range(self.keeps))}
 
 
 Splice = tuple[int, int, list[Any]]

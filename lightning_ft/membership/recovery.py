@@ -50,6 +50,8 @@ def next_generation(state: State, lost_at_step: int) -> State:
     """It opens with a roll call, whose founders start from the newest snapshot."""
     # A set-up that has not ended is paid for by the slots that failed in it, so those are given up before the run is.
     is_fruitless = state.start is not None and lost_at_step <= state.furthest_step
+    # So is the first step of a sharded model, which one bad device can fail, so that a spare gets its turn.
+    is_fruitless &= state.spec.workers == 1 or state.start is None or lost_at_step > state.start.step
     return replace(
         state,
         generation=state.generation + 1,
@@ -61,6 +63,7 @@ def next_generation(state: State, lost_at_step: int) -> State:
         joiners_waiting=False,
         latecomers=(),
         keepers=(),
+        kept=(),
         lost_at_step=lost_at_step,
         furthest_step=max(lost_at_step, state.furthest_step),
         fruitless_generations=0 if lost_at_step > state.furthest_step else state.fruitless_generations + is_fruitless,

@@ -153,8 +153,43 @@ def follows(machine: Machine, state: State) -> bool:
 
 def heirs_are_coming(state: State, present: Machines) -> bool:
     """A lost machine may be replaced at any time, but one that is leaving too cannot wait for that."""
+    if state.spec.workers > 1:
+        return _a_replica_is_being_refilled(state, present)
     lacks_a_machine = any(state.block_for(slot) not in present for slot in range(state.spec.size))
     return any(m.has_heirs or (lacks_a_machine and m.holds and not m.leaves) for m in present.values())
+
+
+def _a_replica_is_being_refilled(state: State, present: Machines) -> bool:
+    """Only a whole one is admitted, so each of its slots has to stay or be filled."""
+    spec, staying, heirs = state.spec, set[int](), set[int]()
+    can_wait = not any(machine.leaves and machine.holds for machine in present.values())
+    for slot in range(spec.size):
+        machine = present.get(state.block_for(slot))
+        if (
+            can_wait
+            if machine is None
+            else not (machine.leaves or machine.statuses[slot % spec.block_size].is_given_up)
+        ):
+            staying.add(slot)
+        if machine is None or (machine.has_heirs and slot not in machine.kept):
+            heirs.add(slot)
+    return not heirs.isdisjoint(in_whole_replicas(staying, spec.workers))
+
+
+def choose_kept(members: Machines, workers: int) -> tuple[int, ...]:
+    """Two of each part tell every machine whether another has it."""
+    by_part: dict[int, dict[int, int]] = {}
+    for block, machine in sorted(members.items()):
+        for slot in () if machine.leaves else machine.kept:
+            by_part.setdefault(slot % workers, {}).setdefault(block, slot)
+    return tuple(sorted(slot for by_block in by_part.values() for slot in list(by_block.values())[:2]))
+
+
+def parts_kept_elsewhere(state: State, block: int | None, parts: int) -> set[int]:
+    """Of a state that falls into so many, those that a responsive holder has on a machine that is not leaving."""
+    if parts == 1:
+        return {0 for other in state.keepers if other != block}
+    return {slot % parts for slot in state.kept if state.block_of(slot) != block}
 
 
 def awaited(members: Machines) -> tuple[int, ...]:

@@ -53,7 +53,8 @@ def choose_leavers(state: State, present: Machines) -> tuple[str, ...]:
     for block in sorted({state.block_for(slot) for slot in state.unclaimed} & present.keys()):
         machine = present[block]
         others = (m for m in present.values() if m is not machine and m.host.id not in leavers and not m.leaves)
-        is_safe = state.spec.takes_snapshots or not machine.holds or any(other.keeps for other in others)
+        parts = {part for other in others for part in other.parts_kept(state.spec.workers)}
+        is_safe = state.spec.takes_snapshots or not machine.holds or len(parts) == state.spec.workers
         if is_safe and machine.host.id not in leavers:
             leavers.append(machine.host.id)
     return tuple(sorted(leavers))

@@ -10,6 +10,7 @@ from lightning_ft.errors import EXIT_RESUMABLE, FaultToleranceError, QuorumTimeo
 from lightning_ft.events import say
 from lightning_ft.ipc.messages import Failed
 from lightning_ft.membership.records import Ending
+from lightning_ft.membership.replicas import name_of
 
 _SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 _LONGEST_TRACEBACK = 16_000
@@ -54,9 +55,9 @@ def summarise(traceback: str) -> str:
     return f"{traceback[: _LONGEST_TRACEBACK // 4]}\n[...]\n{traceback[-3 * _LONGEST_TRACEBACK // 4 :]}"
 
 
-def original_error(slot: int, failed: Failed) -> BaseException:
+def original_error(slot: int, failed: Failed, workers: int = 1) -> BaseException:
     """The exception of one of this supervisor's own replicas: of its own type, where that can be restored."""
-    remote = ReplicaFailed(f"Replica {slot} raised:\n\n{failed.traceback}")
+    remote = ReplicaFailed(f"{name_of(slot, workers).capitalize()} raised:\n\n{failed.traceback}")
     with suppress(Exception):
         error = pickle.loads(failed.pickled or b"")
         error.__cause__ = None if isinstance(error, FaultToleranceError) else remote

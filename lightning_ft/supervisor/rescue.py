@@ -53,7 +53,7 @@ class Rescue:
         while not self.advance():
             self._system.sleep(tick_s, pool.processes)
             pool.listen()
-            pool.watch(tick_s, training=True, kept_elsewhere=False)
+            pool.watch(tick_s, training=True)
         return self.saved
 
     @property

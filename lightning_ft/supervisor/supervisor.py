@@ -3,13 +3,16 @@
 from collections import deque
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from lightning_ft.errors import EXIT_RESUMABLE, SnapshotError
 from lightning_ft.events import EventLog, say
 from lightning_ft.ipc.messages import Signalled
 from lightning_ft.membership import last_snapshot
 from lightning_ft.membership.client import CallIsOver
-from lightning_ft.membership.endings import start_overdue
+from lightning_ft.membership.endings import loss_of_the_state, start_overdue
 from lightning_ft.membership.records import Ending, Machine, Saved, State
+from lightning_ft.membership.rules import parts_kept_elsewhere
 from lightning_ft.membership.sealing import Sealer
 from lightning_ft.settings import Settings
 from lightning_ft.supervisor.calls import Assignment, Finish
@@ -77,7 +80,7 @@ class Supervisor:
         reconciler, pool, outcome, ending = self._reconciler, self._pool, "failed", None
         try:
             while (ending := self._turn()) is None:
-                pause_s = min(TICK_S, self._client.wait_s(reconciler.record()))
+                pause_s = min(TICK_S, self._client.wait_s(self._record()))
                 self._system.sleep(pause_s, pool.processes)
             outcome = ending.outcome
             return self._finish(ending)
@@ -95,7 +98,7 @@ class Supervisor:
             outcome = "completed" if ending or has_trained else "left"
             raise
         except Exception:
-            is_last = ending is None and not reconciler.others_keep_the_state
+            is_last = ending is None and not self._others_keep_the_state
             if is_last and (saved := self._save_alone(Ending("failed")).saved):
                 _report(saved)
             raise
@@ -108,9 +111,25 @@ class Supervisor:
                 if pids := pool.shut_down():
                     say(f"processes {pids} were killed but have not ended; check for hung I/O")
             state = reconciler.state
-            self._client.depart(None if state and state.ending else reconciler.record())
+            self._client.depart(None if state and state.ending else self._record())
             if self._assignment.hosts_coordinator and state is not None:
                 self._client.serve_until(self._has_no_need_of_us(state))
+
+    def _record(self) -> Machine:
+        record, pool = self._reconciler.record(), self._pool
+        if self._spec.workers == 1:
+            return record
+        return replace(
+            record, kept=tuple(slot.id.slot for slot in pool.holders if pool.watchdog.is_responsive(slot.id))
+        )
+
+    def _parts_kept_elsewhere(self, parts: int) -> set[int]:
+        state = self._reconciler.state
+        return parts_kept_elsewhere(state, self._reconciler.block, parts) if state else set()
+
+    @property
+    def _others_keep_the_state(self) -> bool:
+        return len(self._parts_kept_elsewhere(self._spec.workers)) == self._spec.workers
 
     def _caller_needs_the_state(self, ending: Ending | None) -> bool:
         if self._assignment.salvages or ending is None or ending.outcome == "stopped":
@@ -149,7 +168,8 @@ class Supervisor:
             if state is not None and not (reconciler.is_stopping or reconciler.leaves):
                 reconciler.fill_slots(state)
         except SnapshotError as error:
-            return Ending("failed", f"Every replica was lost, and: {error}", "ReplicaFailed", resumable=True)
+            message = f"{loss_of_the_state(self._spec.workers)}, and: {error}"
+            return Ending("failed", message, "ReplicaFailed", resumable=True)
         reconciler.keep_warm()
         return self._give_up()
 
@@ -174,9 +194,12 @@ class Supervisor:
         now, reconciler, pool = self._system.now(), self._reconciler, self._pool
         if (elapsed_s := now - self._last_tick) >= TICK_S:
             self._last_tick = now
-            kept = self._client.away_since is None and reconciler.others_keep_the_state
-            awaited = kept and reconciler.state is not None and reconciler.block in reconciler.state.awaited
-            pool.watch(elapsed_s, training=reconciler.has_started, kept_elsewhere=kept, awaited_elsewhere=awaited)
+            parts, state = self._spec.guarded_parts, reconciler.state
+            kept = self._parts_kept_elsewhere(parts) if self._client.away_since is None else set()
+            awaited = bool(kept) and state is not None and reconciler.block in state.awaited
+            pool.watch(
+                elapsed_s, training=reconciler.has_started, parts=parts, kept_elsewhere=kept, awaited_elsewhere=awaited
+            )
         reconciler.network.look(reconciler.state, reconciler.block, self._client.rival)
         self._done_since = (self._done_since or now) if pool.result is not None or pool.done == "stopped" else None
         if now - self._last_progress >= _PROGRESS_EVERY_S:
@@ -188,9 +211,9 @@ class Supervisor:
 
         def describe(block: int) -> Machine:
             reconciler.take_block(block)
-            return reconciler.record()
+            return self._record()
 
-        if client.wait_s(reconciler.record()) > 0:
+        if client.wait_s(self._record()) > 0:
             return
         was_away, had_view = client.away_since is not None, reconciler.state and reconciler.state.view
         state = client.poll(describe, reconciler.state, reconciler.network.answers, reconciler.may_follow)
@@ -209,7 +232,7 @@ class Supervisor:
             slot, failed = pool.joiner_exception
             is_useless = all(each.status.is_given_up for each in pool.block) and self._settings.on_lost_device == "stay"
             if failed.turned_away or (pool.block and is_useless):
-                raise original_error(slot, failed)
+                raise original_error(slot, failed, self._spec.workers)
 
     def _leave(self, cause: str) -> None:
         reconciler, pool = self._reconciler, self._pool
@@ -218,7 +241,7 @@ class Supervisor:
         self._leaving_since = self._leaving_since or now
         if reconciler.stop and pool.sources:
             return
-        if pool.failed and not (pool.holders or reconciler.others_keep_the_state):
+        if pool.failed and not (pool.holders or self._others_keep_the_state):
             self.request_stop(cause)
             return
         if not (state and pool.holders and self._spec.fitting and reconciler.has_started):
@@ -226,10 +249,10 @@ class Supervisor:
         # Until the controller knows of it, two machines could each count on the other to keep the state.
         if reconciler.block in state.departing:
             is_far_from_a_boundary = state.too_few or any(process.vitals.evaluating for _, process in pool.live)
-            if state.too_few and reconciler.others_keep_the_state:
+            if state.too_few and self._others_keep_the_state:
                 raise _Leaving
             is_overdue = not state.heirs_coming or now - self._leaving_since >= self._settings.pace
-            if is_far_from_a_boundary and is_overdue and not reconciler.others_keep_the_state:
+            if is_far_from_a_boundary and is_overdue and not self._others_keep_the_state:
                 self.request_stop(cause)
         for slot, process in pool.live:
             if slot.has_view:
@@ -262,7 +285,8 @@ class Supervisor:
         if since is None or now - max(since, away_since) < limit_s:
             return None
         self._reporter.announce("no new view can be agreed on")
-        who = f"replicas {format_ranks(slot.id.slot for slot in pool.slots)}" if pool.slots else "this spare"
+        kind = "replicas" if self._spec.workers == 1 else "workers"
+        who = f"{kind} {format_ranks(slot.id.slot for slot in pool.slots)}" if pool.slots else "this spare"
         message = (
             f"At step {pool.step}, {who} needed a new view and got none for {limit_s:g} s. {self._client.problem} "
             "Check the network and the coordinator, or raise quorum_timeout."
@@ -308,7 +332,7 @@ class Supervisor:
             _report(ending.saved)  # Our own exceptions tell of a problem themselves.
         if ending.failure in pool.exceptions:
             slot = next(failure.slot for failure in pool.failures if failure.id == ending.failure)
-            raise original_error(slot, pool.exceptions[ending.failure])
+            raise original_error(slot, pool.exceptions[ending.failure], self._spec.workers)
         if ending.resumable:
             self._reporter.announce("the run is stopping")
         if self._interrupts and ending.outcome == "stopped":

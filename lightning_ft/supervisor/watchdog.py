@@ -1,6 +1,7 @@
 """Decides which live replicas are frozen, hung or stalled. Pure: the caller takes the samples and passes the time."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -30,9 +31,11 @@ class Sample(Struct, frozen=True):
     """Those in which it has yet to do a whole step."""
     dispensable: bool = True
     """Whether its slot would be filled again, or the run can do without."""
+    part: int = 0
+    """Which of a sharded model's its slot holds."""
 
     @classmethod
-    def of(cls, process: ReplicaProcess, *, holds_state: bool, view: int, dispensable: bool) -> "Sample":
+    def of(cls, process: ReplicaProcess, *, holds_state: bool, view: int, dispensable: bool, part: int = 0) -> "Sample":
         """`view`: the number of the latest."""
         vitals, responsive = process.vitals, process.is_responsive()
         return cls(
@@ -47,6 +50,7 @@ class Sample(Struct, frozen=True):
             step_s=vitals.step_us / 1e6,
             new_views=max(view + 1 - vitals.first_new_view, 0),
             dispensable=dispensable,
+            part=part,
         )
 
     @property
@@ -98,9 +102,10 @@ class Watchdog:
         *,
         training: bool,
         kept_elsewhere: bool = False,
+        parts_kept_elsewhere: Collection[int] = (),
         awaited_elsewhere: bool = False,
     ) -> list[Eviction]:
-        """`kept_elsewhere`: whether a responsive replica on another machine holds the state.
+        """`kept_elsewhere`: whether responsive replicas on other machines hold the whole state, or else which parts.
 
         `awaited_elsewhere`: whether such a machine waits, and has no pause of its own.
         """
@@ -109,12 +114,14 @@ class Watchdog:
         self._limit.pass_time(elapsed_s)
         samples = {replica: self._excusing_a_slow_start(replica, each, elapsed_s) for replica, each in samples.items()}
         holders = [sample for sample in samples.values() if sample.holds_state]
-        state_is_safe = kept_elsewhere or any(holder.responsive for holder in holders)
+        keepers = Counter([*parts_kept_elsewhere, *(holder.part for holder in holders if holder.responsive)])
         someone_works = any(not holder.waiting for holder in holders)
         someone_waits = awaited_elsewhere or any(holder.waiting and holder.responsive for holder in holders)
         for replica, sample in samples.items():
             clocks = self._clocks[replica]
-            self._time_pause(clocks, sample, elapsed_s, is_awaited=someone_waits)
+            # Siblings wait for a worker too, but only a twin can go on without it.
+            has_twin = kept_elsewhere or keepers[sample.part] > sample.holds_state
+            self._time_pause(clocks, sample, elapsed_s, is_awaited=someone_waits and has_twin)
             moved, clocks.progress = sample.progress != clocks.progress, sample.progress
             clocks.idle_s = 0.0 if moved or sample.waiting else clocks.idle_s + elapsed_s
             held_up = sample.waiting and sample.holds_state and sample.responsive and someone_works and not moved
@@ -125,7 +132,7 @@ class Watchdog:
             else:
                 clocks.silent_s += elapsed_s
                 # If the whole job is suspended and woken, its last holders of the state must not be dropped.
-                clocks.silent_while_replaceable_s += elapsed_s if state_is_safe else 0.0
+                clocks.silent_while_replaceable_s += elapsed_s if kept_elsewhere or keepers[sample.part] else 0.0
         self._longest_wait_s = max((clocks.held_up_s for clocks in self._clocks.values()), default=0.0)
         verdicts = (self._verdict(replica, sample, training) for replica, sample in samples.items())
         evictions = [eviction for eviction in verdicts if eviction]

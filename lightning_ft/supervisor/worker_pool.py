@@ -146,7 +146,16 @@ class WorkerPool:
         ]
         self.exceptions = {f.id: self.exceptions[f.id] for f in self.failures if f.id in self.exceptions}
 
-    def watch(self, elapsed_s: float, *, training: bool, kept_elsewhere: bool, awaited_elsewhere: bool = False) -> None:
+    def watch(
+        self,
+        elapsed_s: float,
+        *,
+        training: bool,
+        parts: int = 1,
+        kept_elsewhere: Collection[int] = (),
+        awaited_elsewhere: bool = False,
+    ) -> None:
+        """`kept_elsewhere`: those of the state's `parts` that a responsive holder has on another machine."""
         samples, settings = {}, self._settings
         replaceable = {slot.id for slot in self.slots if slot.may_be_replaced(settings.max_respawns)}
         for replica, process in ({slot.id: process for slot, process in self.live} | self.failed).items():
@@ -154,9 +163,16 @@ class WorkerPool:
             vitals.supervisor_beat += 1
             holds_state = bool(vitals.holds_state) and replica not in self.failed
             dispensable = replica in replaceable or (settings.min_replicas == 1 and not vitals.needs_everyone)
-            samples[replica] = Sample.of(process, holds_state=holds_state, view=self._view, dispensable=dispensable)
+            samples[replica] = Sample.of(
+                process, holds_state=holds_state, view=self._view, dispensable=dispensable, part=replica.slot % parts
+            )
         evictions = self.watchdog.observe(
-            elapsed_s, samples, training=training, kept_elsewhere=kept_elsewhere, awaited_elsewhere=awaited_elsewhere
+            elapsed_s,
+            samples,
+            training=training,
+            kept_elsewhere=len(kept_elsewhere) == parts,
+            parts_kept_elsewhere=kept_elsewhere,
+            awaited_elsewhere=awaited_elsewhere,
         )
         for eviction in evictions:
             if eviction.id in self.failed:
