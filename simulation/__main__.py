@@ -23,20 +23,21 @@ def main(arguments: list[str] | None = None) -> int:
     choice = parser.add_mutually_exclusive_group(required=True)
     choice.add_argument("--seeds", type=_seeds, metavar="A:B", help="run the seeds from A up to, but not including, B")
     choice.add_argument("--trace", type=int, metavar="SEED", help="print all that happens under this seed")
+    parser.add_argument("--sharded", action="store_true", help="with replicas of several workers")
     options = parser.parse_args(arguments)
     if options.seeds:
-        return _run_batch(options.seeds)
-    outcome = simulate(options.trace, tracing=True)
+        return _run_batch(options.seeds, sharded=options.sharded)
+    outcome = simulate(options.trace, tracing=True, sharded=options.sharded)
     print(*outcome.trace, sep="\n")
     return outcome.violation is not None
 
 
-def _run_batch(seeds: range) -> int:
+def _run_batch(seeds: range, *, sharded: bool) -> int:
     counts: Counter[str] = Counter()
     sizes: Counter[int] = Counter()
     failing, started = [], time.process_time()
     for done, seed in enumerate(seeds, 1):
-        outcome = simulate(seed)
+        outcome = simulate(seed, sharded=sharded)
         counts.update(outcome.counts)
         sizes[outcome.size] += 1
         if outcome.violation:
@@ -46,7 +47,7 @@ def _run_batch(seeds: range) -> int:
             cost_ms = (time.process_time() - started) / done * 1000
             print(f"{done} of {len(seeds)} schedules, {len(failing)} failing, {cost_ms:.0f} ms each", flush=True)
     print(*(f"{count:9}  {name}" for name, count in sorted(counts.items())), sep="\n")
-    print("schedules by replicas:", ", ".join(f"{size}: {count}" for size, count in sorted(sizes.items())))
+    print("schedules by slots:", ", ".join(f"{size}: {count}" for size, count in sorted(sizes.items())))
     print("failing seeds:", " ".join(map(str, failing)) or "none")
     return bool(failing)
 

@@ -11,11 +11,17 @@ from simulation.scenario import Scenario
 
 
 def flaw_in(scenario: Scenario, commit: Commit) -> str | None:
-    update, owed, dropped, policy = commit.update, commit.owed, commit.dropped, scenario.settings.batch_policy
-    before, shares, size = update.before, update.shares, scenario.size
+    """A worker's part has the shards of its twins, and so its share of the batches that are owed or dropped."""
+    update, workers, policy = commit.update, scenario.workers, scenario.settings.batch_policy
+    before, shares, size = update.before, update.shares, scenario.replicas
+    owed, dropped, shards = (
+        commit.owed / workers,
+        commit.dropped / workers,
+        range(commit.after.part, scenario.size, workers),
+    )
     window = range(before.position, min(before.position + scenario.accumulates, scenario.epoch_batches))
     is_fixed = policy == "wait" or (policy != "elastic" and scenario.habits.obstacle is None)
-    if is_fixed and shares.keys() != {(shard, position) for shard in range(size) for position in window}:
+    if is_fixed and shares.keys() != {(shard, position) for shard in shards for position in window}:
         return f"every batch once: it has the (shard, batch) pairs {list(shares)}"
     if again := [batch for batch in shares if batch in before.trained or batch[1] >= window.stop]:
         return f"every batch once: it has {again}, which are not due"
@@ -25,8 +31,8 @@ def flaw_in(scenario: Scenario, commit: Commit) -> str | None:
     unaccounted = size * (before.epoch * scenario.epoch_batches + window.stop) - before.trained_in_all - len(shares)
     # A manual replica that is lost between its reduction and the commit counts as dropped, though it was not.
     if unaccounted > owed + dropped or (unaccounted < owed + dropped and Habit.MANUAL not in scenario.habits):
-        return f"every batch once: {unaccounted} are missing, of which {owed} are owed and {dropped} dropped"
-    is_plain = not scenario.habits.kinds and scenario.settings.verify_every in (None, 1)
+        return f"every batch once: {unaccounted} are missing, of which {owed:g} are owed and {dropped:g} dropped"
+    is_plain = not scenario.habits.kinds and scenario.settings.verify_every in (None, 1) and workers == 1
     if is_fixed and is_plain and scenario.settings.reduction == "ordered":
         expected = mean_in_order([_accumulated([(s, p) for p in window], update.weight) for s in range(size)])
         if update.gradient != expected:

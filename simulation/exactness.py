@@ -79,7 +79,7 @@ class Exactness:
             self._fail(f"verification: {replica.name} computes wrongly, and commits step {commit.after.step}")
         if flaw is None and (waiting.has_named_a_culprit or not self._is_tainted):
             self._seen["exact commits of a run that waits"] += waiting.is_due
-            if commit.weight != (expected := self._reference.weight_after(before.epoch, commit.after.step)):
+            if commit.weight != (expected := self._reference.weight_after(before.epoch, *commit.after.place)):
                 self._fail(
                     f"the same bits: {replica.name} claims exactness with {commit.weight!r} at step "
                     f"{commit.after.step}, and has {expected!r} without faults"

@@ -85,7 +85,7 @@ class Faults:
                 self._pause([replica], fault.duration_s)
             case Kind.STALL_REPLICA:
                 replica.stall_s = 2 * fault.duration_s
-            case Kind.DRIFT if self._oracle.is_whole and self._cluster.scenario.size > 2:
+            case Kind.DRIFT if self._oracle.is_whole and self._cluster.scenario.replicas > 2:
                 replica.will_drift = self._oracle.exactness.has_an_excuse = True
             case Kind.MISCOMPUTE if self._oracle.is_whole:
                 replica.will_miscompute = True

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_ft.membership.views import View
 from lightning_ft.transport.channel import GroupBroken
+from lightning_ft.transport.scratch import Scratch
 from simulation.kernel import Kernel
 from simulation.network import Computer, Network
 from simulation.scenario import Point
@@ -40,7 +41,7 @@ class _Meeting:
         self.ends: list[Group] = []
         self.messages: dict[int, dict[int, object]] = {}
         """By the collective's number, and then by rank."""
-        self.parcels: dict[tuple[int, int], deque[Tensor]] = defaultdict(deque)
+        self.parcels: dict[tuple[int, int], deque[Any]] = defaultdict(deque)
         """By sender and receiver."""
 
 
@@ -50,6 +51,7 @@ class Group:
     is_mesh = True
     released = threading.Event()
     released.set()  # Abandoned work has no thread here to go on in.
+    cancelled = fail = note_activity = None  # A `Subchannel` passes these on, for the groups of devices.
 
     def __init__(self, fabric: Fabric, meeting: _Meeting, rank: int, computer: Computer) -> None:
         self._fabric = fabric
@@ -58,12 +60,14 @@ class Group:
         self.size = meeting.size
         self._computer = computer
         self._awaited: int | None = None
-        self._unsent: dict[int, list[Tensor]] = defaultdict(list)
+        self._unsent: dict[int, list[object]] = defaultdict(list)
         self._thread = fabric.kernel.current
         self._count = 0
         self._answer: list[object] | None = None
         self._broken: str | None = None
         self._is_shut = False
+        self.subchannels: dict[tuple[int, ...], object] = {}
+        self.scratch = Scratch()
         meeting.ends.append(self)
 
     def run(self, work: Callable[["Group"], T]) -> T:
@@ -110,19 +114,24 @@ class Group:
     def transfer(self, sends: Sequence[tuple[int, Tensor]] = (), receives: Sequence[tuple[int, Tensor]] = ()) -> None:
         fabric, kernel = self._fabric, self._fabric.kernel
         for peer, tensor in sends:
-            self._unsent[peer].append(tensor.clone())
-            self._post(peer)
+            self._send(peer, tensor.clone())
         fabric.passes(Point.REDUCTION if sends and receives else Point.TRANSFER)
         deadline = kernel.now + fabric.timeout_s
         for peer, tensor in receives:
-            parcels, self._awaited = self._meeting.parcels[peer, self.rank], peer
-            while not parcels and not self._broken and kernel.now < deadline:
-                kernel.wait(deadline - kernel.now + 1e-9)
-            self._awaited = None
-            if self._broken or not parcels:
+            try:
+                tensor.copy_(self._receive(peer, deadline))
+            except GroupBroken:
                 tensor.fill_(-1)  # It was on its way.
-                raise GroupBroken(self._broken or "timed out")
-            tensor.copy_(parcels.popleft())
+                raise
+
+    def swap(self, peers: Sequence[int], message: object) -> list[object]:
+        if len(peers) == self.size - 1:
+            return [each for rank, each in enumerate(self.all_gather(message)) if rank != self.rank]
+        for peer in peers:
+            self._send(peer, message)
+        self._fabric.passes(Point.IN_COLLECTIVE)
+        deadline = self._fabric.kernel.now + self._fabric.timeout_s
+        return [self._receive(peer, deadline) for peer in peers]
 
     def confirm(self, peers: Sequence[int]) -> None:
         """What is sent here is copied at once."""
@@ -149,6 +158,19 @@ class Group:
                 and network.carries(self._computer, end._computer)
             ):
                 end._break("connection reset", network.latency_s())
+
+    def _send(self, peer: int, parcel: object) -> None:
+        self._unsent[peer].append(parcel)
+        self._post(peer)
+
+    def _receive(self, peer: int, deadline: float) -> Any:
+        kernel, parcels, self._awaited = self._fabric.kernel, self._meeting.parcels[peer, self.rank], peer
+        while not parcels and not self._broken and kernel.now < deadline:
+            kernel.wait(deadline - kernel.now + 1e-9)
+        self._awaited = None
+        if self._broken or not parcels:
+            raise GroupBroken(self._broken or "timed out")
+        return parcels.popleft()
 
     def _post(self, peer: int) -> None:
         """Delivers, in order, all that waits for `peer`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from lightning_ft.engine.evaluation import end_if_stopping, heed_a_stop
+from lightning_ft.engine.evaluation import end_if_stopping, evaluate_shards, heed_a_stop
 from lightning_ft.engine.exits import PhaseLost
 from lightning_ft.engine.interfaces import Phase
 from lightning_ft.engine.member import Member
@@ -14,6 +14,7 @@ from simulation.model import Commit, Toy
 from simulation.oracle import Oracle
 from simulation.replicas import Replica
 from simulation.scenario import Point
+from simulation.sharding import Siblings
 from simulation.talk import Talk, WrappedError
 
 
@@ -27,6 +28,7 @@ class Loop:
         self._cluster = cluster = replica.site.cluster
         self._scenario, self._habits = cluster.scenario, cluster.scenario.habits
         self._talk = Talk(member, step, self._habits, cluster.passes)
+        self._siblings = Siblings(member, cluster.passes)
         self._unclosed: list[Commit] = []
         """What the open phase has done, which counts only once it is closed."""
 
@@ -78,11 +80,10 @@ class Loop:
             if is_own:
                 member.begin_phase(needs_everyone=False)
             try:
-                for position in range(self._scenario.validation_batches):
-                    heed_a_stop(member)
-                    self._oracle.validates(self._replica, is_stopping=bool(member.vitals.stop))
-                    member.vitals.working_on(evaluating=True, batch=position, shard=self._slot)
-                    self._cluster.kernel.sleep(self._scenario.step_s / 2)
+                if self._model.is_sharded:
+                    self._oracle.evaluates(self._replica, evaluate_shards(member, "a validation", self._score, {}))
+                else:
+                    self._score(self._slot)
                 member.gather("the end of a validation", lambda: None)
                 return
             except PhaseLost:
@@ -91,6 +92,16 @@ class Loop:
             finally:
                 if is_own:
                     member.end_phase()
+
+    def _score(self, shard: int) -> int:
+        member = self._member
+        for position in range(self._scenario.validation_batches):
+            heed_a_stop(member)
+            self._oracle.validates(self._replica, is_stopping=bool(member.vitals.stop))
+            member.vitals.working_on(evaluating=True, batch=position, shard=shard)
+            self._cluster.kernel.sleep(self._scenario.step_s / (2 if shard == self._slot else 10))
+            self._siblings.score(shard)
+        return shard
 
     def _train(self) -> None:
         model, replica = self._model, self._replica
@@ -120,6 +131,7 @@ class Loop:
             self._backward(position, number)
         if model.is_manual:
             step.reduce()
+            model.clip()
             update = model.update()
             self._cluster.passes(Point.BETWEEN_UPDATES)
             self._backward(window[0], number, counts=False)
@@ -127,10 +139,13 @@ class Loop:
                 step.skip_reduction()
             else:
                 step.reduce()
+                model.clip()
                 model.update()
             step.commit()
         else:
             step.commit()
+            model.clip()
+            step.begin_update()
             update = model.update()
         model.advance(update)
         owed = sum(len(positions) for _, positions in step.backlog.windows)

@@ -31,6 +31,13 @@ class Version(NamedTuple):
     step: int
     digest: int
     is_final: bool
+    part: int
+    """Of a sharded model, which worker's."""
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """A history has one state at each."""
+        return self.step, self.part
 
     def to_bytes(self) -> bytes:
         return json.dumps(self).encode()
@@ -118,16 +125,26 @@ def gradient_of(batch: Batch, weight: float, own: Own, heard: int) -> np.float32
     return np.float32(hash((batch, weight, own, heard)) % 1000 / 7)
 
 
+def word_for(weight: float, replica: int, position: int) -> int:
+    """What a worker tells its siblings as it computes a batch of that replica's."""
+    return hash((weight, replica, position))
+
+
+def clipped(gradient: np.float32, norm: int) -> np.float32:
+    """`norm`: a digest of the gradients of all siblings, or 0 if there are none."""
+    return gradient + np.float32(norm % 100) if norm else gradient
+
+
 def version_of(checkpoint: Checkpoint) -> Version:
-    return _version(checkpoint["counters"], checkpoint["weights"])
+    return _version(checkpoint["counters"], checkpoint["weights"], checkpoint["part"])
 
 
 def is_finite(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint["weights"].isfinite().all())
 
 
-def _version(counters: Counters, weights: Tensor) -> Version:
-    return Version(counters.step, zlib.crc32(weights.numpy().data), counters.is_final)
+def _version(counters: Counters, weights: Tensor, part: int) -> Version:
+    return Version(counters.step, zlib.crc32(weights.numpy().data), counters.is_final, part)
 
 
 class Toy:
@@ -141,14 +158,15 @@ class Toy:
         schedule: SnapshotSchedule | None,
         work_on: Callable[[int, int], None],
         is_time_to_stop: Callable[[], bool],
+        tell_siblings: Callable[[int], int],
     ) -> None:
-        """`work_on` takes the time of a shard's batch."""
+        """`work_on` takes the time of a shard's batch. A worker's part has the batches of its own and twins' shards."""
         self.counters = Counters()
         self.weights = torch.zeros(_LEDGER + scenario.size * scenario.epoch_batches)
         self.own = Own()
         self.phase = Phase.EPOCH_START
         self.present: list[int] = []
-        self.is_sharded = False
+        self.is_sharded, self.part = scenario.workers > 1, slot % scenario.workers
         self.is_manual = Habit.MANUAL in scenario.habits
         self.miscomputes = self.is_poisoned = self.is_updating = self.has_updated = False
         self.on_offer: Callable[[bool], None] = lambda is_audited: None
@@ -158,6 +176,8 @@ class Toy:
         self._schedule = schedule
         self._work_on = work_on
         self._is_time_to_stop = is_time_to_stop
+        self._tell_siblings = tell_siblings
+        self._norm = 0
         self._mark: _Mark | None = None
         self._audited: Version | None = None
 
@@ -167,7 +187,7 @@ class Toy:
 
     @property
     def version(self) -> Version:
-        return _version(self.counters, self.weights)
+        return _version(self.counters, self.weights, self.part)
 
     def next_window(self) -> range:
         first = self.counters.position
@@ -188,6 +208,8 @@ class Toy:
 
     def backward(self, shard: int, position: int, heard: int = 0, *, counts: bool = True) -> None:
         """A batch `counts` in only one of its passes."""
+        word = word_for(self.weight, shard // self._scenario.workers, position)
+        heard += self._tell_siblings(word)
         self._work_on(shard, position)
         if self.weights.grad is None:
             self.weights.grad = torch.zeros_like(self.weights)
@@ -196,6 +218,12 @@ class Toy:
         if self.is_poisoned:
             gradient[_UNTRAINED], self.is_poisoned = np.nan, False
         gradient[_LEDGER + shard * self._scenario.epoch_batches + position] += counts
+        self._tell_siblings(word)
+
+    def clip(self) -> None:
+        """Before each update."""
+        if self.is_sharded and self.weights.grad is not None:
+            self._norm = self._tell_siblings(hash(float(self.weights.grad.numpy()[_ROUNDED])))
 
     def update(self) -> Update:
         if self.weights.grad is None:
@@ -204,6 +232,7 @@ class Toy:
         ledger, length = gradient[_LEDGER:], self._scenario.epoch_batches
         shares = {divmod(int(index), length): float(ledger[index]) for index in ledger.nonzero()[0]}
         update = Update(before, float(weights[_ROUNDED]), float(gradient[_ROUNDED]), shares)
+        gradient[_ROUNDED] = clipped(gradient[_ROUNDED], self._norm)
         weights[_ROUNDED] /= 2
         weights += gradient
         self.weights.grad = None
@@ -343,9 +372,12 @@ class Toy:
         if for_peer:
             self.on_offer(self._audited == self.version)
         callbacks = {self._schedule.state_key: self._schedule.state_dict()} if self._schedule else {}
-        return {"weights": self.weights, "counters": self.counters, "callbacks": callbacks, SECTION: {}}
+        own = {"weights": self.weights, "part": self.part}
+        return own | {"counters": self.counters, "callbacks": callbacks, SECTION: {}}
 
     def load(self, checkpoint: Checkpoint, *, from_peer: bool) -> bool:
+        if checkpoint["part"] != self.part:
+            raise RuntimeError(f"The worker with part {self.part} is given part {checkpoint['part']}.")
         self.weights.copy_(checkpoint["weights"])
         self.counters = checkpoint["counters"]
         section = checkpoint[SECTION]

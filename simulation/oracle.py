@@ -6,7 +6,9 @@ from collections import Counter
 from msgspec.structs import asdict
 
 from lightning_ft.engine.audit import AUDIT_EVERY_N_STEPS
+from lightning_ft.engine.interfaces import SECTION
 from lightning_ft.membership.records import State
+from lightning_ft.membership.replicas import hold_every_part
 from lightning_ft.membership.sealing import STATE
 from lightning_ft.membership.views import View
 from lightning_ft.supervisor.calls import Finish
@@ -18,6 +20,8 @@ from simulation.habits import Habit
 from simulation.model import Commit, Version, is_finite, version_of
 from simulation.scenario import HEARTBEAT_TIMEOUT_S, OUTAGES, QUORUM_TIMEOUT_S, Fault, Kind
 
+_CUTS = (Kind.ONE_WAY_CUT, Kind.ISOLATION, Kind.PARTITION, Kind.CUT_FROM_COORDINATOR)
+
 
 class _History:
     """One generation of one lineage."""
@@ -25,7 +29,8 @@ class _History:
     def __init__(self, name: str, waiting: Waiting) -> None:
         self.name = name
         self.waiting = waiting
-        self.models: dict[int, Version] = {}
+        self.models: dict[tuple[int, int], Version] = {}
+        """By step and part."""
         self.view: View | None = None
         """The latest that a replica has entered."""
         self.views: dict[int, View] = {}
@@ -45,6 +50,7 @@ class Oracle:
     def __init__(self, cluster: Cluster) -> None:
         self.seen: Counter[str] = Counter()
         self._cluster = cluster
+        self._workers = cluster.scenario.workers
         self._fail = cluster.kernel.fail
         self._histories: dict[tuple[str, int], _History] = {}
         self._history_of_view: dict[View, _History] = {}
@@ -62,7 +68,7 @@ class Oracle:
         self.suffered: list[Fault] = []
         self.exactness = Exactness(cluster, self.seen, self.suffered)
         self._last_state: State | None = None
-        self.is_finished = False
+        self.is_finished = self._is_kept = False
         self.fewest_members = 0
         cluster.store.on_state = lambda sealed: self.decides(cluster.sealer.open(STATE, sealed, State))
         for disk in cluster.disks:
@@ -132,13 +138,15 @@ class Oracle:
         history = self._history_of[replica]
         if not history.models:
             self._begin(history, replica, model)
-            history.models[model.step] = model
+        if not any(part == model.part for _, part in history.models):
+            self._expect_to_start_from(history, model)
+            history.models[model.place] = model
         self.holds(replica, model)
 
     def holds(self, replica: ReplicaProcess, model: Version) -> None:
         history = self._history_of[replica]
-        if history.models.get(model.step) != model:
-            self._fail(f"one history: {replica.name} has {model}, and the others {history.models.get(model.step)}")
+        if history.models.get(model.place) != model:
+            self._fail(f"one history: {replica.name} has {model}, and the others {history.models.get(model.place)}")
         self._holders[replica] = model
 
     def commits(self, replica: ReplicaProcess, commit: Commit, *, flaw: str | None) -> None:
@@ -149,14 +157,15 @@ class Oracle:
                 self._fail(f"audits: {replica.name} has drifted at step {replica.drifted_at}, and trains on")
             return
         history = self._history_of[replica]
-        if history.has_gone_back and history.models.get(model.step, model) != model:
+        if history.has_gone_back and history.models.get(model.place, model) != model:
             history.has_gone_back = False
-            history.models = {step: old for step, old in history.models.items() if step < model.step}
+            history.models = {place: old for place, old in history.models.items() if old.step < model.step}
             self._expect_no_later_snapshot(history, replica, model)
-        if model.step not in history.models:
+        if model.place not in history.models:
+            is_first = not any((model.step, part) in history.models for part in range(self._workers))
             self._cluster.kernel.note(f"is the first to commit step {model.step}")
-            self.seen["steps"] += 1
-            history.models[model.step] = model
+            self.seen["steps"] += is_first
+            history.models[model.place] = model
             self._committed.add(model)
             scenario = self._cluster.scenario
             for habit in [habit.value for habit in scenario.habits.kinds] or ["no habit"]:
@@ -164,11 +173,12 @@ class Oracle:
             self.seen["batches made up"] += sum(position < update.before.position for _, position in update.shares)
             if mistake := flaw_in(scenario, commit):
                 self._fail(f"{mistake}, at step {model.step}")
-            self.exactness.is_first_to_commit(commit, history.waiting)
+            if is_first:
+                self.exactness.is_first_to_commit(commit, history.waiting)
             if history is not self._current and not (history.may_go_on or self.is_finished):
                 self._fail(f"one history: {history.name} trains on, after another has been founded")
-        if history.models.get(before.step) != before or history.models[model.step] != model:
-            self._fail(f"one history: {replica.name} commits {model}, and another {history.models[model.step]}")
+        if history.models.get(before.place) != before or history.models[model.place] != model:
+            self._fail(f"one history: {replica.name} commits {model}, and another {history.models[model.place]}")
         self.exactness.commits(replica, commit, flaw, history.waiting)
         self._holders[replica] = model
 
@@ -183,7 +193,7 @@ class Oracle:
 
     def raises(self, replica: ReplicaProcess, *, holds_a_step: bool) -> None:
         self._raised.add(replica)
-        if not (holds_a_step and self._cluster.scenario.snapshot_every):
+        if not (holds_a_step and self._cluster.scenario.snapshot_every and self._workers == 1):
             self.dies(replica, by_accident=True)
 
     def fails_to_save(self, replica: ReplicaProcess, cause: str) -> None:
@@ -206,9 +216,9 @@ class Oracle:
     def is_dismissed(self, replica: ReplicaProcess) -> None:
         """By its own supervisor, which may have counted on a holder that has just died."""
         history, now = self._history_of.get(replica), self._cluster.kernel.now
-        if history is None or history is not self._current or self._members(history) != [replica]:
+        if history is None or history is not self._current or not self._is_indispensable(history, replica):
             return
-        saved_step = max(min(history.models), *(disk.files.newest_step for disk in self._cluster.disks))
+        saved_step = max(min(history.models)[0], *(disk.files.newest_step for disk in self._cluster.disks))
         if self._holders[replica].step <= saved_step or now - self._last_accident < 2 * HEARTBEAT_TIMEOUT_S:
             return
         ending = history.decided.ending if history.decided else None
@@ -217,24 +227,36 @@ class Oracle:
             has_failed_to_save = bool(self._unable) and ending is not None and ending.error == "SnapshotError"
             has_tried = has_failed_to_save or now - self._last_failed_write < QUORUM_TIMEOUT_S
             excused = not self._cluster.scenario.snapshot_every or bool(replica.pauses) or has_diverged or has_tried
+            excused |= self._workers > 1  # A worker never saves alone.
         else:  # Its steps are done again, unless it can save them without changing a bit.
             is_unable = replica in self._unable or self._cluster.scenario.habits.has_batch_hooks or replica.pauses
             excused = replica in self._raised and bool(is_unable)
-        if not (excused or replica.is_stalled or self._may_be_given_up(replica)):
+        # A worker's part is of no use without the others.
+        usable = [each for each in self._members(history) if not self._may_be_given_up(each)]
+        if not (excused or replica.is_stalled) and self._hold_the_state(usable):
             self._fail(f"no step lost: {replica.name} is dismissed, though it is the last to hold the state")
+
+    def _is_indispensable(self, history: _History, replica: ReplicaProcess) -> bool:
+        members = self._members(history)
+        return self._hold_the_state(members) and not self._hold_the_state([r for r in members if r is not replica])
+
+    def _hold_the_state(self, replicas: list[ReplicaProcess]) -> bool:
+        return hold_every_part([replica.id.slot for replica in replicas], self._workers)
+
+    def _expect_to_start_from(self, history: _History, model: Version) -> None:
+        if not model.step:
+            self._committed.add(model)
+        if model not in self._committed or (history.models and min(history.models)[0] != model.step):
+            self._fail(f"one history: {history.name} starts from {model}, which nobody has committed with the rest")
 
     def _begin(self, history: _History, founder: ReplicaProcess, model: Version) -> None:
         self.seen["generations"] += 1
         before, self._current = self._current, history
-        if not model.step:
-            self._committed.add(model)
-        if model not in self._committed:
-            self._fail(f"one history: {history.name} starts from {model}, which nobody has committed")
         if self.is_finished:
             return
-        if before and (members := self._members(before)):
+        if before and self._hold_the_state(members := self._members(before)):
             has_ended = before.decided is not None and before.decided.ending is not None
-            is_excused = has_ended or all(map(self._may_be_given_up, members))
+            is_excused = has_ended or not self._hold_the_state([r for r in members if not self._may_be_given_up(r)])
             before.may_go_on = is_excused or self._may_be_unheard_of(before, members)
             self.seen["runs given up or unheard of while alive"] += before.may_go_on and not has_ended
             if not before.may_go_on and (ahead := [r.name for r in members if self._holders[r].step > model.step]):
@@ -261,10 +283,19 @@ class Oracle:
         ]
 
     def _may_be_given_up(self, replica: ReplicaProcess) -> bool:
-        """The protocol assumes that a last holder which is silent for quorum_timeout is lost."""
+        """The protocol assumes that a last holder which is silent for quorum_timeout is lost.
+
+        So are workers that are cut apart for as long. A single sharded replica with snapshots gets heartbeat_timeout.
+        """
         frozen_s = self._cluster.kernel.now - replica.paused_since if replica.pauses else 0.0
-        silent_s = max(frozen_s, replica.site.coordinator.longest_silence_s)
-        return silent_s >= QUORUM_TIMEOUT_S / self._cluster.scenario.skew - HEARTBEAT_TIMEOUT_S / 5
+        silent_s, scenario = max(frozen_s, replica.site.coordinator.longest_silence_s), self._cluster.scenario
+        if self._workers > 1:
+            silent_s = max(silent_s, sum(fault.duration_s for fault in self.suffered if fault.kind in _CUTS))
+        is_quick = scenario.replicas == 1 < self._workers and scenario.snapshot_every
+        return (
+            silent_s
+            >= (HEARTBEAT_TIMEOUT_S if is_quick else QUORUM_TIMEOUT_S) / scenario.skew - HEARTBEAT_TIMEOUT_S / 5
+        )
 
     def _may_be_unheard_of(self, history: _History, members: list[ReplicaProcess]) -> bool:
         """It also assumes that an emptied coordinator hears from a member before others fill a roll call."""
@@ -280,17 +311,20 @@ class Oracle:
     # Snapshots
 
     def starts_snapshot(self, replica: ReplicaProcess) -> None:
-        if replica.view is None or replica.view.leader != replica.id.slot:
+        if self._workers == 1 and (replica.view is None or replica.view.leader != replica.id.slot):
             self._fail(f"snapshots: {replica.name} writes one, and does not lead")
 
     def changes_disk(self, files: Files, name: str) -> None:
         if name in files.contents:
             self._cluster.kernel.note(f"has written {name}")
             self.seen["snapshots"] += 1
-            model, writer = version_of(files.contents[name]), self._cluster.kernel.current.process
-            if model not in self._committed or model.step != files.labels[name].step:
-                self._fail(f"snapshots: {name} holds {model}, which nobody has committed at that step")
-            if not is_finite(files.contents[name]):
+            writer = self._cluster.kernel.current.process
+            for part, model in enumerate(map(version_of, files.contents[name])):
+                if model not in self._committed or model.place != (files.labels[name].step, part):
+                    self._fail(f"snapshots: {name} holds {model}, which nobody has committed at that step")
+            if len({(each["counters"].epoch, each[SECTION]["phase"]) for each in files.contents[name]}) > 1:
+                self._fail(f"snapshots: the parts of {name} are from different places")
+            if not all(map(is_finite, files.contents[name])):
                 self._fail(f"snapshots: {name} holds weights that are not finite")
             if isinstance(writer, ReplicaProcess) and (history := self._history_of[writer]):
                 history.saved_steps[files] = max(history.saved_steps.get(files, 0), model.step)
@@ -318,10 +352,16 @@ class Oracle:
         if replica.drifted_at is not None:
             self._fail(f"audits: {replica.name} has drifted at step {replica.drifted_at}, and reaches the end")
 
+    def keeps(self, parts: list[Version]) -> None:
+        """A sharded model is left on a disk."""
+        self._is_kept = True
+        if len(set(parts)) != self._workers or not all(part.is_final and part in self._committed for part in parts):
+            self._fail(f"one history: the caller is left {parts}, which is not the final state")
+
     def finishes(self, site: SupervisorProcess, finish: Finish) -> None:
         model = Version(*json.loads(b"".join(finish.result)))
         self.is_finished = True
-        if not model.is_final or model not in self._committed:
+        if not model.is_final or model not in self._committed or (self._workers > 1 and not self._is_kept):
             self._fail(f"one history: {site.name} returns {model}, which is not the final state")
         self._expect_snapshot(model, "finishes")
         history = next(self._history_of[r] for r in reversed(self._history_of) if r.site is site)

@@ -9,32 +9,37 @@ import torch
 
 from lightning_ft.codec import Codec
 from lightning_ft.engine.evaluation import evaluate_shards
-from lightning_ft.engine.exits import Stopped
+from lightning_ft.engine.exits import PhaseLost, Stopped
 from lightning_ft.engine.initial_sync import sync_initial_state
 from lightning_ft.engine.lifecycle import stand_by, take_part
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Member
 from lightning_ft.engine.phases import Phases
 from lightning_ft.engine.policy import Policy, Trait
+from lightning_ft.engine.state_transfer import CorruptTransfer
 from lightning_ft.engine.step import Step
 from lightning_ft.engine.training import Training
 from lightning_ft.errors import QuorumTimeout, ReplicasDiverged, SnapshotError, UnrelatedFailure
-from lightning_ft.ipc.config import ReplicaConfig
+from lightning_ft.ipc.config import ReplicaConfig, Restart
 from lightning_ft.ipc.messages import Started
 from lightning_ft.membership.records import Start
 from lightning_ft.snapshots.schedule import SnapshotSchedule
 from lightning_ft.supervisor.starting.entry import describe_exception
 from lightning_ft.transport.backend import GradientBackend
 from simulation.devices import Symptom
+from simulation.habits import Habit
 from simulation.loop import Loop
 from simulation.model import Toy
 from simulation.oracle import Oracle
 from simulation.replicas import ProgramError, Replica
 from simulation.scenario import Point
+from simulation.sharding import Siblings
 
 _CPU = torch.device("cpu")
 _SETUP = b"the set-up record"
 _FAILURES = QuorumTimeout, ReplicasDiverged, UnrelatedFailure, SnapshotError, FileNotFoundError, ProgramError
+_OF_PARTS = (CorruptTransfer,)
+"""A worker that joins at the end may have no twin left."""
 
 
 class _CheapCodec(Codec):
@@ -79,10 +84,12 @@ class Program:
         link: Any = replica.link
         connect: Any = replica.connect
         events: Any = self
-        member = Member(config, size, link, connect, _CheapCodec(b"key"))
+        member = Member(config, size, link, connect, _CheapCodec(b"key"), self._scenario.workers)
         self._member, self._schedule = member, _Schedule(replica) if self._scenario.snapshot_every else None
-        policy = Policy(settings, size, _CPU)
-        self._model = Toy(self._scenario, member.slot, policy, self._schedule, self._work_on, self._is_time_to_stop)
+        policy = Policy(settings, size, _CPU, member.workers)
+        self._siblings = Siblings(member, cluster.passes)
+        hooks = self._work_on, self._is_time_to_stop, self._siblings.tell
+        self._model = Toy(self._scenario, member.slot, policy, self._schedule, *hooks)
         self._model.on_offer = lambda is_audited: oracle.exactness.donates(replica, is_audited=is_audited)
         log = ReplicaLog(events, member, lambda: self._model.global_step)
         phases = Phases(self._model, member, policy)
@@ -101,11 +108,12 @@ class Program:
 
     def main(self) -> None:
         work, training = (self._evaluate, None) if self._site.call else (self._fit, self._training)
+        failures = _FAILURES + (_OF_PARTS if self._model.is_sharded else ())
         try:
             self._replica.touch_device(Symptom.LAUNCH)
             self._member.result = lambda: [self._model.version.to_bytes()]
             take_part(self._member, work, lambda: None, training)
-        except _FAILURES as error:
+        except failures as error:
             self._oracle.raises(self._replica, holds_a_step=not self._model.is_updating)
             self._replica.link.send(describe_exception(error))
             with suppress(QuorumTimeout):
@@ -142,15 +150,29 @@ class Program:
             self._oracle.stops(self._replica, model.version)
             raise
         self._oracle.ends_training(self._replica)
+        if model.is_sharded:
+            self._keep_the_model()
+
+    def _keep_the_model(self) -> None:
+        """After the last hooks, the workers leave their parts on a disk for the caller."""
+        if Habit.HOOKS in self._scenario.habits:
+            self._siblings.tell(0)
+        self._oracle.keeps(list(self._member.gather("saving a checkpoint", lambda: self._model.version).values()))
 
     def _start(self) -> None:
         member, restart, newest = self._member, self._config.restart, self._site.newest_at_launch
         if member.healed:
             member.ask_leader("the pre-barrier", lambda: None)
             self._replica.touch_device(Symptom.SET_UP)
+            self._siblings.tell(0)
             sync_initial_state(member, self._model.parameters(), self._config.settings.init_sync)
-            if path := (restart and restart.checkpoint) or (newest and newest.name):
-                self._training.resume(self._site.disk.read(path), after_losing_all=bool(restart and restart.checkpoint))
+            own = restart if restart and restart.checkpoint else Restart.at(newest) if newest else None
+            if member.workers > 1:
+                found = member.gather("the newest snapshot", lambda: own).values()
+                own = max(filter(None, found), key=lambda each: each.recency, default=None)
+            if own and own.checkpoint:
+                checkpoint = self._site.disk.read(own.checkpoint, self._model.part)
+                self._training.resume(checkpoint, after_losing_all=bool(restart and restart.checkpoint))
             self._training.found()
             self._oracle.founds(self._replica, self._model.version)
         else:
@@ -163,11 +185,26 @@ class Program:
     def _evaluate(self) -> None:
         def score(shard: int) -> int:
             self._work_on(shard, 0, evaluating=True)
+            self._siblings.score(shard)
             return shard
 
-        self._member.ask_leader("the pre-barrier", lambda: None)
-        self._member.tell_supervisor(Started(Start(0), _SETUP))
-        self._oracle.evaluates(self._replica, evaluate_shards(self._member, "the evaluation", score, {}))
+        member = self._member
+        member.ask_leader("the pre-barrier", lambda: None)
+        member.tell_supervisor(Started(Start(0), _SETUP))
+        while True:
+            if member.workers > 1:
+                member.gather("the start of an evaluation's steps", lambda: None)
+                if member.sees_broken_replica:
+                    member.leave_if_broken()
+                    continue
+                member.begin_phase(needs_everyone=False)
+            try:
+                self._oracle.evaluates(self._replica, evaluate_shards(member, "the evaluation", score, {}))
+                return
+            except PhaseLost:
+                self._oracle.seen["workers that took back an evaluation"] += 1
+            finally:
+                member.end_phase()
 
     def _work_on(self, shard: int, position: int, *, evaluating: bool = False) -> None:
         replica, kernel, scenario = self._replica, self._kernel, self._scenario

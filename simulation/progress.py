@@ -35,7 +35,8 @@ class Progress:
         was_calm = kernel.now >= self._calm_from
         self._calm_from = max(self._calm_from, kernel.now + 2 * fault.duration_s + HEARTBEAT_TIMEOUT_S)
         cost, size = self._cost_of(fault), cluster.scenario.size
-        if not (was_calm and oracle.is_whole) or cost is None or size - cost < cluster.scenario.settings.min_replicas:
+        least = cluster.scenario.settings.min_replicas * cluster.scenario.workers
+        if not (was_calm and oracle.is_whole) or cost is None or size - cost < least:
             return
         earlier, steps, oracle.fewest_members = len(oracle.suffered), oracle.seen["steps"], size
         limit_s = _RECOVERY_S + size * cluster.scenario.step_s / 2
@@ -84,7 +85,7 @@ class Progress:
         return scenario.spares > sum(fault.kind is Kind.BAD_SPARE for fault in scenario.faults)
 
     def _cost_of(self, fault: Fault) -> int | None:
-        """How many replicas it may take from a healthy run. None: anything may happen."""
+        """How many slots it may take from a healthy run. None: anything may happen."""
         if self._cluster.store.mishaps or self._cluster.fabric.partial_collectives:
             return None
         scenario = self._cluster.scenario
@@ -94,15 +95,17 @@ class Progress:
         if scenario.may_wait and not (is_replaced_at_once or fault.kind in _COSTS_NOTHING):
             return None
         if fault.kind in _COSTS_A_MACHINE:
-            return None if scenario.embedded else scenario.block_size
-        return 1 if fault.kind in _COSTS_A_REPLICA else 0 if fault.kind in _COSTS_NOTHING else None
+            # A replica goes whole, and a machine may share one with a neighbour.
+            return None if scenario.embedded else math.ceil(scenario.block_size / scenario.workers) * scenario.workers
+        return scenario.workers if fault.kind in _COSTS_A_REPLICA else 0 if fault.kind in _COSTS_NOTHING else None
 
     @property
     def _is_only_a_leaver(self) -> bool:
         """One replica has had SIGTERM, and others have been killed, for whom replacements come."""
         scenario, kinds = self._cluster.scenario, [fault.kind for fault in self._oracle.suffered]
         is_replaced = scenario.settings.max_respawns > len(kinds) and scenario.settings.initial_replicas is None
-        has_snapshots_or_survivors = scenario.snapshot_every or len(kinds) < scenario.size
+        has_snapshots_or_survivors = scenario.snapshot_every or len(kinds) < scenario.replicas
+        has_snapshots_or_survivors = has_snapshots_or_survivors and (scenario.workers == 1 or scenario.replicas > 1)
         others = [kind for kind in kinds if kind is not Kind.KILL_REPLICA]
         return bool(is_replaced and has_snapshots_or_survivors) and others == [Kind.SIGTERM_REPLICA]
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from lightning_ft.engine.interfaces import Phase
 from simulation.habits import Habit, mix
-from simulation.model import Own, gradient_of
+from simulation.model import Own, clipped, gradient_of, word_for
 from simulation.scenario import Scenario
 
 
@@ -16,16 +16,16 @@ class Reference:
     def __init__(self, scenario: Scenario) -> None:
         self._scenario, self._habits, self._slots = scenario, scenario.habits, range(scenario.size)
         self._own = [Own()] * scenario.size
-        self._weight, self._step = np.float32(0), 0
+        self._parts, self._step = [np.float32(0)] * scenario.workers, 0
         self._gradients = [np.float32(0)] * scenario.size
-        self._weights: dict[int, float] = {}
+        self._weights: dict[int, list[np.float32]] = {}
         self._states: dict[tuple[Phase, int, int], list[Own]] = {}
         self._epochs = self._run()
         self._finished = -1
 
-    def weight_after(self, epoch: int, step: int) -> float:
+    def weight_after(self, epoch: int, step: int, part: int) -> float:
         self._run_through(epoch)
-        return self._weights[step]
+        return float(self._weights[step][part])
 
     def own_before(self, phase: Phase, epoch: int, position: int, slot: int) -> Own | None:
         """None if the program has no such place."""
@@ -81,16 +81,25 @@ class Reference:
         from_all = self._said_by(self._slots) if self._habits.shows(Habit.COLLECTIVE, step) else 0
         for slot, own in enumerate(self._own):
             heard = from_all + (self._said_by(pair) if slot in pair else 0)
-            self._gradients[slot] += gradient_of((slot, position), float(self._weight), own, heard)
+            replica, part = divmod(slot, len(self._parts))
+            heard += _among_siblings([word_for(float(weight), replica, position) for weight in self._parts])
+            self._gradients[slot] += gradient_of((slot, position), float(self._parts[part]), own, heard)
 
     def _update(self) -> None:
-        self._weight = self._weight / np.float32(2) + mean_in_order(self._gradients)
+        workers = len(self._parts)
+        means = [mean_in_order(self._gradients[part::workers]) for part in range(workers)]
+        norm = _among_siblings([hash(float(mean)) for mean in means])
+        self._parts = [old / np.float32(2) + clipped(mean, norm) for old, mean in zip(self._parts, means, strict=True)]
         self._gradients = [np.float32(0)] * len(self._slots)
         self._step += 1
-        self._weights[self._step] = float(self._weight)
+        self._weights[self._step] = self._parts
 
     def _said_by(self, slots: Sequence[int]) -> int:
         return mix(*(self._own[slot].word(slot) for slot in slots))
+
+
+def _among_siblings(words: list[int]) -> int:
+    return mix(*words) if len(words) > 1 else 0
 
 
 def mean_in_order(values: list[np.float32]) -> np.float32:

@@ -121,10 +121,16 @@ class Scenario:
     habits: Habits
     snapshot_interval_s: float | None
     validation_batches: int
+    workers: int = 1
+    """How many slots make a replica."""
 
     @property
     def size(self) -> int:
         return self.block_size * self.machines
+
+    @property
+    def replicas(self) -> int:
+        return self.size // self.workers
 
     @property
     def validates_at(self) -> int:
@@ -133,11 +139,12 @@ class Scenario:
 
     @property
     def waits_from_the_start(self) -> bool:
-        return self.settings.batch_policy == "wait" or self.habits.obstacle is not None
+        policy = self.settings.batch_policy
+        return policy == "wait" or self.habits.obstacle is not None or (policy == "auto" and self.workers > 1)
 
     @property
     def may_wait(self) -> bool:
-        return self.settings.batch_policy == "wait" or bool(self.habits.kinds)
+        return self.waits_from_the_start or bool(self.habits.kinds)
 
 
 _WEIGHTS = {Kind.KILL_REPLICA: 3.0, Kind.EMPTY_COORDINATOR: 2.5, Kind.POWER_OFF_ALL: 0.4, Kind.STOP_SIGNAL: 0.3}

@@ -29,11 +29,13 @@ class Site(SupervisorProcess):
         self._oracle = oracle
         self._answers: dict[str, tuple[Answer | None, float]] = {}
         scenario, newest = cluster.scenario, self.newest_at_launch
-        needed = scenario.settings.initial_replicas or scenario.size
+        workers, can_restart = scenario.workers, bool(after or scenario.snapshot_every)
+        needed = (scenario.settings.initial_replicas or scenario.replicas) * workers
+        needed = min(needed, after.machines * scenario.block_size) if after else needed
         assignment = Assignment(
-            RunSpec(scenario.size, scenario.block_size, self.call, not after, bool(after or scenario.snapshot_every)),
+            RunSpec(scenario.size, scenario.block_size, self.call, not after, can_restart, workers=workers),
             after.block if after else node,
-            needed=min(needed, after.machines * scenario.block_size) if after else needed,
+            needed=max(needed - needed % workers, workers),
             checkpoint=(0, 0) if after else Restart.at(newest).recency if newest else (-1, 0),
             hosts_coordinator=scenario.embedded and node == 0,
         )

@@ -16,6 +16,7 @@ from simulation.oracle import Oracle
 from simulation.progress import PATIENCE_S, Progress
 from simulation.scenario import Scenario, draw
 from simulation.scheduler import Scheduler
+from simulation.sharding import with_sharded_replicas
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,12 @@ class Outcome:
     trace: list[str]
 
 
-def simulate(seed: int, *, tracing: bool = False, scenario: Scenario | None = None) -> Outcome:
+def simulate(seed: int, *, tracing: bool = False, sharded: bool = False, scenario: Scenario | None = None) -> Outcome:
     kernel = Kernel(Random(seed), tracing=tracing)
-    cluster = Cluster(kernel, scenario or with_bad_devices(draw(kernel.rng)))
+    if scenario is None:
+        scenario = draw(kernel.rng)
+        scenario = with_bad_devices(with_sharded_replicas(kernel.rng, scenario) if sharded else scenario)
+    cluster = Cluster(kernel, scenario)
     kernel.note(repr(cluster.scenario))
     oracle = Oracle(cluster)
     progress = Progress(cluster, oracle)
