@@ -1,4 +1,4 @@
-"""What the soak trains: a program whose steps can be taken over, and one that has to wait for replacements."""
+"""What the soak trains: a program whose steps can be taken over, one that waits for replacements, and a sharded one."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch import Tensor, distributed, nn
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.nn.functional import all_gather
 from torch.nn import functional
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from examples.mingpt.data import TextData
 from examples.mingpt.model import GPT
@@ -31,7 +32,12 @@ def contrastive(text: str | None) -> Program:
     return _Contrastive(), _Streamed()
 
 
+def sharded(text: str | None) -> Program:
+    return _Sharded(), _Labelled()
+
+
 PROGRAMS: dict[str, Callable[[str | None], Program]] = {"mingpt": mingpt, "contrastive": contrastive}
+"""Those whose replicas are single processes."""
 
 
 class _Stream(IterableDataset[Tensor]):
@@ -74,3 +80,41 @@ class _Contrastive(LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.student.parameters(), lr=3e-3)
+
+
+class _Labelled(LightningDataModule):
+    def train_dataloader(self) -> DataLoader[tuple[Tensor, ...]]:
+        return DataLoader(self._samples(4 * _BATCHES_IN_AN_EPOCH * _BATCH_SIZE), batch_size=_BATCH_SIZE, shuffle=True)
+
+    def val_dataloader(self) -> DataLoader[tuple[Tensor, ...]]:
+        return DataLoader(self._samples(8 * _BATCH_SIZE), batch_size=_BATCH_SIZE)
+
+    @staticmethod
+    def _samples(count: int) -> TensorDataset:
+        features = torch.randn(count, _FEATURES, generator=torch.Generator().manual_seed(count))
+        return TensorDataset(features, features.argmax(1))
+
+
+class _Sharded(LightningModule):
+    """Under FSDP2. An odd width makes the shards uneven."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        width = _WIDTH + 1
+        self.layers = nn.Sequential(
+            nn.Linear(_FEATURES, width), nn.Tanh(), nn.Dropout(0.1), nn.Linear(width, _FEATURES)
+        )
+
+    def configure_model(self) -> None:
+        mesh: Any = self.device_mesh
+        for part in (self.layers[0], self.layers):
+            fully_shard(part, mesh=mesh["data_parallel"])
+
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        return functional.cross_entropy(self.layers(batch[0]), batch[1])
+
+    def validation_step(self, batch: list[Tensor]) -> None:
+        self.log("loss", self.training_step(batch), sync_dist=True)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), lr=3e-3)
