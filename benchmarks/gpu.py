@@ -52,19 +52,24 @@ class Trial:
         return {
             "The leader is killed": check(self._fault, 0, _kill),
             "A step beside ddp's": check(self._beside_ddp, "native"),
+            "A kill, among 2 x 2 workers of FSDP2": check(self._fault, 1, _kill, shards=2),
             "A replica freezes": check(self._fault, 1, _freeze),
             "A kernel fails": check(self._fault, 1, _spoil_the_context),
             "A kill, under the waiting policy": check(self._fault, 1, _kill, batch_policy="wait"),
             "A kill, over gloo": check(self._fault, 1, _kill, process_group_backend="gloo"),
             "A kill, with 16-mixed": check(self._fault, 1, _kill, "16-mixed"),
             "A step beside ddp's, with the ordered sum": check(self._beside_ddp, "ordered"),
+            "A step beside ddp's, with FSDP2 over all GPUs": check(self._beside_ddp, "ordered", shards=self.gpus),
         }
 
-    def _fault(self, slot: int, strike: Callable[[], None], precision: str = "32-true", **arguments: Any) -> str:
+    def _fault(
+        self, slot: int, strike: Callable[[], None], precision: str = "32-true", shards: int = 0, **arguments: Any
+    ) -> str:
+        fit = functools.partial(Fit, _TINY, 2 if shards else self.replicas, 12, shards=shards)
         options = {"deterministic": True, "precision": precision}
-        run = self._run(Fit(_TINY, self.replicas, 12, arguments, options, [Accident(slot, 4, strike)]))
+        run = self._run(fit(arguments, options, [Accident(slot, 4, strike)]))
         backend = {key: value for key, value in arguments.items() if key == "process_group_backend"}
-        reference = self._baseline(f"{precision} {backend}", Fit(_TINY, self.replicas, 12, backend, options))
+        reference = self._baseline(f"{precision} {backend} {shards}", fit(backend, options))
         lost, healed = ([event["replica"] for event in run.events[name]] for name in ("lost", "healed"))
         if lost != [slot] or healed != [slot]:
             causes = [event["cause"] for event in run.events["lost"]]
@@ -74,8 +79,8 @@ class Trial:
         pause_s = sum(event["stall_seconds"] for event in run.events["recovered"])
         return f"healed, with the same bits; steps paused for {pause_s:.2f} s"
 
-    def _beside_ddp(self, reduction: str) -> str:
-        ours = self._run(Fit(self._timed, self.gpus, 60, {"reduction": reduction}))
+    def _beside_ddp(self, reduction: str, shards: int = 0) -> str:
+        ours = self._run(Fit(self._timed, 1 if shards else self.gpus, 60, {"reduction": reduction}, shards=shards))
         ddp = self._baseline("ddp", Fit(self._timed, self.gpus, 60, None))
         if ours.events["lost"]:
             raise Mismatch(f"a replica was lost: {ours.events['lost'][0]['cause']}")

@@ -7,13 +7,15 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
 from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.strategies import DDPStrategy, Strategy
+from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 from typing_extensions import override
 
@@ -21,7 +23,7 @@ from benchmarks import processes
 from benchmarks.jobs import JobFailed
 from benchmarks.lightning_jobs import WorkloadModule, as_loaded, events_in
 from benchmarks.workloads import Workload
-from lightning_ft import FaultTolerantStrategy
+from lightning_ft import FaultTolerantModelParallelStrategy, FaultTolerantStrategy
 from lightning_ft.plugin.launch import refusals
 from lightning_ft.transport.digests import digest
 
@@ -47,6 +49,8 @@ class Fit:
     """For our strategy. `None`: ddp."""
     options: dict[str, Any] = field(default_factory=dict)
     callbacks: Sequence[Callback] = ()
+    shards: int = 0
+    """Over how many workers FSDP2 spreads each replica. 0: it is not used."""
 
     def run(self, timeout: float) -> Result:
         with tempfile.TemporaryDirectory(prefix="lightning-ft-gpu-") as name:
@@ -67,30 +71,40 @@ class Fit:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         seed_everything(0, verbose=False)
         gpus = torch.cuda.device_count()
-        devices = [torch.device("cuda", slot % gpus) for slot in range(self.replicas)]
-        strategy: Strategy = (
-            _ForkedDDP(start_method="fork", parallel_devices=devices)
-            if self.arguments is None
-            else FaultTolerantStrategy(parallel_devices=devices, **self.arguments)
-        )
+        devices = [torch.device("cuda", slot % gpus) for slot in range(self.replicas * (self.shards or 1))]
         quiet: Any = dict.fromkeys(
             ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
         )
         trainer = Trainer(
             accelerator="cuda",
-            devices=min(self.replicas, gpus),
-            strategy=strategy,
+            devices=min(len(devices), gpus),
+            strategy=self._strategy(devices),
             max_steps=self.steps,
             callbacks=[*self.callbacks, _Figures(folder / "figures")],
             default_root_dir=folder,
             **quiet | self.options,
         )
-        if self.replicas > gpus:
+        if len(devices) > gpus:
             trainer.strategy.accelerator = AsSeparateHosts()
-        module = WorkloadModule(self.workload.network())
+        module = (_Sharded if self.shards else WorkloadModule)(self.workload.network())
         with mock.patch.object(refusals, "check_devices"):  # which refuses NCCL on a shared GPU
             trainer.fit(module, DataLoader(self.workload.dataset(), self.workload.batch_size, collate_fn=as_loaded))
         (folder / "digest").write_text(digest(module.state_dict().values()))
+
+    def _strategy(self, devices: list[torch.device]) -> Strategy:
+        if self.arguments is None:
+            return _ForkedDDP(start_method="fork", parallel_devices=devices)
+        if self.shards:
+            return FaultTolerantModelParallelStrategy(self.shards, 1, parallel_devices=devices, **self.arguments)
+        return FaultTolerantStrategy(parallel_devices=devices, **self.arguments)
+
+
+class _Sharded(WorkloadModule):
+    @override
+    def configure_model(self) -> None:
+        layers = [each for each in self.network.modules() if isinstance(each, nn.TransformerEncoderLayer)]
+        for part in (*layers, self.network):
+            fully_shard(part, mesh=cast(Any, self.device_mesh)["data_parallel"])
 
 
 class AsSeparateHosts(CUDAAccelerator):

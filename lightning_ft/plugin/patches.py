@@ -96,7 +96,13 @@ class Patch(Enum):
         "let a joiner draw alone",
     )
     FSDP_STATE = "torch.distributed.fsdp:FSDPModule", "_get_fsdp_state", "forget the gradients of an abandoned step"
-
+    FSDP_WEIGHT = (
+        "torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam",
+        "_init_sharded_param",
+        "take each whole weight off the GPU once it is sharded",
+    )
+    DEVICE_MESH = f"{_PL}:LightningModule", "._device_mesh", "show configure_model the mesh of one replica"
+    ASKS_RANK = "torch.distributed:ProcessGroup", "rank", "tell sharding's reads of the rank from the program's"
     # Callers that are recognised by their frames
     ASKS_LOG_DIR = f"{_PL}:Trainer", "log_dir", "skip its broadcast, which one replica alone could not make"
     # Set-up
@@ -203,6 +209,13 @@ class Patch(Enum):
         frame = sys._getframe(2)
         functions = (getattr(self.owner, name) for name in self.names)
         return frame, any(frame.f_code is getattr(function, "fget", function).__code__ for function in functions)
+
+    def callers(self) -> Iterator[str]:
+        """The modules of the frames outward from the one that has called the method that has called the asker."""
+        frame: FrameType | None = sys._getframe(3)
+        while frame is not None:
+            yield frame.f_globals.get("__name__", "")
+            frame = frame.f_back
 
 
 def check_patches(objects: Iterable[object] = ()) -> None:

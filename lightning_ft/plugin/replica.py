@@ -100,9 +100,9 @@ class Replica:
         self._patch_connectors()
         sync_over_live_members(self.collectives)
         backend = "nccl" if self._backend.has_own_backend else "gloo"
-        routing = Routing(self.collectives)
+        routing = Routing(self.collectives, self._backend)
         on_rank_read = note_rank_read if self.worker else RankReads.note
-        install_default_group(self.member.slot, self.member.size, backend, codec, routing, on_rank_read)
+        install_default_group(self.member.slot, self.member.size, backend, codec, routing, on_rank_read, routing.linked)
         routing.let_the_leader_speak()
         Patch.ENVIRON.change_class(os.environ, WatchedEnviron)
 

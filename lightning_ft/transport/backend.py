@@ -59,6 +59,10 @@ class GradientBackend:
         nccl.configure(timeout)
         return cls(device, functools.partial(nccl.make_backend, timeout=timeout), timeout, ordered=ordered)
 
+    def for_other_ranks(self) -> "GradientBackend":
+        """Each keeps one group of the devices."""
+        return GradientBackend(self.device, self._make_backend, self._timeout)
+
     def await_own_kernels(self) -> None:
         """Call it before meeting the peers. A slow or failed kernel is then this replica's, and not the transport's."""
         if self.device.type == "cuda":
@@ -82,18 +86,30 @@ class GradientBackend:
         self, stream: torch.cuda.Stream | None, work: Callable[[DeviceGroup | None], None] | None
     ) -> Callable[[Channel], None]:
         def run(channel: Channel) -> None:
-            if stream is not None:
-                # Both are each thread's own.
-                torch.cuda.set_device(self.device)
-                torch.cuda.set_stream(stream)
-            group = self._group_beside(channel) if channel.size > 1 else None
+            self.enter(stream)
+            self.run(channel, work)
             if work is not None:
-                self._do(work, group)
-                # A peer's aborted kernel may have passed garbage on to ours, which then ended without an error.
-                channel.all_gather(b"")
-                self._has_summed, self._strikes, self._has_waited_in_vain = True, [], False
+                self.forgive()
 
         return run
+
+    def enter(self, stream: torch.cuda.Stream | None) -> None:
+        """The device and the stream are each thread's own."""
+        if stream is not None:
+            torch.cuda.set_device(self.device)
+            torch.cuda.set_stream(stream)
+
+    def run(self, channel: Channel, work: Callable[[DeviceGroup | None], None] | None) -> None:
+        """The core of a job, on the group's thread."""
+        group = self._group_beside(channel) if channel.size > 1 else None
+        if work is not None:
+            self._do(work, group)
+            # A peer's aborted kernel may have passed garbage on to ours, which then ended without an error.
+            channel.all_gather(b"")
+
+    def forgive(self) -> None:
+        """The link has carried all that a step asks of it."""
+        self._has_summed, self._strikes, self._has_waited_in_vain = True, [], False
 
     def overlaps(self, parameters: Iterable[Tensor]) -> bool:
         """Whether their gradients are summed beside the backward pass: on the host, or on `side_stream`."""

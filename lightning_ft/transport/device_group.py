@@ -72,6 +72,15 @@ class DeviceGroup:
         inbox, outbox = inbox.view(torch.uint8), outbox.view(torch.uint8)
         self._complete(lambda: self._backend.alltoall_base(inbox, outbox, *sizes), inbox, outbox)
 
+    def swap(self, inboxes: Sequence[Tensor | None], outboxes: Sequence[Tensor | None]) -> None:
+        """An all-to-all of flat tensors by rank, which may lie anywhere. The same one may go to several ranks."""
+        nothing = torch.empty(0, dtype=torch.uint8, device=self._device)
+        incoming, outgoing = (
+            [nothing if box is None or not box.numel() else box.view(torch.uint8) for box in boxes]
+            for boxes in (inboxes, outboxes)
+        )
+        self._complete(lambda: self._backend.alltoall(incoming, outgoing), *incoming, *outgoing)
+
     def all_reduce(self, tensor: Tensor) -> None:
         self._complete(lambda: self._backend.allreduce([tensor]), tensor)
 

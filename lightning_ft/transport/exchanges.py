@@ -7,7 +7,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_ft.transport import headers
-from lightning_ft.transport.headers import EVERYONE, INLINE_BYTES, Header, describe_ranks, describe_tensor
+from lightning_ft.transport.headers import EVERYONE, Header, describe_ranks, describe_tensor
 from lightning_ft.transport.operations import Operation
 from lightning_ft.transport.peers import Peers
 
@@ -23,15 +23,20 @@ class Barrier(Operation):
 
 
 class Exchange(Operation):
+    def __init__(self, rank: int, ranks: Sequence[int], device: torch.device) -> None:
+        super().__init__(rank, ranks)
+        self.device = device
+
     def _header(self, what: str) -> Header:
-        return Header(self.name, f"{what} among {describe_ranks(self.ranks)}")
+        where = "" if self.device.type == "cpu" else " on GPUs"
+        return Header(self.name, f"{what}{where} among {describe_ranks(self.ranks)}")
 
     def _exchange(
         self, peers: Peers, header: Header, parts: Mapping[int, Tensor], counts: Mapping[int, int], dtype: torch.dtype
     ) -> list[Tensor]:
         """Sends `parts` by rank, or one to `EVERYONE`. Returns a tensor for each of `counts`, which is by sender."""
         outgoing = {peer: part for peer, part in parts.items() if peer != self.rank}
-        if sum(part.nbytes for part in outgoing.values()) <= INLINE_BYTES:
+        if sum(part.nbytes for part in outgoing.values()) <= peers.inline_bytes:
             header.inline, outgoing = {peer: headers.to_bytes(part) for peer, part in outgoing.items()}, {}
         theirs = peers.meet(header)
         self._compare({self.rank: header, **theirs})
@@ -64,7 +69,7 @@ class AllGather(Exchange):
     is_alike = True
 
     def __init__(self, rank: int, ranks: Sequence[int], own: Tensor, counts: Sequence[int]) -> None:
-        super().__init__(rank, ranks)
+        super().__init__(rank, ranks, own.device)
         self._own, self._counts = own, dict(zip(ranks, counts, strict=True))
 
     @override
@@ -79,7 +84,7 @@ class Gather(Exchange):
     name = "gather"
 
     def __init__(self, rank: int, ranks: Sequence[int], own: Tensor, root: int) -> None:
-        super().__init__(rank, ranks)
+        super().__init__(rank, ranks, own.device)
         self._own, self._root = own, root
 
     @override
@@ -96,7 +101,7 @@ class Broadcast(Exchange):
     source: int
 
     def __init__(self, rank: int, ranks: Sequence[int], buffer: Tensor, source: int) -> None:
-        super().__init__(rank, ranks)
+        super().__init__(rank, ranks, buffer.device)
         self.source = source
         self._buffer = buffer
         self._parts = {EVERYONE: buffer}
@@ -126,7 +131,7 @@ class AllToAll(Exchange):
     name = "all_to_all"
 
     def __init__(self, rank: int, ranks: Sequence[int], parts: Sequence[Tensor], counts: Sequence[int]) -> None:
-        super().__init__(rank, ranks)
+        super().__init__(rank, ranks, parts[0].device)
         self._dtype = parts[0].dtype
         self._parts, self._counts = dict(zip(ranks, parts, strict=True)), dict(zip(ranks, counts, strict=True))
 

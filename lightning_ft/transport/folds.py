@@ -38,7 +38,7 @@ class AllReduce(Exchange):
 
     def __init__(self, rank: int, ranks: Sequence[int], own: Tensor, op: str) -> None:
         """`op` is the name of a `ReduceOp`."""
-        super().__init__(rank, ranks)
+        super().__init__(rank, ranks, own.device)
         _check(op, own.dtype)
         self._own, self._op = own, op
         self._target = EVERYONE
@@ -101,7 +101,7 @@ class ReduceScatter(Exchange):
     name = "reduce_scatter"
 
     def __init__(self, rank: int, ranks: Sequence[int], parts: Sequence[Tensor], op: str) -> None:
-        super().__init__(rank, ranks)
+        super().__init__(rank, ranks, parts[0].device)
         _check(op, parts[0].dtype)
         self._parts, self._op = dict(zip(ranks, parts, strict=True)), op
 
@@ -138,5 +138,7 @@ def _fold(op: str, parts: Sequence[Tensor], total: Tensor) -> Tensor:
     for part in parts[2:]:
         _FOLDS[op](total, part, out=total)
     if op == "AVG":
-        total.div_(len(parts), rounding_mode=None if total.is_floating_point() else "trunc")
+        # Given a number, a GPU would multiply by its reciprocal, which rounds otherwise.
+        count = len(parts) if total.is_cpu else torch.full((), len(parts), device=total.device)
+        total.div_(count, rounding_mode=None if total.is_floating_point() else "trunc")
     return total

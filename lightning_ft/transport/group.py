@@ -113,6 +113,7 @@ class Group:
             self.interrupt(f"the caller left with {type(error).__name__}")
             raise
         if answer is None:
+            self._answers = SimpleQueue()  # A late answer goes to the old one, or its tensors would stay on their GPU.
             raise GroupBroken(self._reasons[0])
         result, failure = answer
         if failure is not None:
@@ -208,15 +209,15 @@ class Group:
                 self._channel.release()
 
     def _do_next_job(self, channel: Channel) -> bool:
-        work = self._jobs.get()
+        work, answers = self._jobs.get(), self._answers
         if work is None or self._reasons:
             return False
         try:
-            self._answers.put((work(channel), None))
+            answers.put((work(channel), None))
         except GroupBroken as error:
             self.interrupt(str(error))
         except BaseException as error:
-            self._answers.put((None, error))
+            answers.put((None, error))
         return True
 
     def _build(self, store: Store, prefix: str, fast: bool, host: str | None, keep_alive: list[object]) -> Any:

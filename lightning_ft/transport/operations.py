@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from lightning_ft.transport.channel import Channel
@@ -13,7 +14,7 @@ __all__ = ["Operation", "Router", "describe_header"]
 
 
 class Operation(ABC):
-    """Its inputs are flat tensors on the host, often the caller's own memory, and are only ever read.
+    """Its inputs are flat tensors on `device`, often the caller's own memory, and are only ever read.
 
     So are its results, which share no memory with the inputs. They stay as they are for as long as they are kept.
     """
@@ -24,6 +25,8 @@ class Operation(ABC):
     """Whether the result is the same on all of `ranks`."""
     source: int | None = None
     """The rank without which there is no answer."""
+    device = torch.device("cpu")
+    """With a GPU, it is performed through `DeviceOperations`."""
 
     def __init__(self, rank: int, ranks: Sequence[int]) -> None:
         self.rank = rank
@@ -40,11 +43,14 @@ class Operation(ABC):
         Raises:
             CollectiveMismatch: If a peer makes another call. Nothing but headers has been sent to it then.
         """
-        return self._perform(Peers(self.rank, self.ranks, channel, members))
+        return self._perform(Peers(self.rank, self.ranks, channel, members, self.device))
+
+    def perform_with(self, peers: Peers) -> list[Tensor]:
+        return self._perform(peers)
 
     def alone(self) -> list[Tensor]:
         """The results with no other rank present."""
-        return self._perform(Peers(self.rank, self.ranks, None, [self.rank]))
+        return self._perform(Peers(self.rank, self.ranks, None, [self.rank], self.device))
 
     @abstractmethod
     def _perform(self, peers: Peers) -> list[Tensor]: ...

@@ -16,10 +16,16 @@ Parcels = Sequence[tuple[int, Tensor]]
 
 
 class Peers:
-    def __init__(self, rank: int, ranks: Sequence[int], channel: Channel | None, members: Sequence[int]) -> None:
+    inline_bytes = headers.INLINE_BYTES
+    """So much travels with the header."""
+
+    def __init__(
+        self, rank: int, ranks: Sequence[int], channel: Channel | None, members: Sequence[int], device: torch.device
+    ) -> None:
         """`members[i]` is the global rank of the channel's rank i. Without a channel, this rank is the only one."""
         self.rank = rank
         self._channel = channel
+        self._device = device
         self._channel_ranks = {member: index for index, member in enumerate(members)}
         self._scratch = Scratch() if channel is None else channel.scratch
         self.present = [each for each in ranks if each in self._channel_ranks]
@@ -30,6 +36,8 @@ class Peers:
         return rank if rank in self._channel_ranks else self.present[0]
 
     def room(self, count: int, dtype: torch.dtype) -> Tensor:
+        if self._device.type != "cpu":
+            return torch.empty(count, dtype=dtype, device=self._device)
         return self._scratch.take(count, dtype)
 
     def rooms(self, counts: list[int], dtype: torch.dtype) -> Sequence[Tensor]:

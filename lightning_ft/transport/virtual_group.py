@@ -4,9 +4,10 @@ Such a group owns no connection. It is a list of ranks that turns each call into
 outlives every view, and a replacement builds it alone. A collective is over when its call returns, `async_op` or not.
 """
 
+import math
 import os
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,16 +17,27 @@ from lightning_ft.errors import ConfigurationError
 from lightning_ft.transport import exchanges, folds
 from lightning_ft.transport.operations import Operation, Router
 from lightning_ft.transport.point_to_point import Message, SendReceive
-from lightning_ft.transport.staging import copy_results, flat_on_host
+from lightning_ft.transport.staging import HOST, copy_results, flat_on, flat_on_host
 
 Tensors = Sequence[Tensor]
+
+_MOST_BYTES_FOR_THE_HOST = 4096
+"""So little is there and back sooner than the devices have met."""
+
+
+class Linked(NamedTuple):
+    """The ranks among which the router can keep tensors on the GPUs, and this rank's."""
+
+    ranks: Collection[int] = ()
+    device: torch.device = HOST
 
 
 class Dispatcher:
     """What all the groups of one process share."""
 
-    def __init__(self, rank: int, route: Router, on_rank_read: Callable[[], None]) -> None:
+    def __init__(self, rank: int, route: Router, on_rank_read: Callable[[], None], linked: Linked) -> None:
         self.rank = rank
+        self.linked = linked
         self.on_rank_read = on_rank_read
         self._route = route
         self._pid = os.getpid()
@@ -76,11 +88,14 @@ class _Work(Work):
     def __init__(self, outputs: Tensors = (), batch: _Batch | None = None, source: int = -1) -> None:
         super().__init__()
         self._outputs, self._batch, self._source = list(outputs), batch, source
+        self._stream = torch.cuda.current_stream(outputs[0].device) if outputs and outputs[0].is_cuda else None
 
     @torch.compiler.disable
     def wait(self, timeout: object = None) -> bool:
         if self._batch is not None:
             self._batch.finish()
+        elif self._stream is not None and (waiting := torch.cuda.current_stream(self._stream.device)) != self._stream:
+            waiting.wait_stream(self._stream)  # which may still be copying the results
         return True
 
     def is_completed(self) -> bool:
@@ -115,6 +130,7 @@ class VirtualGroup(_Base):
         self._ranks = tuple(ranks)
         self._place = (dispatcher.rank, self._ranks)
         self._name = self._description = ""
+        self._device = dispatcher.linked.device if all(rank in dispatcher.linked.ranks for rank in ranks) else HOST
 
     # What torch would ask the group's backend, of which it has none
 
@@ -160,27 +176,27 @@ class VirtualGroup(_Base):
                 with torch.no_grad():
                     tensor.copy_(dense.to_sparse(tensor.sparse_dim()))
             else:
-                op, (own,) = _to_reduce(opts, [tensor])
+                op, (own,) = _to_reduce(opts, self._flats([tensor], [tensor]))
                 self._run(folds.AllReduce(*self._place, own, op), [tensor])
         return _Work(tensors)
 
     @_opaque
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        root, (op, (own,)) = self._root(opts), _to_reduce(opts, tensors)
+        root, (op, (own,)) = self._root(opts), _to_reduce(opts, self._flats(tensors, tensors))
         return self._run(folds.Reduce(*self._place, own, op, root), tensors if opts.rootRank == self._index else [])
 
     @_opaque
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
         for output, parts in zip(outputs, inputs, strict=True):
             self._check_parts("reduce_scatter", parts, output, are_equal=False)
-            op, flats = _to_reduce(opts, parts)
+            op, flats = _to_reduce(opts, self._flats(parts, parts))
             self._run(folds.ReduceScatter(*self._place, flats, op), [output])
         return _Work(outputs)
 
     @_opaque
     def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any = None) -> Work:
         self._check_whole("reduce_scatter", whole, output)
-        return self.reduce_scatter([output], [flat_on_host(whole).tensor_split(len(self._ranks))], opts)
+        return self.reduce_scatter([output], [self._flat(whole).tensor_split(len(self._ranks))], opts)
 
     @_opaque
     def reduce_scatter_single_coalesced(self, outputs: Tensors, wholes: Tensors, opts: Any = None) -> Work:
@@ -202,14 +218,15 @@ class VirtualGroup(_Base):
     @_opaque
     def broadcast(self, tensors: Tensors | Tensor, opts: Any = 0) -> Work:
         (tensor,) = _listed(tensors)
-        operation = exchanges.Broadcast(*self._place, flat_on_host(tensor), self._root(opts))
+        operation = exchanges.Broadcast(*self._place, self._flat(tensor), self._root(opts))
         return self._run(operation, [tensor])
 
     @_opaque
     def allgather(self, outputs: Any, inputs: Tensors | Tensor, opts: Any = None) -> Work:
         (parts,), (own,) = [outputs] if isinstance(inputs, Tensor) else outputs, _listed(inputs)
         self._check_parts("all_gather", parts, own, are_equal=False)
-        return self._run(exchanges.AllGather(*self._place, flat_on_host(own), [p.numel() for p in parts]), parts)
+        (flat,) = self._flats([own], parts)
+        return self._run(exchanges.AllGather(*self._place, flat, [p.numel() for p in parts]), parts)
 
     @_opaque
     def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
@@ -221,8 +238,8 @@ class VirtualGroup(_Base):
     @_opaque
     def all_gather_single(self, whole: Tensor, own: Tensor, opts: Any = None) -> Work:
         self._check_whole("all_gather", whole, own)
-        counts = [own.numel()] * len(self._ranks)
-        return self._run_into(exchanges.AllGather(*self._place, flat_on_host(own), counts), whole, counts)
+        (flat,), counts = self._flats([own], [whole]), [own.numel()] * len(self._ranks)
+        return self._run_into(exchanges.AllGather(*self._place, flat, counts), whole, counts)
 
     @_opaque
     def all_gather_single_coalesced(self, wholes: Tensors, inputs: Tensors, opts: Any = None) -> Work:
@@ -235,28 +252,28 @@ class VirtualGroup(_Base):
         root, (own,), parts = self._root(opts), inputs, outputs[0] if outputs else []
         if opts.rootRank == self._index:
             self._check_parts("gather", parts, own, are_equal=True)
-        return self._run(exchanges.Gather(*self._place, flat_on_host(own), root), parts)
+        return self._run(exchanges.Gather(*self._place, self._flat(own), root), parts)
 
     @_opaque
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
         root, (output,), parts = self._root(opts), outputs, inputs[0] if inputs else []
         if opts.rootRank == self._index:
             self._check_parts("scatter", parts, output, are_equal=True)
-        flats = [flat_on_host(part) for part in parts]
-        return self._run(exchanges.Scatter(*self._place, flat_on_host(output), root, flats), outputs)
+        buffer, *flats = self._flats([output, *parts], [output])
+        return self._run(exchanges.Scatter(*self._place, buffer, root, flats), outputs)
 
     @_opaque
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         for parts in (outputs, inputs):
             self._check_parts("all_to_all", parts, inputs[min(self._index, len(inputs) - 1)], are_equal=False)
-        flats = [flat_on_host(part) for part in inputs]
+        flats = self._flats(inputs, None)
         return self._run(exchanges.AllToAll(*self._place, flats, [output.numel() for output in outputs]), outputs)
 
     @_opaque
     def all_to_all_single(
         self, output: Tensor, whole: Tensor, output_rows: Sequence[int], rows: Sequence[int], opts: Any = None
     ) -> Work:
-        parts = flat_on_host(whole).split_with_sizes(self._counts(whole, rows))
+        parts = self._flats([whole], None)[0].split_with_sizes(self._counts(whole, rows))
         counts = self._counts(output, output_rows)
         return self._run_into(exchanges.AllToAll(*self._place, parts, counts), output, counts)
 
@@ -288,6 +305,18 @@ class VirtualGroup(_Base):
     _allgather_base, allgather_into_tensor_coalesced = all_gather_single, all_gather_single_coalesced
     _reduce_scatter_base, reduce_scatter_tensor_coalesced = reduce_scatter_single, reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
+
+    def _flat(self, tensor: Tensor) -> Tensor:
+        return self._flats([tensor], [tensor])[0]
+
+    def _flats(self, inputs: Tensors, measure: Tensors | None) -> list[Tensor]:
+        """All ranks have to choose the same place, so they go by tensors whose size they agree on, if there are any."""
+        device = self._device
+        if device != HOST:
+            size = math.inf if measure is None else sum(each.numel() * each.itemsize for each in measure)
+            if size <= _MOST_BYTES_FOR_THE_HOST or not inputs[0].is_cuda:
+                device = HOST
+        return [flat_on(device, tensor) for tensor in inputs]
 
     def _run(self, operation: Operation, outputs: Tensors) -> Work:
         copy_results(outputs, self._dispatcher.results(operation))
@@ -343,10 +372,10 @@ def _sized(tensor: Tensor) -> str:
     return f"{tensor.dtype} of shape {tuple(tensor.shape)}"
 
 
-def _to_reduce(opts: Any, tensors: Tensors) -> tuple[str, list[Tensor]]:
+def _to_reduce(opts: Any, flats: list[Tensor]) -> tuple[str, list[Tensor]]:
     """The name of the reduction, and its inputs. `opts` is a call's options, or only its `ReduceOp`."""
     op: Any = ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
-    name, flats = getattr(op, "op", op).name, [flat_on_host(tensor) for tensor in tensors]
+    name = getattr(op, "op", op).name
     if name != "PREMUL_SUM":
         return name, flats
     factor = op.__getstate__()[1]

@@ -29,7 +29,7 @@ def test_the_example_keeps_its_bits_through_kills(tmp_path):
 def test_the_trial_of_a_machine_passes_and_prints_its_table():
     done = run_python(ROOT, "-m", "benchmarks.gpu", "--tiny")
     assert f"{GPUS} x Simulated GPU" in done.stdout
-    assert re.findall(r"^\|.*\| (passed|FAILED) \|", done.stdout, re.MULTILINE) == ["passed"] * 8
+    assert re.findall(r"^\|.*\| (passed|FAILED) \|", done.stdout, re.MULTILINE) == ["passed"] * 10
 
 
 @needs_a_gpu

@@ -14,7 +14,7 @@ from lightning_ft.codec import Codec
 from lightning_ft.errors import FaultToleranceError
 from lightning_ft.plugin.patches import Patch
 from lightning_ft.transport.operations import Router
-from lightning_ft.transport.virtual_group import Dispatcher, VirtualGroup
+from lightning_ft.transport.virtual_group import Dispatcher, Linked, VirtualGroup
 
 _BACKEND = "lightning_ft"
 _OBJECT_MARK = b"FTO1"
@@ -22,7 +22,13 @@ _OBJECT_HEADER = struct.Struct("<4sQ")
 
 
 def install_default_group(
-    rank: int, size: int, backend: str, codec: Codec, route: Router, on_rank_read: Callable[[], None]
+    rank: int,
+    size: int,
+    backend: str,
+    codec: Codec,
+    route: Router,
+    on_rank_read: Callable[[], None],
+    linked: Linked | None = None,
 ) -> None:
     """Talks to nobody, so a replacement does it while the others train.
 
@@ -30,8 +36,9 @@ def install_default_group(
         backend: What `get_backend()` says, by which libraries choose their devices and their collectives.
         route: Is handed each collective of more than one rank, on the thread that calls it.
         on_rank_read: Is called whenever Python code asks a group for this process's rank.
+        linked: Without it, every operation is staged on the host.
     """
-    dispatcher = Dispatcher(rank, route, lambda: None)
+    dispatcher = Dispatcher(rank, route, lambda: None, linked or Linked())
     _build_only_virtual_groups(dispatcher)
     _send_objects_through(codec)
     excepthook = sys.excepthook

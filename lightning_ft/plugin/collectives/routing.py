@@ -11,9 +11,12 @@ from lightning_ft.errors import UnrelatedFailure
 from lightning_ft.membership.replicas import in_whole_replicas, siblings_of
 from lightning_ft.plugin.collectives.live_members import Call, Collectives
 from lightning_ft.plugin.patches import Patch
+from lightning_ft.transport.backend import GradientBackend
 from lightning_ft.transport.channel import Channel
+from lightning_ft.transport.device_peers import DeviceOperations
 from lightning_ft.transport.operations import Operation
 from lightning_ft.transport.roll_call import format_ranks
+from lightning_ft.transport.virtual_group import Linked
 
 _Answer = tuple[list[Tensor], list[int]]
 """The results, and the ranks that they come from."""
@@ -25,10 +28,13 @@ _MOST_RECORDED_BYTES, _MOST_RECORDED_CALLS = 4096, 64
 class Routing:
     """In a phase that needs everyone it is a plain transfer. Elsewhere the living answer it, and that is reported."""
 
-    def __init__(self, collectives: Collectives) -> None:
+    def __init__(self, collectives: Collectives, backend: GradientBackend) -> None:
         self._collectives = collectives
         self._member = collectives.member
         self._siblings = siblings_of(self._member.slot, self._member.workers)
+        is_linked = self._member.workers > 1 and backend.has_own_backend
+        self.linked = Linked(self._siblings, backend.device) if is_linked else None
+        self._on_devices = DeviceOperations(backend)
 
     def __call__(self, operation: Operation) -> list[Tensor]:
         collectives, member = self._collectives, self._member
@@ -92,19 +98,19 @@ class Routing:
             recorded = (collectives.recall(key) or {}).get(member.slot)
             return operation.alone() if recorded is None else recorded
 
-        def perform(channel: Channel) -> list[Tensor]:
-            return operation.perform(channel, slots)
+        def is_whole() -> bool:
+            return member.slot in in_whole_replicas(member.view.slots, member.workers)
 
         def perform_if_whole() -> list[Tensor]:
-            slots[:] = member.view.slots
-            return member.run(perform) if member.slot in in_whole_replicas(slots, member.workers) else []
+            return member.run(self._job(operation)) if is_whole() else []
 
-        slots = member.view.slots
         if member.in_phase:
-            results = member.transfer(perform)
+            try:
+                results = member.transfer(self._job(operation))
+            finally:
+                self._on_devices.await_release()  # A kernel that waits for a lost sibling would hold up all others.
         elif operation.is_p2p:  # Not every member makes the call, so it cannot be a round.
-            is_whole = member.slot in in_whole_replicas(slots, member.workers)
-            if not is_whole or (sent := member.try_transfer(perform)) is None:
+            if not is_whole() or (sent := member.try_transfer(self._job(operation))) is None:
                 raise UnrelatedFailure(f"{purpose} has failed, since a worker was lost")
             results = sent
         else:
@@ -113,8 +119,15 @@ class Routing:
             collectives.require_all_in(member.flags)
         is_programs = collectives.guard is None and hook not in (None, "configure_model")
         if is_programs and key[2] < _MOST_RECORDED_CALLS and sum(r.nbytes for r in results) <= _MOST_RECORDED_BYTES:
-            collectives.record(key, results, is_common=False)
+            collectives.record(key, [result.cpu() for result in results], is_common=False)
         return results
+
+    def _job(self, operation: Operation) -> Callable[[Channel], list[Tensor]]:
+        """Among siblings, in the present view."""
+        slots = self._member.view.slots
+        if operation.device.type == "cpu":
+            return functools.partial(operation.perform, members=slots)
+        return self._on_devices.job(operation, slots, self._collectives.trainer.global_step)
 
     def _among_all(self, operation: Operation, call: Call) -> _Answer:
         member = self._member

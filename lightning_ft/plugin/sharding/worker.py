@@ -1,10 +1,8 @@
 """A worker's course through a call: its mesh, its part of the model, and what it leaves behind for the caller."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
@@ -59,8 +57,10 @@ class ShardedWorker:
     def configuring_model(self) -> Iterator[None]:
         """The weights get their memory right away, and so are there when Lightning loads a checkpoint."""
         trainer = self._trainer
+        is_on_gpu = trainer.strategy.root_device.type == "cuda"
         with kept.restoring(trainer) if self._member.healed else nullcontext():
-            yield
+            with fsdp.sparing_the_gpu(trainer.lightning_module) if is_on_gpu else nullcontext():
+                yield
             _materialize_distributed_module(trainer.lightning_module, trainer.strategy.root_device)
             refusals.check_model(self._collectives)
 
@@ -78,11 +78,11 @@ class ShardedWorker:
 
 def note_rank_read() -> None:
     """What sharding itself asks is a worker's place in its replica, to which its twins would give the same answer."""
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None and (name := frame.f_globals.get("__name__", "")).startswith("torch."):
+    for name in Patch.ASKS_RANK.callers():
         if name.startswith(_ASK_FOR_THEIR_INDEX):
             return
-        frame = frame.f_back
+        if not name.startswith("torch."):
+            break
     RankReads.note()
 
 

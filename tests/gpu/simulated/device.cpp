@@ -33,7 +33,7 @@ constexpr int MOST_DEVICES = 8;
 
 // What tests read and set. `library.py` has the same fields, and says what they mean.
 struct Gpu {
-  std::atomic<int64_t> syncs, live_bytes, peak_bytes, limit_bytes, is_broken, is_hung;
+  std::atomic<int64_t> syncs, live_bytes, peak_bytes, limit_bytes, is_broken, is_hung, downloaded_bytes;
 };
 
 extern "C" {
@@ -277,7 +277,7 @@ Tensor& set_to_tensor(Tensor& tensor, const Tensor& other) {
 
 Tensor& copy_(Tensor& to, const Tensor& from, bool non_blocking) {
   DeviceIndex index = (to.is_cuda() ? to : from).device().index();
-  use(index);
+  use(index).downloaded_bytes += to.is_cpu() ? to.nbytes() : 0;
   if (to.is_cuda() != from.is_cuda() && to.numel() && !non_blocking) synchronize(index);
   at::AutoDispatchBelowADInplaceOrView no_autograd;
   const Tensor& on_host = to.is_cuda() ? from : to;
@@ -443,6 +443,12 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
 extern "C" {
 int current_device() { return current; }
 void set_current_device(int index) { current = index; }
+void swap_memory(c10::StorageImpl* one, c10::StorageImpl* other) {
+  size_t bytes = one->nbytes();
+  other->set_data_ptr_noswap(one->set_data_ptr(std::move(other->mutable_data_ptr())));
+  one->set_nbytes(other->nbytes());
+  other->set_nbytes(bytes);
+}
 int cuDeviceGetCount(int* count) {
   constexpr int SUCCESS = 0, NOT_INITIALIZED = 3;
   *count = gpu_count;

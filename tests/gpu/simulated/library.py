@@ -21,6 +21,7 @@ class Gpu(ctypes.Structure):
         ("limit_bytes", ctypes.c_int64),
         ("is_broken", ctypes.c_int64),  # every use of it raises, as after an error of its memory
         ("is_hung", ctypes.c_int64),  # a kernel never ends: launches return, and whoever waits for it stays
+        ("downloaded_bytes", ctypes.c_int64),  # copied to the host, other than by NCCL
     )
 
 

@@ -139,6 +139,11 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         copies = self._on_host([output, whole])
         return self._launch([output], copies[:1], lambda: self._gloo.alltoall_base(*copies, output_sizes, sizes))
 
+    def alltoall(self, outputs, inputs):
+        sizes = [[tensor.numel() for tensor in tensors] for tensors in (outputs, inputs)]
+        inbox, outbox = (torch.cat(self._on_host(tensors)) for tensors in (outputs, inputs))
+        return self._launch(outputs, inbox.split(sizes[0]), lambda: self._gloo.alltoall_base(inbox, outbox, *sizes))
+
     def broadcast(self, tensors, opts):
         copies = self._on_host(tensors)
         return self._launch(tensors, copies, lambda: self._gloo.broadcast(copies, opts)).finished()
@@ -171,6 +176,7 @@ class ProcessGroupNCCL(dist.ProcessGroup):
                 self.eager_connect_single_device(tensor.device)
             if tensor.device != self._device:
                 raise ValueError(f"A tensor is on {tensor.device}, and the communicator on {self._device}")
+            gpu(self._device).downloaded_bytes -= tensor.nbytes
         return [torch.empty_like(tensor, device="cpu").copy_(tensor.detach(), non_blocking=True) for tensor in tensors]
 
     @_call
@@ -188,5 +194,6 @@ class ProcessGroupNCCL(dist.ProcessGroup):
 
 
 def install():
+    dist.distributed_c10d.default_pg_nccl_timeout = timedelta(minutes=10)
     for module in (dist, dist.distributed_c10d):
         module.ProcessGroupNCCL, module.is_nccl_available = ProcessGroupNCCL, lambda: True

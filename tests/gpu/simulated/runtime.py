@@ -73,6 +73,18 @@ def _through_a_tensor(stock, change):
     return method
 
 
+def _resize(storage, size, stock=torch.UntypedStorage.resize_):
+    """FSDP2 frees and refills the memory of its gathered weights so."""
+    if storage.device.type != "cuda":
+        return stock(storage, size)
+    if size != storage.nbytes():
+        other = torch.empty(size, dtype=torch.uint8, device=storage.device)
+        kept = min(size, storage.nbytes())
+        other[:kept] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)[:kept]
+        native.swap_memory(ctypes.c_void_p(storage._cdata), ctypes.c_void_p(other.untyped_storage()._cdata))
+    return storage
+
+
 def install():
     generators = tuple(torch.Generator() for _ in range(COUNT))
     variable("generators", ctypes.c_void_p * COUNT)[:] = [generator._cdata for generator in generators]
@@ -107,4 +119,5 @@ def install():
         Event=Event,
     )
     torch.storage._to = _through_a_tensor(torch.storage._to, lambda tensor, device, _: tensor.to(device))
+    torch.UntypedStorage.resize_ = _resize
     torch.UntypedStorage.clone = _through_a_tensor(torch.UntypedStorage.clone, torch.clone)
