@@ -34,11 +34,12 @@ class Disk(SnapshotFolder):
         with self._writing(_entry_of(name).step):
             self.files.add_part(name, checkpoint, index)
 
-    def publish_parts(self, name: str, workers: int, keep: int) -> str:
+    def publish_parts(self, name: str, workers: int, keep: int | None) -> str:
         entry = _entry_of(name)
         with self._writing(entry.step):
             self.files.publish_parts(name, workers)
-        self._prune(entry.label, keep)
+        if keep is not None:
+            self._prune(entry.label, keep)
         return name
 
 

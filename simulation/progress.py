@@ -115,7 +115,8 @@ class Progress:
         is_alone = len(scenario.faults) == 1 and scenario.faults[0].kind in OF_DEVICES
         were_on_time = all(each.launched_at < 0.1 for each in cluster.supervisors)
         has_devices = len(cluster.bad_devices[site.node]) < scenario.block_size
-        return is_alone and were_on_time and has_devices and self._has_a_sound_spare
+        has_a_source = scenario.replicas > 1 or scenario.snapshot_every is not None
+        return is_alone and were_on_time and has_devices and has_a_source and self._has_a_sound_spare
 
     def _should_have_survived(self) -> bool:
         scenario, suffered = self._cluster.scenario, self._oracle.suffered

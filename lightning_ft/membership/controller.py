@@ -149,8 +149,9 @@ class Controller:
         ahead = [machine for machine in present.values() if machine.checkpoint[:1] > newest[:1]]
         if ahead and all(block in self._spec.annexes for block in arrived):
             return replace(state, called=(), ending=endings.snapshot_is_stranded(ahead[0]))
-        # Sharded replicas need all their machines, which share one folder and agree on a snapshot in it.
-        founders = {b: m for b, m in arrived.items() if m.checkpoint == newest or self._spec.workers > 1}
+        founders = {block: machine for block, machine in arrived.items() if machine.checkpoint == newest}
+        if not _possible(state, rules.statuses_at_roll_call(state, founders, awaits_the_rest=False)):
+            founders = arrived  # No sharded replica is whole without the others, so they have to agree on a snapshot.
         decision = self._next_view(state, rules.statuses_at_roll_call(state, founders, awaits_the_rest=False), 1)
         if isinstance(decision, Wait):
             raise RuntimeError(f"All founders have reported, and yet {decision.obstacle.value}.")

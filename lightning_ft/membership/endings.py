@@ -48,7 +48,11 @@ def common_failure(failures: Sequence[Failure], step: int, workers: int = 1, *, 
     """An ordinary bug raises in every replica at once, each on its own shard, so no location fails twice."""
     recent = [failure for failure in failures if failure.traceback is not None and failure.location.step == step]
     origins = Counter(failure.origin for failure in recent if failure.origin)
-    if recent and (not can_restart or max(origins.values(), default=0) > 1):
+    is_common = max(origins.values(), default=0) > 1
+    if recent and workers > 1 and not (can_restart or is_common):
+        lack = "the run has no Snapshot callback, or no working device, to start again with"
+        return _bug(f"{loss_of_the_state(workers)} at step {step}, and {lack}", recent[0], workers)
+    if recent and (not can_restart or is_common):
         return _bug(f"No replica got past step {step}", recent[0], workers)
     return None
 

@@ -199,5 +199,6 @@ def test_a_generation_without_a_step_is_paid_for_by_its_slots_alone(lost_at_step
 def test_endings_name_workers():
     fatal = Failure("f", 3, Location(0, False, 0, 3), "ValueError", "a traceback", fatal=True)
     assert endings.recurring_failure([fatal], 2).message.startswith("Worker 3 of replica 1 raised")
+    assert "no Snapshot callback" in endings.common_failure([fatal], 0, 2, can_restart=False).message
     assert "workers [3]" in endings.too_few(7, [3], SETTINGS, 2, replaceable=True, all_=False).message
     assert endings.keeps_dying(running(), 7, SETTINGS).message.startswith("Every worker that held one part")

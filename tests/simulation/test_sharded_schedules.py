@@ -63,6 +63,16 @@ def two_by_two(seed, faults):
     return replace(scenario, **shape, **program, train_until=1.0, settings=settings, faults=faults)
 
 
+def test_machines_that_come_back_with_different_snapshots_start_from_the_newest():
+    for seed in (43, 45, 49):
+        faults = tuple(Fault(Kind.POWER_OFF, at, None, 0.05) for at in (0.5, 0.5 + Random(seed).uniform(0.3, 0.6)))
+        scenario = replace(two_by_two(seed, faults), snapshot_every=1, step_s=0.05, train_until=2.0)
+        outcome = simulate(seed, scenario=replace(scenario, settings=replace(scenario.settings, batch_policy="fixed")))
+        assert outcome.violation is None
+        assert outcome.counts["generations"] == 2
+        assert outcome.counts["healed events"] >= 2
+
+
 def assert_caught(monkeypatch, promise, *faults):
     for seed in range(MOST_SEEDS):
         scenario = two_by_two(seed, faults)
