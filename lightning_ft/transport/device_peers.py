@@ -56,8 +56,6 @@ class DeviceOperations:
 class _DevicePeers(Peers):
     """Each transfer is one all-to-all, and so is made by all the ranks, with at most one tensor for each peer."""
 
-    inline_bytes = -1
-
     def __init__(
         self, operation: Operation, channel: Channel, members: Sequence[int], backend: GradientBackend
     ) -> None:

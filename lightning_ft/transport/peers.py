@@ -16,14 +16,13 @@ Parcels = Sequence[tuple[int, Tensor]]
 
 
 class Peers:
-    inline_bytes = headers.INLINE_BYTES
-    """So much travels with the header."""
-
     def __init__(
         self, rank: int, ranks: Sequence[int], channel: Channel | None, members: Sequence[int], device: torch.device
     ) -> None:
         """`members[i]` is the global rank of the channel's rank i. Without a channel, this rank is the only one."""
         self.rank = rank
+        self.inline_bytes = headers.INLINE_BYTES if device.type == "cpu" else -1
+        """So much travels with the header."""
         self._channel = channel
         self._device = device
         self._channel_ranks = {member: index for index, member in enumerate(members)}

@@ -19,10 +19,12 @@ from torch.utils.data import DataLoader
 from lightning_ft import FaultTolerantModelParallelStrategy, Snapshot
 from lightning_ft.transport import buckets
 from lightning_ft.transport.device_group import DeviceGroup
+from lightning_ft.transport.exchanges import AllToAll
 from tests.gpu import simulated
 from tests.gpu.runs import make_trainer, needs_a_gpu, needs_simulated_gpus, sharing_allowed
-from tests.gpu.simulated import nccl
+from tests.gpu.simulated import nccl, philox
 from tests.gpu.simulated.library import gpu
+from tests.gpu.test_simulation import status_of_a_fork
 from tests.harness import KillIn, Once, Points
 from tests.sharding.programs import FSDP, TENSOR, ShardedRun, assert_same_bits
 from tests.transport.collective_cases import after
@@ -35,9 +37,9 @@ SHARE = 4 * DEPTH * LAYER // 2
 
 
 class Stack(LightningModule):
-    def __init__(self):
+    def __init__(self, device):
         super().__init__()
-        self.layers = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(DEPTH)))
+        self.layers = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False, device=device) for _ in range(DEPTH)))
 
     def configure_model(self):
         mesh = self.device_mesh
@@ -112,14 +114,14 @@ def held_out():
     return DataLoader(Points(20, seed=1), batch_size=5)
 
 
-def fit(root, *callbacks, sizes=FSDP, backend="nccl", ckpt_path=None, arguments=None, **options):
+def fit(root, *callbacks, sizes=FSDP, backend="nccl", built_on="cpu", ckpt_path=None, arguments=None, **options):
     """2 epochs of 3 steps, or of 6 with tensor parallelism. A flat tensor is a layer's, as in a large model."""
     root.mkdir(exist_ok=True)
     seed_everything(0, verbose=False)
     strategy = functools.partial(FaultTolerantModelParallelStrategy, *sizes, **arguments or {})
     options |= {"callbacks": [*callbacks, Gauge(root)], "gradient_clip_val": 0.3, "num_sanity_val_steps": 0}
-    model, trainer = Stack(), make_trainer(root, backend, replicas=4, strategy=strategy, **options)
-    with sharing_allowed(), mock.patch.dict(buckets.FULL_BYTES, cuda=LAYER // 2):
+    model, trainer = Stack(built_on), make_trainer(root, backend, replicas=4, strategy=strategy, **options)
+    with sharing_allowed(), philox.offsets(), mock.patch.dict(buckets.FULL_BYTES, cuda=LAYER // 2):
         trainer.fit(model, DataLoader(Points(60), batch_size=5, shuffle=True), held_out(), ckpt_path=ckpt_path)
     return ShardedRun(trainer, model, root)
 
@@ -167,10 +169,10 @@ def test_the_intact_replica_takes_over(tmp_path, monkeypatch, through_the_host):
     assert_within_its_share(run)
 
 
-def test_tensor_parallelism(tmp_path, monkeypatch):
-    reference = fit(tmp_path / "reference", sizes=TENSOR, backend="gloo", max_steps=3)
+def test_tensor_parallelism_from_the_meta_device(tmp_path, monkeypatch):
+    reference = fit(tmp_path / "reference", sizes=TENSOR, backend="gloo", built_on="meta", max_steps=3)
     kill_in_a_kernel(tmp_path, monkeypatch, 3, call=8)
-    run = fit(tmp_path, sizes=TENSOR, max_steps=3)
+    run = fit(tmp_path, sizes=TENSOR, built_on="meta", max_steps=3)
     assert killed(run) == [3]
     assert_same_bits(run, reference)
 
@@ -221,6 +223,14 @@ def collectives(group, device, count):
         *functional.all_gather_into_tensor_coalesced([drawn(count), drawn(3)], group),
         *functional.reduce_scatter_tensor_coalesced([drawn(size * count), drawn(size)], "sum", [0, 0], group),
     ]
+
+
+def test_a_joiner_makes_a_small_collective_alone():
+    def alone():
+        parts = list(torch.ones(2, 3, device="cuda"))
+        assert [each.tolist() for each in AllToAll(0, (0, 1), parts, [3, 3]).alone()] == [[1.0] * 3] * 2
+
+    assert status_of_a_fork(alone) == 0
 
 
 def test_collectives_among_siblings_have_the_bits_of_the_hosts(tmp_path):

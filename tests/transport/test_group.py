@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -54,6 +55,20 @@ def reason_of_breaking(group, work=barrier):
     with pytest.raises(GroupBroken) as caught:
         group.run(work)
     return str(caught.value)
+
+
+def test_the_result_of_abandoned_work_is_not_kept():
+    group, has_left, results = join(None, 0, 1), threading.Event(), []
+
+    def finish_late(channel):
+        group.interrupt("evicted")
+        has_left.wait(PATIENCE_S)
+        results.append(weakref.ref(result := torch.ones(1)))
+        return result
+
+    assert reason_of_breaking(group, finish_late) == "evicted"
+    has_left.set()
+    assert group.wait_released(PATIENCE_S) and results[0]() is None
 
 
 def test_a_single_rank_needs_no_store():
