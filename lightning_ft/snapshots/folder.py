@@ -141,7 +141,7 @@ class SnapshotFolder:
         with self._writing(_entry_of(name).step):
             parts_writer.write_part(self._store, name, checkpoint, index, workers)
 
-    def publish_parts(self, name: str, workers: int, keep: int) -> Location:
+    def publish_parts(self, name: str, workers: int, keep: int | None) -> Location:
         """Then it prunes, as `write` does."""
         from lightning_ft.snapshots import parts_writer
 
@@ -152,8 +152,15 @@ class SnapshotFolder:
             with self._store.filling("") as path:
                 (path / entry.name).touch()
         self._known_whole.add(entry.name)
-        self._prune(entry.label, keep)
+        if keep is not None:
+            self._prune(entry.label, keep)
         return self._store.path_of(name)
+
+    def written_parts(self, name: str, workers: int) -> set[int]:
+        from lightning_ft.snapshots import parts_writer
+
+        with self._reading():
+            return parts_writer.written_parts(self._store, name, workers)
 
     @contextmanager
     def _writing(self, step: int) -> Iterator[None]:

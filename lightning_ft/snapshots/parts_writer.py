@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import os
 import pickle
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,15 @@ def write_part(store: Store, folder: str, checkpoint: dict[str, Any], index: int
         tensors = {item.index.fqn: item.tensor_data for item in items}
         places = {result.index: result.storage_data for result in results}
         _write(path / _receipt_file(index), pickle.dumps((tensors, places, planner.mappings, files)))
+
+
+def written_parts(store: Store, folder: str, workers: int) -> set[int]:
+    def is_written(index: int) -> bool:
+        with suppress(FileNotFoundError, EOFError, pickle.UnpicklingError):  # Its writer may have been killed.
+            return bool(load_metadata(store.read(f"{folder}/{_receipt_file(index)}")))
+        return False
+
+    return set(filter(is_written, range(workers)))
 
 
 def finish(store: Store, folder: str, workers: int) -> None:

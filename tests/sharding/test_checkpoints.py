@@ -1,12 +1,14 @@
 """Snapshots in format 2, `ModelCheckpoint`, and what the caller has after a call."""
 
 import functools
+import gc
 import json
 import os
 import pickle
 import runpy
 import shutil
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -204,6 +206,18 @@ def test_what_the_caller_has_after_fit(tmp_path, built, sizes, recwarn):
     torch.testing.assert_close(trainer.predict(model, batches), [trained.predict_step(each, 0) for each in batches])
     assert lost(run) == [0, 1]
     assert not [each for each in recwarn if "send back" in str(each.message) or "workers had no" in str(each.message)]
+
+
+def test_a_worker_lets_go_of_the_whole_weights(tmp_path):
+    class Watching(Sharded):
+        def configure_model(self):
+            wholes = [weakref.ref(parameter) for parameter in self.parameters()]
+            super().configure_model()
+            gc.collect()
+            (tmp_path / f"held by {self.global_rank}").write_text(str(sum(each() is not None for each in wholes)))
+
+    fit(tmp_path, FSDP, 1, Watching, max_steps=1)
+    assert [path.read_text() for path in tmp_path.glob("held by *")] == ["0", "0"]
 
 
 def test_a_second_fit_goes_on_and_the_callers_edits_count(tmp_path):

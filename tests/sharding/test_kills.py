@@ -170,11 +170,15 @@ class Manual(Sharded):
 
 
 class Normed(Sharded):
-    """BatchNorm's statistics differ between siblings. A hook after the update makes a collective among them."""
+    """BatchNorm's statistics differ between siblings. Hooks make collectives among them, one after the update."""
 
     def __init__(self):
         super().__init__()
         self.layers.first = nn.Sequential(nn.BatchNorm1d(6), self.layers.first)
+
+    def on_train_epoch_start(self):
+        with torch.no_grad():
+            self.log("probe", self.layers(torch.eye(6)).sum())
 
     def on_train_batch_end(self, *args):
         self.log("size", self.layers.head.weight.full_tensor().norm())

@@ -71,7 +71,8 @@ def roots(trainer: Trainer, arguments: dict[str, Any]) -> dict[str, Any]:
     module = trainer.lightning_module
     named: dict[str, Any] = {f"argument {name}": value for name, value in arguments.items()}
     named |= {"trainer": trainer, "strategy": trainer.strategy, **_loops(trainer)}
-    named |= {f"parameter {name}": parameter for name, parameter in module.named_parameters()}
+    if not shards_its_model(trainer):  # A worker must let go of the whole weights once it has its part.
+        named |= {f"parameter {name}": parameter for name, parameter in module.named_parameters()}
     named |= module.named_modules(prefix="model")
     if (datamodule := getattr(trainer, "datamodule", None)) is not None:
         named["datamodule"] = datamodule

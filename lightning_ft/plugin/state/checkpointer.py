@@ -56,7 +56,7 @@ def _sizes_in(section: dict[str, Any]) -> Sizes:
 
 def _layout(slots: int, sizes: Sizes) -> str:
     mesh = f" of {sizes.data_parallel} data-parallel x {sizes.tensor_parallel} tensor-parallel workers"
-    return f"{slots // sizes.workers} replicas{mesh * (sizes.workers > 1)}"
+    return f"{slots // sizes.workers} replica{'s' * (slots > sizes.workers)}{mesh * (sizes.workers > 1)}"
 
 
 class Checkpointer:
