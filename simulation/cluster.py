@@ -67,8 +67,8 @@ class SupervisorProcess(Process):
         """What the program passes as `ckpt_path`."""
         self.launched_at, self.ended_at = cluster.kernel.now, math.inf
         self.has_setup = False
-        self.is_over = False
-        """Whether it has left its loop."""
+        self.outcome: object = None
+        """How it has left its loop, if it has."""
         self.listens = False
         cluster.supervisors.append(self)
 

@@ -214,7 +214,7 @@ class Oracle:
         self._holders.pop(replica, None)
 
     def is_dismissed(self, replica: ReplicaProcess) -> None:
-        """By its own supervisor, which may have counted on a holder that has just died."""
+        """By its supervisor, or as a worker that leaves. Either may have counted on a holder that has just died."""
         history, now = self._history_of.get(replica), self._cluster.kernel.now
         if history is None or history is not self._current or not self._is_indispensable(history, replica):
             return
@@ -222,12 +222,13 @@ class Oracle:
         if self._holders[replica].step <= saved_step or now - self._last_accident < 2 * HEARTBEAT_TIMEOUT_S:
             return
         ending = history.decided.ending if history.decided else None
-        if replica.site.is_over or ending:
+        if replica.site.outcome or ending:
             has_diverged = ending is not None and ending.error == "ReplicasDiverged"
             has_failed_to_save = bool(self._unable) and ending is not None and ending.error == "SnapshotError"
             has_tried = has_failed_to_save or now - self._last_failed_write < QUORUM_TIMEOUT_S
             excused = not self._cluster.scenario.snapshot_every or bool(replica.pauses) or has_diverged or has_tried
-            excused |= self._workers > 1  # A worker never saves alone.
+            # A worker never saves alone, so a sharded run that fails goes back to its last snapshot.
+            excused |= self._workers > 1 and (ending or replica.site).outcome == "failed"
         else:  # Its steps are done again, unless it can save them without changing a bit.
             is_unable = replica in self._unable or self._cluster.scenario.habits.has_batch_hooks or replica.pauses
             excused = replica in self._raised and bool(is_unable)

@@ -120,6 +120,8 @@ class Program:
                 stand_by(self._member, training)
             self._replica.end(1)
         else:
+            if self._model.is_sharded:
+                self._oracle.is_dismissed(self._replica)
             self._replica.end(1, by_accident=False)
 
     def write(self, event: str, **details: Any) -> None:

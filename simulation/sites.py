@@ -51,7 +51,7 @@ class Site(SupervisorProcess):
 
     def write(self, event: str, *, replica: int, incarnation: int, step: int, **details: object) -> None:
         """The event log."""
-        self.is_over |= event == "finished"
+        self.outcome = details["outcome"] if event == "finished" else self.outcome
         if self._kernel.tracing and event in ("lost", "finished"):
             self._kernel.note(f"{event}: {replica}.{incarnation} at step {step} {details}")
 
