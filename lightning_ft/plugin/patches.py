@@ -96,13 +96,9 @@ class Patch(Enum):
         "let a joiner draw alone",
     )
     FSDP_STATE = "torch.distributed.fsdp:FSDPModule", "_get_fsdp_state", "forget the gradients of an abandoned step"
-    FSDP_WEIGHT = (
-        "torch.distributed.fsdp._fully_shard._fsdp_param:FSDPParam",
-        "_init_sharded_param",
-        "take each whole weight off the GPU once it is sharded",
-    )
     DEVICE_MESH = f"{_PL}:LightningModule", "._device_mesh", "show configure_model the mesh of one replica"
     ASKS_RANK = "torch.distributed:ProcessGroup", "rank", "tell sharding's reads of the rank from the program's"
+
     # Callers that are recognised by their frames
     ASKS_LOG_DIR = f"{_PL}:Trainer", "log_dir", "skip its broadcast, which one replica alone could not make"
     # Set-up

@@ -219,11 +219,16 @@ class Replica:
             if self.worker:
                 self.worker.after_initial_sync()
             if member.leads:
-                self._log.event("init_sync", mode=mode, bytes=report.bytes, to=report.receivers)
+                self._log.event("init_sync", step=self._first_step, mode=mode, bytes=report.bytes, to=report.receivers)
         if self.fitting is None:
             self._report_start()
         else:
             self.fitting.trainable.own_state.after_set_up()
+
+    @property
+    def _first_step(self) -> int:
+        """Lightning has yet to load a checkpoint's progress."""
+        return int(self._trainer._checkpoint_connector._loaded_checkpoint.get("global_step", self._trainer.global_step))
 
     def _report_start(self) -> None:
         if self._has_reported_start:

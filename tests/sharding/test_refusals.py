@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -53,6 +53,7 @@ REFUSED = {
     "16-mixed": {"plugins": [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))]},
     "needs the whole model": {"callbacks": [StochasticWeightAveraging(0.1)]},
     "not at memory://": {"callbacks": [ModelCheckpoint("memory://run")], "enable_checkpointing": True},
+    "would save on an exception": {"callbacks": [OnExceptionCheckpoint(".")], "enable_checkpointing": True},
     "beyond its own replica": {"make_model": OverTheWorld},
     r"'layers\.first\.weight' is not sharded over": {"make_model": HalfSharded},
     "together read 4 shards": {"make_model": SampledByTheMesh, "data": tuple},

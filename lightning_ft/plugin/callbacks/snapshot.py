@@ -68,7 +68,7 @@ class Snapshot(SnapshotSchedule, Callback):
         if sharded and stage == "fit" and _hooks_are_on(trainer):
             raise ConfigurationError(
                 f"Snapshot writes one file from one process, which may not hold the whole model under "
-                f"{type(trainer.strategy).__name__}. Use ModelCheckpoint."
+                f"{type(trainer.strategy).__name__}. Use ModelCheckpoint, or FaultTolerantModelParallelStrategy."
             )
         if _hooks_are_on(trainer) and not sharded:
             ReadingIO.install(trainer)

@@ -1,15 +1,11 @@
 """Brings `fully_shard`'s modules to rest, so that a veteran and a joiner make the same collectives from there on."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from torch import nn
 
-from lightning_ft.plugin.patches import Patch
 from lightning_ft.plugin.sharding.sizes import shards_its_model
 
 
@@ -36,28 +32,6 @@ def reset(trainer: Trainer) -> None:
                 if hasattr(parameter, "_unsharded_param"):
                     parameter._unsharded_param.grad = None
         layer.reshard()
-
-
-@contextmanager
-def sparing_the_gpu(module: nn.Module) -> Iterator[None]:
-    """Around `configure_model`. `fully_shard` moves each whole weight to the GPU, and counts on its being freed there.
-
-    But a worker still refers to the caller's parameters, so one that has been replaced gets its own memory back.
-    """
-    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
-
-    on_host = {each: each.data for each in module.parameters() if each.is_cpu and type(each) is nn.Parameter}
-    stock = FSDPParam._init_sharded_param
-
-    def shard(self: Any, param: nn.Parameter, *args: Any, **kwargs: Any) -> None:
-        stock(self, param, *args, **kwargs)
-        if param in on_host:
-            param.data = on_host[param]
-
-    with Patch.FSDP_WEIGHT.replaced(shard):
-        yield
-    for replaced in on_host.keys() - set(module.parameters()):  # The hook may have moved them itself.
-        replaced.data = on_host[replaced]
 
 
 def _sharded_layers(trainer: Trainer) -> list[Any]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning, StochasticWeightAveraging
+from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning, OnExceptionCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_ft.codec.shards import is_sharded
@@ -35,6 +35,11 @@ def check_trainer(trainer: Trainer, settings: Settings) -> None:
         if isinstance(callback, ModelPruning | StochasticWeightAveraging):
             raise ConfigurationError(
                 f"{type(callback).__name__} needs the whole model, which no worker has. Remove it."
+            )
+        if isinstance(callback, OnExceptionCheckpoint) or getattr(callback, "save_on_exception", False):
+            raise ConfigurationError(
+                f"{type(callback).__name__} would save on an exception in the process that called fit, which has no "
+                "shard of the model. Use Snapshot, which saves the last step when a run ends with an error."
             )
         if isinstance(callback, ModelCheckpoint) and callback.dirpath:
             saving.local_path(callback.dirpath)

@@ -57,10 +57,8 @@ class ShardedWorker:
     def configuring_model(self) -> Iterator[None]:
         """The weights get their memory right away, and so are there when Lightning loads a checkpoint."""
         trainer = self._trainer
-        is_on_gpu = trainer.strategy.root_device.type == "cuda"
         with kept.restoring(trainer) if self._member.healed else nullcontext():
-            with fsdp.sparing_the_gpu(trainer.lightning_module) if is_on_gpu else nullcontext():
-                yield
+            yield
             _materialize_distributed_module(trainer.lightning_module, trainer.strategy.root_device)
             refusals.check_model(self._collectives)
 
