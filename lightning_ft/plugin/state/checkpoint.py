@@ -17,6 +17,7 @@ from lightning_ft.plugin.accessors import callbacks_of
 from lightning_ft.plugin.state.linear_loads import groups_by_parameter
 from lightning_ft.plugin.state.optimizer_changes import check_optimizers
 from lightning_ft.plugin.state.optimizer_tensors import own_dtypes, undo_casts
+from lightning_ft.plugin.state.parameter_order import in_own_order
 from lightning_ft.plugin.state.placement import Placement
 from lightning_ft.plugin.state.pruning import export_pruned, export_tickets, restore_tickets
 from lightning_ft.plugin.training.buffers import Changes, FromGpu, set_buffers
@@ -78,6 +79,8 @@ def load(trainer: Trainer, checkpoint: Checkpoint, *, began_with_same_optimizers
         _regroup(trainer, section_of(checkpoint)["optimizers"])
     classes = [kind for kind, _ in section_of(checkpoint).get("optimizers", [])]
     check_optimizers(trainer.optimizers, connector._loaded_checkpoint["optimizer_states"], classes, trainer.ckpt_path)
+    connector._loaded_checkpoint["optimizer_states"] = in_own_order(trainer, connector._loaded_checkpoint, insists=True)
+    checkpoint = checkpoint | {"optimizer_states": in_own_order(trainer, checkpoint, insists=False)}
     with groups_by_parameter():
         connector.restore_training_state()
     connector._loaded_checkpoint = {}
@@ -166,7 +169,8 @@ def _regroup(trainer: Trainer, saved: list[tuple[str, list[list[str]]]]) -> None
             "optimizer, let that be on_train_epoch_start, which is run again for a replacement and a resume."
         )
     for optimizer, (_, known), (_, groups) in zip(trainer.optimizers, own, saved, strict=True):
-        for names in groups[len(known) :] if groups[: len(known)] == known else ():
+        is_grown = list(map(sorted, groups[: len(known)])) == list(map(sorted, known))
+        for names in groups[len(known) :] if is_grown else ():
             if parameters.keys() >= set(names):
                 optimizer.add_param_group({"params": [parameters[name] for name in names]})
 
