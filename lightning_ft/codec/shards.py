@@ -17,6 +17,9 @@ Path = tuple[Any, ...]
 MARK = "lightning_ft.shard"
 """The key of the `Description` in a *packed* tensor. That is a dict, which has the part itself under "local"."""
 
+OWN = "own"
+"""In a packed tensor: the part once more, where a checkpoint would otherwise keep only an earlier sibling's copy."""
+
 _DEEPEST_NESTING = 12
 
 
@@ -49,6 +52,11 @@ def local_of(tensor: T) -> T:
         return tensor
     local: Any = tensor._local_tensor  # type: ignore[attr-defined]
     return (local.wait() if hasattr(local, "wait") else local).detach()
+
+
+def layout_of(tensor: Any) -> object:
+    """Equal for tensors that are sharded alike."""
+    return (tensor.device_mesh, tensor.placements) if is_sharded(tensor) else None
 
 
 def with_local(like: Any, local: Tensor) -> Tensor:

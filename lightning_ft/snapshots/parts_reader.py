@@ -1,10 +1,11 @@
 """Reads any region of a sharded checkpoint's tensors, alone. Unlike torch's reader, it runs no code from the files."""
 
 import io
+import operator
 import os
 import pathlib
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -53,6 +54,22 @@ def is_in_parts(path: str) -> bool:
     return bool(entry and entry.folder) or os.path.isfile(os.path.join(path, META))
 
 
+def paste(part: Tensor, offsets: Sequence[int], region: Tensor, starts: Sequence[int]) -> int:
+    """Copies what two parts of one tensor have in common, and returns how many elements that is."""
+    firsts, common = _overlap(starts, region.shape, offsets, part.shape)
+    source = part[slices_of(map(operator.sub, firsts, offsets), common)]
+    region[slices_of(map(operator.sub, firsts, starts), common)] = source
+    return source.numel()
+
+
+def _overlap(
+    starts: Sequence[int], shape: Sequence[int], offsets: Sequence[int], sizes: Sequence[int]
+) -> tuple[list[int], list[int]]:
+    firsts = [max(pair) for pair in zip(starts, offsets, strict=True)]
+    bounds = zip(firsts, starts, shape, offsets, sizes, strict=True)
+    return firsts, [max(0, min(a + m, b + n) - first) for first, a, m, b, n in bounds]
+
+
 class PartsReader:
     """Of our own checkpoints, each file is checked when it is first read. Lightning's have no checksums."""
 
@@ -96,14 +113,9 @@ class PartsReader:
         region = torch.empty(list(sizes), dtype=entry.properties.dtype, device="cpu")
         filled = 0
         for chunk in entry.chunks:
-            firsts = list(map(max, starts, chunk.offsets))
-            ends = zip(starts, region.shape, chunk.offsets, chunk.sizes, strict=True)
-            common = [min(a + m, b + n) - first for first, (a, m, b, n) in zip(firsts, ends, strict=True)]
-            if all(size > 0 for size in common):
+            if all(_overlap(starts, region.shape, chunk.offsets, chunk.sizes)[1]):
                 part = torch.load(self._item(key, chunk.offsets), map_location="cpu", weights_only=True)
-                source = part[slices_of((f - o for f, o in zip(firsts, chunk.offsets, strict=True)), common)]
-                region[slices_of((f - s for f, s in zip(firsts, starts, strict=True)), common)] = source
-                filled += source.numel()
+                filled += paste(part, chunk.offsets, region, starts)
         if filled != region.numel():
             raise Damaged(f"parts of {key} are missing")
         return region

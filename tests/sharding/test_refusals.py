@@ -69,7 +69,7 @@ def test_before_the_first_step(tmp_path, reason):
 
 
 def test_plain_weights_that_differ_between_siblings(tmp_path):
-    with pytest.raises(InitMismatch, match="not sharded differ between the workers"):
+    with pytest.raises(InitMismatch, match=r"not sharded differ between the workers of a replica: layers\.head"):
         fit(tmp_path, TENSOR, make_model=SeededByRank)
 
 

@@ -1,5 +1,6 @@
 """What cannot work with sharded replicas, refused with the reason and the way round."""
 
+import hashlib
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -8,10 +9,12 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_ft.codec.shards import is_sharded
 from lightning_ft.errors import ConfigurationError, InitMismatch
+from lightning_ft.events import say
 from lightning_ft.membership.replicas import siblings_of
 from lightning_ft.plugin.accessors import callbacks_of
 from lightning_ft.plugin.collectives.live_members import Collectives
-from lightning_ft.plugin.sharding import saving
+from lightning_ft.plugin.sharding import kept, saving
+from lightning_ft.plugin.sharding.names import plain_name, some_of
 from lightning_ft.plugin.sharding.sizes import sizes_of
 from lightning_ft.settings import Settings
 from lightning_ft.transport.digests import digest
@@ -75,11 +78,27 @@ def check_model(collectives: Collectives) -> None:
 
 
 def check_plain_weights(collectives: Collectives) -> None:
-    """After the initial sync, which is among twins. Tensor parallelism takes it for granted that siblings agree."""
-    member, module = collectives.member, collectives.trainer.lightning_module
-    own = digest(parameter for parameter in module.parameters() if not is_sharded(parameter))
-    if len(set(member.gather("the weights that are not sharded", lambda: own).values())) > 1:
+    """After the initial sync, which is among twins. Tensor parallelism takes it for granted that siblings start alike.
+
+    Training may part them, so those from a checkpoint or an earlier call are each worker's own.
+    """
+    member, trainer = collectives.member, collectives.trainer
+    module = trainer.lightning_module
+    own = {plain_name(name): digest([p]) for name, p in module.named_parameters() if not is_sharded(p)}
+    summary = hashlib.sha256(repr(sorted(own.items())).encode()).digest()
+    if len(set(member.gather("the weights that are not sharded", lambda: summary).values())) == 1:
+        return
+    found = member.gather("the weights that differ", lambda: own).values()
+    differing = {name for each in found for name, _ in each.items() ^ own.items()}
+    loaded = map(plain_name, trainer._checkpoint_connector._loaded_checkpoint.get("state_dict", ()))
+    if kept.NOTE not in vars(module) and (fresh := differing.difference(loaded)):
         raise InitMismatch(
-            "The weights that are not sharded differ between the workers of a replica. Call seed_everything with the "
-            "same seed on every machine before the model is built, and make a DTensor of whatever has to differ."
+            f"The weights that are not sharded differ between the workers of a replica: {some_of(fresh)}. Call "
+            "seed_everything with the same seed on every machine before the model is built, and make a DTensor of "
+            "whatever has to differ."
+        )
+    if member.leads:
+        say(
+            f"siblings have their own copies of {some_of(differing)}, which differ; one file, the caller's module and "
+            "another tensor-parallel size get only the first worker's"
         )

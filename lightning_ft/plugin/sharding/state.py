@@ -3,32 +3,29 @@
 import copy
 import functools
 import io
-from collections.abc import Callable, Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_ft.codec import shards
-from lightning_ft.codec.shards import MARK, Meshes, is_packed, is_sharded, local_of, map_tensors, shard_like
-from lightning_ft.engine.interfaces import Checkpoint
+from lightning_ft.codec import is_plain_tensor, shards
+from lightning_ft.codec.shards import MARK, OWN, Meshes, is_packed, is_sharded, local_of, map_tensors, shard_like
+from lightning_ft.engine.interfaces import SECTION, Checkpoint
 from lightning_ft.errors import SnapshotError
-from lightning_ft.plugin.sharding.sizes import sizes_of
+from lightning_ft.plugin.sharding.copies import Copies
+from lightning_ft.plugin.sharding.names import plain_name, weights_by_name
+from lightning_ft.plugin.sharding.sizes import Sizes, sizes_of
 from lightning_ft.snapshots.manifest import Damaged
 from lightning_ft.snapshots.parts_reader import LAYOUT, PartsReader
 
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
-"""What `torch.compile` and activation checkpointing put into names. Lightning's sharded checkpoints leave them out."""
-
-
-def plain_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-
-
-def weights_by_name(module: nn.Module) -> dict[str, Tensor]:
-    named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
-    return {plain_name(name): weight for name, weight in named}
+_AMBIGUOUS = "could belong to several weights that are sharded differently here"
+_MOST_OWN_BYTES = 1 << 20
+"""Tensor-parallel siblings train their copies of a weight apart if they apply it to their own features, as with a norm
+of each head. Such weights are small, and a copy of the large ones from each would multiply a checkpoint's size."""
 
 
 def pack(trainer: Trainer, checkpoint: Checkpoint) -> Checkpoint:
@@ -43,7 +40,10 @@ def pack(trainer: Trainer, checkpoint: Checkpoint) -> Checkpoint:
         like = path[1] if path[0] == "state_dict" else None
         if path[:3:2] == ("optimizer_states", "state") and path[1] < len(optimizers):
             like = optimizers[path[1]].get(path[3])
-        return {MARK: shards.describe(tensor, slot - slot % sizes.workers), "local": local_of(tensor), "like": like}
+        packed = {MARK: shards.describe(tensor, slot - slot % sizes.workers), "local": local_of(tensor), "like": like}
+        is_a_copy = slot % sizes.tensor_parallel and tensor.device_mesh.mesh_dim_names == ("data_parallel",)
+        is_small = tensor.numel() * tensor.element_size() <= _MOST_OWN_BYTES
+        return packed | {OWN: packed["local"]} if is_a_copy and is_small else packed
 
     checkpoint = checkpoint | {LAYOUT: {"mesh": list(sizes), "optimizers": optimizers}}
     if "state_dict" in checkpoint:
@@ -67,20 +67,31 @@ def read(trainer: Trainer, path: str, unpickle: Callable[[io.BytesIO], Any], par
     def read_one(place: shards.Path, value: Any) -> Any:
         if parts and place[0] not in parts:
             return value
-        if not is_packed(value) or "key" not in value:
-            return meshes.unpack(value) if is_packed(value) else value
-        region, like = functools.partial(reader.read, value["key"]), weights.get(value["like"])
-        if like is not None and like.shape == reader.shape_of(value["key"]):
+        if not is_packed(value):
+            return value
+        if "key" not in value:
+            if copies.saved_on != sizes:
+                _refuse(trainer, path, place, copies.saved_on, "is a sum whose terms the workers hold")
+            return meshes.unpack(value)
+        region, like = functools.partial(copies.read, value["key"]), weights.get(value["like"])
+        shape = reader.shape_of(value["key"])
+        if value["like"] is None and copies.saved_on != sizes:
+            likes = _weights_like(weights, place, shape, has_same_axes=_has_the_same_axes(copies.saved_on, sizes))
+            if len(set(map(shards.layout_of, likes))) > 1:
+                refuse = functools.partial(_refuse, trainer, path, place, copies.saved_on, _AMBIGUOUS)
+                if place[:2] == (SECTION, "large_attributes"):
+                    # The attribute itself tells, once hooks and callbacks have made it.
+                    return lambda own: shards.read_like(own, region) if getattr(own, "shape", 0) == shape else refuse()
+                return refuse()
+            like = next(iter(likes), None)
+        if like is not None and like.shape == shape:
             return shards.read_like(like, region)
         return meshes.read(value[MARK], region) if value[MARK] else reader.read_whole(value["key"])
 
     try:
         reader = PartsReader(path, unpickle)
-        index = trainer.global_rank % sizes.workers if reader.workers == sizes.workers else 0
-        checkpoint = reader.checkpoint(index)
-        if index and checkpoint[LAYOUT]["mesh"] != list(sizes):
-            checkpoint = reader.checkpoint(0)
-        return map_tensors(checkpoint, read_one)
+        copies = Copies(trainer, reader)
+        return map_tensors(copies.checkpoint, read_one)
     except Damaged as damage:
         raise SnapshotError(
             f"The checkpoint {path} is unfinished or damaged: {damage}. Pass ckpt_path=latest_snapshot(folder), which "
@@ -102,9 +113,49 @@ def fit_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]
     parameters = dict(zip(keys, _parameters(optimizer), strict=False))
 
     def fit(path: shards.Path, value: Any) -> Any:
-        return shard_like(parameters.get(path[1]), value) if path[0] == "state" else value
+        fitted = shard_like(parameters.get(path[1]), value) if path[0] == "state" else value
+        return fitted.clone() if _may_be_mapped(fitted) else fitted
 
     return map_tensors(saved, fit)
+
+
+def _may_be_mapped(value: Any) -> bool:
+    """From a file, which an optimizer must not hold on to."""
+    return is_plain_tensor(value) and value.is_cpu and not value.untyped_storage().resizable()
+
+
+def _weights_like(
+    weights: Mapping[str, Tensor], place: shards.Path, shape: torch.Size, *, has_same_axes: bool
+) -> list[Tensor]:
+    """Those to which a tensor may belong, such as an average. It has to be sharded as they are now."""
+    if name := next((name for name in _names_in(place) if name in weights and weights[name].shape == shape), None):
+        return [weights[name]]
+    parameters = () if has_same_axes else weights.values()
+    return [each for each in parameters if isinstance(each, nn.Parameter) and each.shape == shape]
+
+
+def _names_in(place: shards.Path) -> Iterator[str]:
+    """The innermost key first, and each also without its prefixes, such as the "module." of an `AveragedModel`."""
+    for key in reversed(re.findall(r"[\w.]+", " ".join(map(str, place)))):
+        words = plain_name(key).split(".")
+        yield from (".".join(words[start:]) for start in range(len(words)))
+
+
+def _has_the_same_axes(then: Sizes, now: Sizes) -> bool:
+    """If so, a tensor's description still says how to shard it."""
+    return then.tensor_parallel == now.tensor_parallel and (then.data_parallel > 1) == (now.data_parallel > 1)
+
+
+def _refuse(trainer: Trainer, path: str, place: shards.Path, then: Sizes, reason: str) -> None:
+    """Unless it is of a callback that this program does not have."""
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    if place[0] != "callbacks" or place[1] in {callback.state_key for callback in callbacks}:
+        raise SnapshotError(
+            f"{path} cannot be loaded on this layout: its sharded tensor {'/'.join(map(str, place))} {reason}. Use "
+            f"data_parallel_size={then.data_parallel} and tensor_parallel_size={then.tensor_parallel}, or go on "
+            "without the callback that holds it. A tensor that is saved under the name of its weight, and is no sum, "
+            "fits any layout."
+        )
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

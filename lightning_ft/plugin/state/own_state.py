@@ -197,12 +197,17 @@ class OwnState:
         """Parameters are part of every heal anyway."""
         return sorted(self.tensors.moved & self._large.keys())
 
-    def _take(self, name: str, value: Tensor) -> None:
+    def _take(self, name: str, saved: Tensor | Callable[[Tensor | None], Tensor]) -> None:
+        """One from another layout may be a function, which reads it as the attribute is sharded."""
         own = _as_tensor(self._large[name]) if name in self._large else None
         owner, _, key = name.rpartition(".")
+        can_be_set = owner in self._holders and key.isidentifier()
+        if own is None and not can_be_set:
+            return
+        value = saved if isinstance(saved, Tensor) else saved(own)
         if own is not None and (own.shape, own.dtype) == (value.shape, value.dtype):
             own.detach().copy_(value)
-        elif owner in self._holders and key.isidentifier():
+        elif can_be_set:
             self._holders[owner][key] = value.clone()
 
     def _callbacks(self) -> dict[str, Any]:

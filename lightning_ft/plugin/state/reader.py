@@ -1,5 +1,6 @@
 """Loads what `ckpt_path` names, running no code that the file chooses, and foretells whether a snapshot will load."""
 
+import copy
 import errno
 import functools
 import hmac
@@ -20,10 +21,12 @@ from lightning.pytorch import Trainer
 from lightning_ft.engine.interfaces import SECTION, Checkpoint
 from lightning_ft.errors import SnapshotError
 from lightning_ft.events import say
+from lightning_ft.plugin.sharding import copies
 from lightning_ft.plugin.sharding import state as sharded_state
+from lightning_ft.plugin.sharding.sizes import sizes_of
 from lightning_ft.plugin.state.allowed_classes import AllowedClasses, beyond_torch
 from lightning_ft.plugin.state.pickle_needs import Need, needs_of_pickle, needs_of_value
-from lightning_ft.plugin.state.snapshot_file import checksum_in_name, opened
+from lightning_ft.plugin.state.snapshot_file import checksum_in_name, mappable, opened
 from lightning_ft.snapshots.parts_reader import is_in_parts
 
 _VOUCHER = re.compile(rb"vouched for: ([0-9a-f]{64}) ((?:[0-9a-f]{2})+)")
@@ -75,6 +78,8 @@ class CheckpointReader:
                 f"{path} is not a Lightning checkpoint. If it is a bare state_dict, give it to the model's "
                 f"load_state_dict, and pass no ckpt_path. {_ADVICE}"
             )
+        if not is_in_parts(path):
+            copies.settle_one_file(self._trainer, checkpoint)
         return checkpoint
 
     def review(self, checkpoint: Checkpoint) -> None:
@@ -110,6 +115,8 @@ class CheckpointReader:
             with opened(path) as file:
                 if _reads_plain_files(checkpoint_io):
                     return self._unpickle(file, path)
+        if self._maps and _reads_plain_files(checkpoint_io) and os.path.isfile(path):
+            stock = functools.partial(self._load_as_stock, path, stock)
         try:
             return stock()
         except pickle.UnpicklingError:
@@ -118,8 +125,20 @@ class CheckpointReader:
         with opened(path) as file:  # It holds classes that torch does not know.
             return self._unpickle(file, path)
 
+    @property
+    def _maps(self) -> bool:
+        """A worker then has in memory only the pages of a single file that its part is on."""
+        return sizes_of(self._trainer).workers > 1
+
+    def _load_as_stock(self, path: str, stock: Callable[[], Any]) -> Any:
+        with opened(path) as file:
+            name = mappable(file)
+            return _load_mapped(name, weights_only=self.weights_only) if name else stock()
+
     def _unpickle(self, file: Any, path: str) -> Any:
-        load = functools.partial(torch.load, file, map_location="cpu")
+        load: Callable[..., Any] = functools.partial(torch.load, file, map_location="cpu")
+        if self._maps and (name := mappable(file)):
+            load = functools.partial(_load_mapped, name)
         if self._is_unrestricted:
             return load(weights_only=self.weights_only)
         archive = torch._C.PyTorchFileReader(file)
@@ -163,6 +182,18 @@ class CheckpointReader:
         if line not in self._said and self._trainer.is_global_zero:
             say(f"step {self._trainer.global_step}: {line}")
         self._said.add(line)
+
+
+def _load_mapped(name: str, **options: Any) -> Any:
+    """Only weights and optimizers' states stay in the file, since loading copies them. Hooks may keep the rest."""
+    checkpoint = torch.load(name, map_location="cpu", mmap=True, **options)
+    if isinstance(checkpoint, dict) and isinstance(weights := checkpoint.get("state_dict"), dict):
+        rest = {key: value for key, value in checkpoint.items() if key not in ("state_dict", "optimizer_states")}
+        extra = {key: value for key, value in weights.items() if str(key).endswith("_extra_state")}
+        rest, extra = copy.deepcopy((rest, extra))
+        checkpoint.update(rest)
+        weights.update(extra)
+    return checkpoint
 
 
 def _pickle_for(checked: bytes) -> types.ModuleType:

@@ -1,6 +1,7 @@
 """Opens the file that `ckpt_path` names, and checks a snapshot against its checksum in the pass that loads it."""
 
 import io
+import mmap
 import os
 import shutil
 import tempfile
@@ -20,6 +21,8 @@ from lightning_ft.snapshots.remote import PATIENCE_S
 
 _WEB = ("http://", "https://")
 _CHUNK_BYTES = 1 << 20
+_ARCHIVE = b"PK\x03\x04"
+"""How a file begins, unless it is in torch's older format."""
 
 
 def checksum_in_name(path: str) -> str | None:
@@ -48,6 +51,16 @@ def opened(path: str) -> Iterator[Any]:
         hashing.compare(expected, path)
 
 
+def mappable(file: Any) -> str | None:
+    """A name by which torch can map a file that is `opened`. Unlike its path, no other file can take that one over."""
+    try:
+        name = f"/proc/self/fd/{file.fileno()}"
+        with open(name, "rb") as again, mmap.mmap(again.fileno(), 0, access=mmap.ACCESS_COPY) as mapped:
+            return name if mapped[:4] == _ARCHIVE else None
+    except (AttributeError, OSError, ValueError):  # It is remote or empty, or the system cannot map it.
+        return None
+
+
 @contextmanager
 def _open(path: str) -> Iterator[IO[bytes]]:
     if path.startswith(_WEB):
@@ -73,6 +86,9 @@ class _Hashing(io.RawIOBase):
 
     def tell(self) -> int:
         return int(self._file.tell())
+
+    def fileno(self) -> int:
+        return int(self._file.fileno())
 
     def readinto(self, buffer: Any) -> int:
         start = self.tell()
