@@ -1,18 +1,18 @@
 """The strategy for models that do not fit one device."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 import torch
 from lightning.pytorch import LightningModule
 from typing_extensions import override
 
-from lightning_ft.errors import ConfigurationError
+from lightning_ft.errors import ConfigurationError, SnapshotError
 from lightning_ft.events import say
 from lightning_ft.plugin.collectives.live_members import Call
 from lightning_ft.plugin.launch.launcher import Launcher
-from lightning_ft.plugin.sharding import fsdp, kept, saving, state
+from lightning_ft.plugin.sharding import callers_checkpoint, fsdp, saving, state
 from lightning_ft.plugin.sharding.sizes import Sizes
 from lightning_ft.plugin.strategy import FaultTolerantStrategy
 from lightning_ft.settings import check_choice, check_count
@@ -92,26 +92,24 @@ class FaultTolerantModelParallelStrategy(FaultTolerantStrategy):
         with torch.device("meta") if empty_init else nullcontext(), self.precision_plugin.tensor_init_context():
             yield
 
+    @property
     @override
-    @contextmanager
-    def model_sharded_context(self) -> Iterator[None]:
-        with self._replica.worker.configuring_model() if self._replica and self._replica.worker else nullcontext():
-            yield
+    def model_sharded_context(self) -> Callable[[], AbstractContextManager[None]]:  # type: ignore[override]
+        """Outside the workers it is Lightning's own, since `trainer.init_module` warns of any other."""
+        worker = self._replica.worker if self._replica else None
+        return worker.configuring_model if worker else super().model_sharded_context
 
     @override
     def teardown(self) -> None:
         """The shards stay on their devices, from where they are saved."""
-        self.precision_plugin.teardown()
-        if self.accelerator is not None:
-            self.accelerator.teardown()
-        self.checkpoint_io.teardown()
+        self._teardown_plugins()
 
     # Checkpoints
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if self._replica is None:
-            return {} if self._is_behind else kept.references(self._module)
+            return {} if self._is_behind else callers_checkpoint.state_dict(self._module)
         fsdp.reshard(self._module.trainer)
         return super().lightning_module_state_dict()
 
@@ -123,6 +121,12 @@ class FaultTolerantModelParallelStrategy(FaultTolerantStrategy):
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if (saved := len(checkpoint["optimizer_states"])) < len(self.optimizers):
+            raise SnapshotError(
+                f"{self._module.trainer.ckpt_path or 'The checkpoint'} has the state of {saved} optimizers, and this "
+                f"fit has {len(self.optimizers)}. Resume from a checkpoint that was saved by the trainer and the "
+                "module that ran fit."
+            )
         fitted = list(map(state.fit_optimizer, self.optimizers, checkpoint["optimizer_states"]))
         super().load_optimizer_state_dict({"optimizer_states": fitted})
 
@@ -134,7 +138,7 @@ class FaultTolerantModelParallelStrategy(FaultTolerantStrategy):
         as_one_file = None if self._save_distributed_checkpoint else self._save_file
         if self._replica is None:
             if self.is_global_zero or self._is_behind:
-                self._leader_does(purpose, lambda: kept.save(self._module, checkpoint, path, as_one_file))
+                self._leader_does(purpose, lambda: callers_checkpoint.save(self._module, checkpoint, path, as_one_file))
             return
         collectives = self._replica.collectives
         if collectives.is_aside:

@@ -241,8 +241,18 @@ class FaultTolerantStrategy(ParallelStrategy):
     def teardown(self) -> None:
         if self._layer_sync and self.model is not None and self._trainable:
             self.model = self._layer_sync.revert(self.model)
+        if self.lightning_module is not None and any(
+            parameter.is_meta for parameter in self.lightning_module.parameters()
+        ):
+            return self._teardown_plugins()  # Moving those would fail, and hide the error that has ended the call.
         # Past ParallelStrategy, whose cluster environment deletes the caller's WORLD_SIZE.
         super(ParallelStrategy, self).teardown()
+
+    def _teardown_plugins(self) -> None:
+        self.precision_plugin.teardown()
+        if self.accelerator is not None:
+            self.accelerator.teardown()
+        self.checkpoint_io.teardown()
 
     # A step
 

@@ -22,7 +22,6 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torch.utils.hooks import RemovableHandle
-from torchmetrics import Metric
 
 from lightning_ft.attributes.inventory import Change, Inventory, follow
 from lightning_ft.attributes.walk import comes_from
@@ -35,9 +34,10 @@ from lightning_ft.plugin.failover import pins
 from lightning_ft.plugin.failover.rank_zero import Pins
 from lightning_ft.plugin.launch import back_on_gpu
 from lightning_ft.plugin.launch.set_up_again import NOTE, SetUpAgain
+from lightning_ft.plugin.launch.set_up_traces import SetUpTraces
 from lightning_ft.plugin.metrics.torchmetrics_states import SHARD_RECORD
 from lightning_ft.plugin.patches import Patch, is_replacement
-from lightning_ft.plugin.sharding import kept
+from lightning_ft.plugin.sharding import kept, marks
 from lightning_ft.plugin.sharding.sizes import shards_its_model
 from lightning_ft.plugin.state.progress import clear_restart_flags
 from lightning_ft.transport.digests import fingerprint
@@ -53,12 +53,12 @@ _OF_ONE_PROCESS = frozenset(
         SHARD_RECORD,
         NOTE,
         kept.NOTE,
+        marks.MARK,
         "_device_mesh",
         back_on_gpu.ON_GPU,
         *_STRUCTURE,
     }
 )
-_HOOKS = [key for key in vars(nn.Module()) if "hook" in key]
 _CONSOLES = ("tqdm", "rich")
 _CONNECTIONS = ("wandb", "mlflow", "tensorboard", "fsspec", "botocore", "requests", "urllib3", *_CONSOLES)
 _LOOPS_RESULTS = ("max_batches", "_max_batches", "_predictions", "epoch_batch_indices", "current_batch_indices")
@@ -94,7 +94,8 @@ class Handback:
         whole = {} if shards_its_model(trainer) else named
         self._layers = [(each, type(each)) for name, each in whole.items() if name.startswith("model")]
         self._parameters = [each for name, each in whole.items() if name.startswith("parameter")]
-        self._of_set_up: set[str] = set()
+        self._traces: SetUpTraces | None = None
+        self._returning: set[str] = set()
         self._owners = {name: each for name, each in named.items() if _is_followed(name, each)}
         given = {name: each for name, each in named.items() if name.startswith("argument")}
         self._others = others = {name: each for name, each in named.items() if name not in given}
@@ -109,12 +110,7 @@ class Handback:
     def check(self) -> None:
         """Fails now, rather than after the training, if the model could not be sent back."""
         if shards_its_model(self._trainer):
-            layers = {
-                n for n, each in self._owners.items() if isinstance(each, nn.Module) and not isinstance(each, Metric)
-            }
-            self._of_set_up = {n for n in self._inventory.changes(lambda: None) if n.rpartition(".")[0] in layers}
-            # `fully_shard` adds some of its hooks only in the first forward pass.
-            self._of_set_up |= {f"{name}.{key}" for name in layers for key in _HOOKS}
+            self._traces = SetUpTraces(self._owners, self._inventory, _is_sealed)
         try:
             parcel.Packer(self._inventory.path_of, _reduce).add("", self._structure())
         except Exception as error:
@@ -131,7 +127,8 @@ class Handback:
         groups, lost = _changes_of_loops(trainer), dict[str, str]()
         with _noting_loss(lost, "the attributes"):
             changes = self._inventory.changes(on_progress)
-            groups = {name: each for name, each in changes.items() if name not in self._of_set_up} | groups
+            staying, self._returning = self._traces.sort(changes, lost) if self._traces else (set(), set())
+            groups = {name: each for name, each in changes.items() if name not in staying} | groups
         packer = parcel.Packer(self._inventory.path_of, _reduce, on_progress)
         essential = {
             "result": result,
@@ -144,7 +141,7 @@ class Handback:
             "logger_pins": logger_pins.loggers,
             "precision": trainer.precision_plugin.state_dict(),
             "next_hook": RemovableHandle.next_id,
-            "kept": kept_at and kept.hold(kept_at),
+            "kept": kept_at and kept.receipt(trainer.lightning_module, kept_at),
         }
         packer.add("", essential)
         if trainer.state.fn == TrainerFn.FITTING and not shards_its_model(trainer):
@@ -166,7 +163,8 @@ class Handback:
             with _noting_loss(lost, name):
                 packer.add(name, groups[name], most_bytes=None if name == "the optimizers" else room)
         with _noting_loss(lost, "what set-up has to make again"):
-            packer.add("the notes on set-up", [(_update, *note) for note in self.set_up.notes(lost)])
+            notes = self.set_up.notes(lost.keys() | self._returning)
+            packer.add("the notes on set-up", [(_update, *note) for note in notes])
         if (device := self._trainer.strategy.root_device).type == "cuda":
             with _noting_loss(lost, "which tensors were on the GPU"):
                 now = Inventory(self._owners, self._others, {}, _is_ignored, _is_sealed, signs=False)
@@ -187,8 +185,10 @@ class Handback:
         ]
 
 
-def unpack(trainer: Trainer, arguments: dict[str, Any], parts: Iterator[bytes], *, quietly: bool = False) -> Any:
-    """Returns what the trainer's function returned in the replica."""
+def unpack(
+    trainer: Trainer, arguments: dict[str, Any], parts: Iterator[bytes], *, quietly: bool = False, again: bool = False
+) -> Any:
+    """Returns what the trainer's function returned in the replica. `again`: later replicas may unpack it too."""
     named = roots(trainer, arguments)
     # All are read before anything is changed, since paths lead through the objects as they were.
     (_, outcome), *groups, (_, lost) = parcel.unpack(parts, lambda path: follow(named, path))
@@ -202,7 +202,7 @@ def unpack(trainer: Trainer, arguments: dict[str, Any], parts: Iterator[bytes], 
             for apply, target, news in changes:
                 apply(target, news)
     if outcome["kept"]:
-        kept.take(trainer.lightning_module, *outcome["kept"], is_caller=not quietly)
+        kept.take(trainer, outcome["kept"], is_caller=not quietly, is_repeated=again)
     pins.take_back(trainer.loggers, outcome["logger_pins"])
     if lost and not quietly:
         names = [f"{name} ({reason[:200]})" for name, reason in lost.items()]

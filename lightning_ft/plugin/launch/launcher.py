@@ -35,6 +35,7 @@ from lightning_ft.plugin.namespaces import refuse_mixed_objects
 from lightning_ft.plugin.patches import check_patches
 from lightning_ft.plugin.rehearsal import staging
 from lightning_ft.plugin.setup_record import Origins
+from lightning_ft.plugin.sharding import kept
 from lightning_ft.plugin.sharding.sizes import shards_its_model
 from lightning_ft.rehearsal.stage import Stage
 from lightning_ft.settings import Settings
@@ -85,6 +86,7 @@ class Launcher(_Launcher):
         _prepare(trainer, arguments)
         check_patches(_parts_of(trainer))
         refusals.check_trainer(trainer, self._settings)
+        kept.check_within_reach(trainer, arguments.get("ckpt_path"))
         if stage := Stage.of_this_process():
             staging.prepare(trainer, arguments, self._settings, stage)
             # A rehearsal must not join the user's run, and has every replica from the first step.
@@ -148,7 +150,8 @@ class Launcher(_Launcher):
     def _take_back(self, call: Call, job: Job, parts: deque[bytes]) -> Any:
         if self._may_run_again(job.trainer.strategy.root_device):
             HISTORY.keep(call, parts)
-        result = handback.unpack(job.trainer, job.arguments, (parts.popleft() for _ in range(len(parts))))
+        again = HISTORY.outcomes[call].offset is not None
+        result = handback.unpack(job.trainer, job.arguments, (parts.popleft() for _ in range(len(parts))), again=again)
         self.is_behind, self._salvaged = False, None
         return result
 

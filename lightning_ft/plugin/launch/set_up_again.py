@@ -49,9 +49,9 @@ class SetUpAgain:
         builders = {name for name, owner in self._owners.items() if _layers_of(owner) != self._layers[name]}
         self._made = {name: value is True and name[0] not in builders for name, value in made.items()}
 
-    def notes(self, lost: Collection[str]) -> list[tuple[Any, dict[str, Any]]]:
-        """For the caller's owners, with the flags that may say that set-up is done."""
-        due = self._ranked | {name for name in self._made if ".".join(name) in lost}
+    def notes(self, remade: Collection[str]) -> list[tuple[Any, dict[str, Any]]]:
+        """For the caller's owners, with the flags that may say that set-up is done. `remade`: further attributes."""
+        due = self._ranked | {name for name in self._made if ".".join(name) in remade}
         notes = []
         for owner in sorted({owner for owner, _ in due}):
             keys = [

@@ -1,34 +1,34 @@
-"""What the caller has of a sharded model after a call: a checkpoint on the disk, for as long as the program runs.
+"""What the caller has of a sharded model after a call: a checkpoint on the disk, for as long as the module needs it.
 
 The workers end with the call, and no one process may hold what they did. The caller's module stays as it was before
 `configure_model`, and only the weights that it has in its own memory anyway are given their trained values.
 """
 
-import atexit
+import copy
 import os
-import shutil
-import socket
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 
-from lightning_ft.codec.shards import MARK, is_packed, map_tensors, shard_like
+from lightning_ft.codec.shards import is_packed, is_sharded, local_of, map_tensors, shard_like
 from lightning_ft.engine.interfaces import Checkpoint
 from lightning_ft.errors import ConfigurationError
-from lightning_ft.plugin.sharding import saving, state
-from lightning_ft.snapshots.parts_reader import LAYOUT
+from lightning_ft.plugin.accessors import callbacks_of
+from lightning_ft.plugin.sharding import holds, marks, saving, state
+from lightning_ft.plugin.sharding.sizes import shards_its_model
 from lightning_ft.transport.digests import digest
 
 NOTE = "_lightning_ft_kept"
 FOLDER = "ft_state"
 """In `default_root_dir`."""
 
+_AS_IT_IS = "lightning_ft.the weight of this name"
 _MOST_NAMED = 5
 
 
@@ -36,35 +36,61 @@ class Note(TypedDict):
     """On the caller's module."""
 
     path: str
+    fitted: str | None
+    """The last fit's folder, for its optimizers. It is an earlier one once an evaluation has loaded a checkpoint."""
     digests: dict[str, str]
     """Of the weights that the module has itself, as the call has left them."""
 
 
+class Receipt(NamedTuple):
+    """From a worker to its supervisor."""
+
+    holder: str
+    weights: list[str]
+    """The names of the parameters and the persistent buffers."""
+
+
 def dump(trainer: Trainer) -> Checkpoint:
-    """In a worker, at the end of a call. No hook runs, since one may leave weights out."""
+    """In a worker, at the end of a call. It has every weight, whatever a hook or `state_dict` would leave out."""
     module = trainer.lightning_module
+    weights = {name: weight.detach() for name, weight in state.weights_by_name(module).items()}
+    parameters = {state.plain_name(name): each for name, each in module.named_parameters(remove_duplicate=False)}
+    own = module.state_dict()
+    exported = copy.copy(own)  # with the versions of the layers
+    exported.clear()
+    for name, value in zip(map(state.plain_name, own), own.values(), strict=True):
+        exported[name] = _AS_IT_IS if _is_alias(value, weights.get(name)) else value
     checkpoint = {
-        "state_dict": module.state_dict(),
-        "buffers": {state.plain_name(name): buffer.detach() for name, buffer in module.named_buffers()},
+        "state_dict": {name: weights[name] for name in parameters},
+        "buffers": {name: weight for name, weight in weights.items() if name not in parameters},
+        "exported": exported,
+        "trainable": [name for name, parameter in parameters.items() if parameter.requires_grad],
+        "callbacks": _sharded_states_of_callbacks(trainer),
         "optimizer_states": [trainer.strategy.optimizer_state(each) for each in trainer.optimizers],
         "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
     }
     return state.pack(trainer, checkpoint)
 
 
-def hold(path: Path) -> tuple[str, str]:
-    """In a worker, for its supervisor. No machine ends the call before all have their results, and so their holds."""
-    holder = path / f"held-by-{socket.gethostname()}-{os.getppid()}"
-    with suppress(OSError):
-        holder.touch()
-    return str(path), str(holder)
+def exported_by(dumped: Checkpoint) -> dict[str, Any]:
+    """What the module's `state_dict` has returned."""
+    exported, weights = copy.copy(dumped["exported"]), dumped["buffers"] | dumped["state_dict"]
+    exported.update({name: weights[name] for name, v in exported.items() if isinstance(v, str) and v == _AS_IT_IS})
+    return exported
 
 
-def take(module: LightningModule, path: str, holder: str, *, is_caller: bool) -> None:
-    """Without `is_caller`, this is a worker that passes an earlier call of the script."""
+def receipt(module: nn.Module, path: Path) -> Receipt:
+    layers = module.named_modules(remove_duplicate=False)
+    passing = {f"{name}.{key}".lstrip(".") for name, layer in layers for key in layer._non_persistent_buffers_set}
+    return Receipt(holds.hold(path), sorted(state.weights_by_name(module).keys() - map(state.plain_name, passing)))
+
+
+def take(trainer: Trainer, receipt: Receipt, *, is_caller: bool, is_repeated: bool) -> None:
+    """Without `is_caller`, this is a worker that passes an earlier call of the script. `is_repeated`: some may."""
+    module = trainer.lightning_module
+    held, lacking, path = marks.held_by(module), [], os.path.dirname(receipt.holder)
     if is_caller:
-        atexit.register(_let_go, Path(holder), os.getpid())
-    held, lacking = _held_by(module), []
+        path = holds.adopt(receipt.holder, until_exit=is_repeated and bool(held))
     if held:
         reader = saving.open_own(path)
         checkpoint = reader.checkpoint()
@@ -76,7 +102,9 @@ def take(module: LightningModule, path: str, holder: str, *, is_caller: bool) ->
                 weight.data = value
             else:
                 lacking.append(name)
-    vars(module)[NOTE] = Note(path=path, digests={name: digest([weight]) for name, weight in held.items()})
+    fitted = path if trainer.state.fn == TrainerFn.FITTING else vars(module).get(NOTE, {}).get("fitted")
+    vars(module)[NOTE] = Note(path=path, fitted=fitted, digests={name: digest([each]) for name, each in held.items()})
+    marks.put(module, str(path), (name for name in receipt.weights if name not in held))
     if lacking and is_caller:
         warnings.warn(
             f"After configure_model the workers had no {', '.join(lacking[:_MOST_NAMED])}, so in this process those "
@@ -85,93 +113,90 @@ def take(module: LightningModule, path: str, holder: str, *, is_caller: bool) ->
         )
 
 
-@contextmanager
-def restoring(trainer: Trainer) -> Iterator[None]:
-    """Around a founder's `configure_model`. The weights are then the last call's, but for the caller's own edits."""
+def check_within_reach(trainer: Trainer, ckpt_path: object) -> None:
+    """Before a call of either strategy, which would otherwise take fresh weights for trained ones."""
     module = trainer.lightning_module
-    note: Note | None = vars(module).get(NOTE)
-    edited = {name: weight.detach().clone() for name, weight in _edited_in(module).items()}
-    yield
-    if note is None:
+    if ckpt_path and ckpt_path not in ("last", "hpc") and module.strict_loading:  # Those two may name no file.
         return
-    checkpoint = state.read(trainer, _path_of(note), saving.TRUSTING, parts=("state_dict",))
-    own = state.weights_by_name(module)
-    weights = {name: edited.get(name, value) for name, value in checkpoint["state_dict"].items()}
-    module.load_state_dict(state.fit_weights(module, weights), strict=False)
-    with torch.no_grad():
-        for name, value in (checkpoint["buffers"] | edited).items():
-            if name in own and own[name].shape == value.shape:
-                own[name].copy_(shard_like(own[name], value))
+    note: Note | None = vars(module).get(NOTE) if shards_its_model(trainer) else None
+    if strays := marks.Changes(module, note["path"] if note else None).strays:
+        raise ConfigurationError(
+            f"{strays[0]} was trained under FaultTolerantModelParallelStrategy, and this process does not have its "
+            "values. Only that strategy finds them again, in the same LightningModule and under the same name. Write "
+            "them with the first trainer's save_checkpoint, and load that into a module that is built anew, as with "
+            "ckpt_path."
+        )
 
 
-def references(module: LightningModule) -> dict[str, Any]:
-    """What stands for the weights in the caller's checkpoint, so that `on_save_checkpoint` can leave some out."""
-    return saving.open_own(_path_of(_note_for_saving(module))).checkpoint()["state_dict"]
+class Restoration:
+    """Gives a founder the last call's weights, but for the caller's own changes. Make it before any hook runs."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        module = trainer.lightning_module
+        self._trainer = trainer
+        self._note: Note | None = vars(module).get(NOTE)
+        self._edited = {name: weight.detach().clone() for name, weight in edited_in(module).items()}
+        self._changes = marks.Changes(module, self._note["path"] if self._note else None)
+
+    def apply(self) -> None:
+        """Once the weights have their memory."""
+        if self._note is None:
+            return
+        module, edited, is_new = self._trainer.lightning_module, self._edited, self._changes.is_new
+        dumped = state.read(self._trainer, existing(self._note["path"]), saving.TRUSTING, ("state_dict", "exported"))
+        weights = {name: each for name, each in (dumped["buffers"] | dumped["state_dict"]).items() if not is_new(name)}
+        # Extra state, and layers that resize themselves, need `load_state_dict`.
+        exported = exported_by(dumped)
+        for name in [name for name, value in exported.items() if is_new(name) or name in edited or is_sharded(value)]:
+            del exported[name]
+        module.load_state_dict(state.fit_weights(module, exported), strict=False)
+        own = state.weights_by_name(module)
+        with torch.no_grad():
+            for name, value in (weights | edited).items():
+                if name in own and own[name].shape == value.shape:
+                    own[name].copy_(shard_like(own[name], value))
+                elif isinstance(own.get(name), nn.Parameter):
+                    raise ConfigurationError(
+                        f"{name} had the shape {tuple(value.shape)} before this call, and its hooks have made it "
+                        f"{tuple(own[name].shape)}. Give the new layer another name, or build the module anew."
+                    )
 
 
-def save(module: LightningModule, checkpoint: Checkpoint, path: Path, as_one_file: saving.SaveFile | None) -> None:
-    """The caller's checkpoint, with the workers' tensors. It holds one worker's at a time."""
-    reader = saving.open_own(_path_of(_note_for_saving(module)))
-
-    def fill(_: object, value: Any) -> Any:
-        if not is_packed(value) or "key" not in value:
-            return value
-        part, like = value[MARK], value["like"]
-        return {MARK: part, "like": like, "local": reader.read(value["key"], part["offsets"], part["sizes"])}
-
-    def of_worker(index: int) -> Checkpoint:
-        kept = reader.checkpoint(index)
-        by_key = {value["key"]: value for value in kept["state_dict"].values() if is_packed(value)}
-        weights = {
-            name: by_key[value["key"]] if is_packed(value) else kept["state_dict"].get(name, value) if index else value
-            for name, value in checkpoint["state_dict"].items()
-        }
-        trained = {key: kept[key] for key in ("optimizer_states", "lr_schedulers") if key in checkpoint}
-        return map_tensors(checkpoint | trained | {"state_dict": weights, LAYOUT: kept[LAYOUT]}, fill)
-
-    saving.save_alone(map(of_worker, range(reader.workers)), reader.workers, path, as_one_file)
-
-
-def _held_by(module: nn.Module) -> dict[str, Tensor]:
-    weights = state.weights_by_name(module).items()
-    return {name: weight for name, weight in weights if not (nn.parameter.is_lazy(weight) or weight.is_meta)}
-
-
-def _edited_in(module: nn.Module) -> dict[str, Tensor]:
+def edited_in(module: nn.Module) -> dict[str, Tensor]:
     note: Note | None = vars(module).get(NOTE)
     if note is None:
         return {}
-    return {name: own for name, own in _held_by(module).items() if note["digests"].get(name) != digest([own.cpu()])}
+    return {n: own for n, own in marks.held_by(module).items() if note["digests"].get(n) != digest([own.cpu()])}
 
 
-def _note_for_saving(module: nn.Module) -> Note:
-    if NOTE not in vars(module):
+def existing(path: str) -> str:
+    if not os.path.isdir(path):
         raise ConfigurationError(
-            "There is nothing to save yet: a sharded model exists only in the workers, and no call has trained or "
-            "loaded it. Call fit first."
+            f"This module's trained weights were kept in {path}, which is gone: it lasts only until the program that "
+            "trained the module ends, drops it or trains it again. Build the module anew, and pass a checkpoint as "
+            "ckpt_path."
         )
-    if edited := _edited_in(module):
-        raise ConfigurationError(
-            f"{min(edited)} was changed after the last call, and save_checkpoint writes what the workers had. Save "
-            "before the change, or use torch.save on the module's state_dict."
-        )
-    return vars(module)[NOTE]
+    return path
 
 
-def _path_of(note: Note) -> str:
-    if not os.path.isdir(note["path"]):
-        raise ConfigurationError(
-            f"This module's trained weights were kept in {note['path']}, which is gone: it lasts only as long as the "
-            "program that trained it. Build the module anew, and pass a checkpoint as ckpt_path."
-        )
-    return note["path"]
+def _is_alias(value: object, weight: Tensor | None) -> bool:
+    if not isinstance(value, Tensor) or weight is None or type(value) is not type(weight):
+        return False
+    ours, theirs = local_of(value), local_of(weight)
+    is_plain = type(ours) is Tensor and ours.layout == theirs.layout == torch.strided and ours.dtype == theirs.dtype
+    return is_plain and (ours.data_ptr(), ours.shape, ours.stride()) == (
+        theirs.data_ptr(),
+        theirs.shape,
+        theirs.stride(),
+    )
 
 
-def _let_go(holder: Path, pid: int) -> None:
-    if os.getpid() != pid:
-        return
-    with suppress(OSError):
-        holder.unlink(missing_ok=True)
-        if not any(holder.parent.glob("held-by-*")):
-            shutil.rmtree(holder.parent)
-            holder.parent.parent.rmdir()
+def _sharded_states_of_callbacks(trainer: Trainer) -> dict[str, Any]:
+    """Those cannot be handed back."""
+    states = {}
+    for callback in callbacks_of(trainer):
+        with suppress(Exception):  # The handback reports it.
+            own = callback.state_dict()
+            if map_tensors(own, lambda _, value: None if is_sharded(value) else value) is not own:
+                states[callback.state_key] = own
+    return states

@@ -3,8 +3,10 @@
 import functools
 import os
 import shutil
+import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,14 +60,14 @@ def save_together(member: Member, packed: Checkpoint, path: Path, as_one_file: S
     member.gather("saving a checkpoint", attempt)
 
 
-def save_alone(parts: Iterable[Checkpoint], workers: int, path: Path, as_one_file: SaveFile | None) -> None:
-    """From one worker's packed checkpoint after another."""
+def save_alone(part_of: Callable[[int], Checkpoint], workers: int, path: Path, as_one_file: SaveFile | None) -> None:
+    """From one worker's packed checkpoint after another. Each is freed before the next is made."""
     from lightning_ft.snapshots import parts_writer
 
     draft = f"{_draft_of(path)}{os.getpid()}"
     try:
-        for index, packed in enumerate(parts):
-            parts_writer.write_part(LocalStore(path.parent), draft, packed, index, workers)
+        for index in range(workers):
+            parts_writer.write_part(LocalStore(path.parent), draft, part_of(index), index, workers)
         _conclude(path, draft, workers, as_one_file)
     finally:
         shutil.rmtree(path.with_name(draft), ignore_errors=True)
@@ -104,6 +106,29 @@ def check_shared(collectives: Collectives, folder: Path, what: str, timeout: flo
         raise ConfigurationError(
             f"Workers {blind} do not see what worker {member.view.leader} writes to {folder}. Each writes its part of "
             f"the model there, so {what} has to be on a file system that all machines share."
+        )
+
+
+def check_writable(member: Member, folder: Path) -> None:
+    """Before training, rather than after it."""
+
+    def probe() -> str | None:
+        try:
+            drafts.make_folder(folder)
+            with tempfile.NamedTemporaryFile(dir=folder, prefix=".probe-", buffering=0) as file:
+                file.write(b"?")
+        except OSError as error:
+            return f"{type(error).__name__}: {error}"
+        return None
+
+    problems = member.gather(f"the probe of {folder.name}", probe)
+    if member.leads:
+        with suppress(OSError):
+            folder.rmdir()  # if it is empty
+    if problem := next(filter(None, problems.values()), None):
+        raise ConfigurationError(
+            f"The workers leave the model in {folder} when the call ends, and cannot write there ({problem}). Mend "
+            "that, or pass another default_root_dir."
         )
 
 

@@ -15,7 +15,7 @@ from lightning_ft.membership.replicas import siblings_of
 from lightning_ft.plugin.accessors import snapshot_callback
 from lightning_ft.plugin.collectives.live_members import Collectives
 from lightning_ft.plugin.patches import Patch
-from lightning_ft.plugin.sharding import fsdp, gradients, kept, refusals, saving
+from lightning_ft.plugin.sharding import first_weights, fsdp, gradients, holds, kept, marks, refusals, saving
 from lightning_ft.plugin.sharding.sizes import sizes_of
 
 _ASK_FOR_THEIR_INDEX = tuple(f"torch.distributed.{name}" for name in ("tensor", "fsdp", "device_mesh", "_functional"))
@@ -31,6 +31,8 @@ class ShardedWorker:
         self._trainer = collectives.trainer
         self._member = collectives.member
         self._timeout = timeout
+        self._seed = 0
+        self._restoration: kept.Restoration | None = None
 
     def set_up(self, run: str, seed: int) -> None:
         """Before any hook. `run` and `seed` are the same on all workers."""
@@ -40,6 +42,8 @@ class ShardedWorker:
         ranks = torch.tensor(siblings_of(member.slot, member.workers), device="cpu").view(sizes_of(trainer))
         mesh = DeviceMesh(device.type, ranks, mesh_dim_names=("data_parallel", "tensor_parallel"))
         trainer.lightning_module._device_mesh = mesh
+        self._seed, self._restoration = seed, kept.Restoration(trainer) if member.healed else None
+        marks.remove(trainer.lightning_module)
         reset_seed()  # as Lightning's own strategy does, so that `configure_model` draws the same weights
         if device.type == "cuda":
             _share_random_state(mesh, seed)
@@ -48,6 +52,8 @@ class ShardedWorker:
             loop.inference_mode = False  # A `DTensor` cannot be viewed in it.
         root = Path(self._collectives.broadcast(str(saving.local_path(trainer.default_root_dir)), 0))
         self.kept_at = root / kept.FOLDER / run
+        if member.healed and member.slot % trainer.num_devices == 0:
+            holds.prune(self.kept_at.parent)
         if trainer.num_nodes > 1 and member.healed:
             saving.check_shared(self._collectives, root, "default_root_dir", self._timeout)
             if (snapshot := snapshot_callback(trainer)) and isinstance(folder := snapshot.folder.path, Path):
@@ -57,17 +63,27 @@ class ShardedWorker:
     def configuring_model(self) -> Iterator[None]:
         """The weights get their memory right away, and so are there when Lightning loads a checkpoint."""
         trainer = self._trainer
-        with kept.restoring(trainer) if self._member.healed else nullcontext():
+        draws_alike = trainer.strategy.root_device.type == "cpu" and first_weights.is_unseeded()
+        with first_weights.SeedByPart(self._seed) if draws_alike else nullcontext():
             yield
             _materialize_distributed_module(trainer.lightning_module, trainer.strategy.root_device)
-            refusals.check_model(self._collectives)
+        refusals.check_model(self._collectives)
+        if self._restoration is not None:
+            self._restoration.apply()
+            self._restoration = None
 
     def after_initial_sync(self) -> None:
         refusals.check_plain_weights(self._collectives)
+        if self.kept_at is not None and self._changes_the_model:
+            saving.check_writable(self._member, self.kept_at.parent)
+
+    @property
+    def _changes_the_model(self) -> bool:
+        return self._trainer.state.fn == TrainerFn.FITTING or bool(self._trainer.ckpt_path)
 
     def conclude(self) -> None:
         trainer = self._trainer
-        if trainer.state.fn != TrainerFn.FITTING and not trainer.ckpt_path:
+        if not self._changes_the_model:
             self.kept_at = None  # The model is still the one that the caller has.
         if self.kept_at is not None:
             fsdp.reshard(trainer)
