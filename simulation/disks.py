@@ -34,6 +34,9 @@ class Disk(SnapshotFolder):
         with self._writing(_entry_of(name).step):
             self.files.add_part(name, checkpoint, index)
 
+    def written_parts(self, name: str, workers: int) -> set[int]:
+        return self.files.parts_in(name)
+
     def publish_parts(self, name: str, workers: int, keep: int | None) -> str:
         entry = _entry_of(name)
         with self._writing(entry.step):
@@ -114,6 +117,9 @@ class Files:
         entry, parts = _entry_of(folder), self._folders[folder]
         self.contents[entry.name], self.labels[entry.name] = [parts[index] for index in range(workers)], entry.label
         self.on_change(self, entry.name)
+
+    def parts_in(self, folder: str) -> set[int]:
+        return set(self._folders.get(folder, ()))
 
     def folders(self) -> list[str]:
         return list(self._folders)

@@ -193,7 +193,7 @@ class Oracle:
 
     def raises(self, replica: ReplicaProcess, *, holds_a_step: bool) -> None:
         self._raised.add(replica)
-        if not (holds_a_step and self._cluster.scenario.snapshot_every and self._workers == 1):
+        if not (holds_a_step and self._cluster.scenario.snapshot_every):
             self.dies(replica, by_accident=True)
 
     def fails_to_save(self, replica: ReplicaProcess, cause: str) -> None:
@@ -211,6 +211,9 @@ class Oracle:
             self._fail(f"a prompt stop: {replica.name} begins another batch of a validation")
 
     def abandons(self, replica: ReplicaProcess) -> None:
+        if self._workers > 1:
+            state = self._history_of[replica].decided
+            self.seen[f"last snapshots in parts, {'with' if state and state.pending else 'without'} a controller"] += 1
         self._holders.pop(replica, None)
 
     def is_dismissed(self, replica: ReplicaProcess) -> None:
@@ -227,13 +230,16 @@ class Oracle:
             has_failed_to_save = bool(self._unable) and ending is not None and ending.error == "SnapshotError"
             has_tried = has_failed_to_save or now - self._last_failed_write < QUORUM_TIMEOUT_S
             excused = not self._cluster.scenario.snapshot_every or bool(replica.pauses) or has_diverged or has_tried
-            # A worker never saves alone, so a sharded run that fails goes back to its last snapshot.
-            excused |= self._workers > 1 and (ending or replica.site).outcome == "failed"
+            if self._workers > 1:  # Siblings may be a step apart, or at different places, or out of reach.
+                is_one_behind = ending and ending.saved and ending.saved.step == self._holders[replica].step - 1
+                excused |= ending is None or bool(is_one_behind) or "the workers of no replica" in ending.message
         else:  # Its steps are done again, unless it can save them without changing a bit.
             is_unable = replica in self._unable or self._cluster.scenario.habits.has_batch_hooks or replica.pauses
             excused = replica in self._raised and bool(is_unable)
         # A worker's part is of no use without the others.
         usable = [each for each in self._members(history) if not self._may_be_given_up(each)]
+        if self._workers > 1 and not (replica.site.outcome or ending):
+            usable = [each for each in usable if each not in self._raised]
         if not (excused or replica.is_stalled) and self._hold_the_state(usable):
             self._fail(f"no step lost: {replica.name} is dismissed, though it is the last to hold the state")
 

@@ -169,7 +169,7 @@ class Program:
             self._siblings.tell(0)
             sync_initial_state(member, self._model.parameters(), self._config.settings.init_sync)
             own = restart if restart and restart.checkpoint else Restart.at(newest) if newest else None
-            if member.workers > 1 and member.view.generation:
+            if member.workers > 1:
                 found = member.gather("the newest snapshot", lambda: own).values()
                 own = max(filter(None, found), key=lambda each: each.recency, default=None)
             if own and own.checkpoint:

@@ -42,7 +42,7 @@ class Abandonment:
                     return Saved(-1)
                 self.auditor.judge(state.model.non_finite())
                 if place and not self.auditor.flaw:
-                    return self._write(place)
+                    return self._write(place, request.sibling_wait_s)
             cause: object = self.auditor.flaw or "the replicas stand in the middle of an update"
         except Exception as error:
             cause = error if isinstance(error, SnapshotError) else f"saving it raised {error!r}"
@@ -53,7 +53,7 @@ class Abandonment:
         phases, policy = self.step.phases, self.state.policy
         place = phases.go_back()
         is_exact = place is None or place.is_exact
-        if phases.current is not None and (phases.is_whole or phases.is_watched):
+        if phases.current is not None and (phases.is_undoable or phases.is_watched):
             place = Place(phases.current, is_exact or phases.current is not Phase.STEP)
             self.step.take_back()
         elif at_boundary:
@@ -68,10 +68,13 @@ class Abandonment:
         self.state.census.hold_alone()  # Hooks may have run since the last.
         return place
 
-    def _write(self, place: Place) -> Saved:
+    def _write(self, place: Place, sibling_wait_s: float) -> Saved:
         step, self.state.phase = self.state.global_step, place.phase
         self.snapshots.schedule.mark_saved(step)
         checkpoint = self.state.save()
         checkpoint[SECTION][CUT_SHORT] = not place.is_exact
-        self.snapshots.write_alone(checkpoint, step)
-        return Saved(step)
+        where = f"{self.step.model.epoch} {place.phase.value}"
+        if self.snapshots.write_alone(checkpoint, step, where, sibling_wait_s):
+            return Saved(step)
+        cause = "the workers of no replica have all written their parts of it, from the same place"
+        return Saved(-1, self.snapshots.describe_loss(step, cause), is_partial=True)

@@ -84,20 +84,20 @@ class Auditor:
         if non_finite is None:
             self.flaw = self._gradients.first_non_finite = None
         elif self.flaw is None:
-            self.flaw = f"the weights are not finite ({non_finite}); {_describe_origin(first, self._member.size)}"
+            self.flaw = f"the weights are not finite ({non_finite}); {_describe_origin(first, self._member)}"
             if self._member.leads:
                 since, culprits = first or (None, [])
                 self._log.say(self.flaw)
                 self._log.event("non_finite", weight=non_finite, since=since, culprits=culprits)
 
 
-def _describe_origin(first: tuple[int, list[int]] | None, size: int) -> str:
+def _describe_origin(first: tuple[int, list[int]] | None, member: Member) -> str:
     if first is None:
         return "all gradients were, so look at the optimizer and at hooks that change weights"
     step, slots = first
-    if len(slots) == size > 1:
+    if len(slots) == member.size > 1:
         return f"all replicas' gradients ceased to be at once, at step {step}, so look at the learning rate"
-    who = f"replica{'s' * (len(slots) > 1)} {format_ranks(slots)}"
+    who = f"{'worker' if member.workers > 1 else 'replica'}{'s' * (len(slots) > 1)} {format_ranks(slots)}"
     return f"the first such gradient came from {who} at step {step}, so check that batch and that device"
 
 

@@ -65,6 +65,7 @@ class Healer:
             self._log.say(
                 f"{member.name} healed from {name_of(received.donors[0], member.workers)} "
                 f"({describe_bytes(received.bytes)} in {seconds:.2f} s); {len(member.view.members)} of {member.size}"
+                f"{' workers' * (member.workers > 1)}"
             )
             if checkpoint[SECTION].get(RUN_IS_OVER):
                 raise JoinedAtTheEnd

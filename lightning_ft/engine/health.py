@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning_ft.engine.log import ReplicaLog
 from lightning_ft.engine.member import Member
+from lightning_ft.membership.replicas import in_whole_replicas, name_of
 from lightning_ft.membership.views import ReplicaId
 
 _REMEMBERED_STEPS = 21
@@ -109,20 +110,27 @@ class Health:
                 ratio, host = known[replica] / max(typical_s, 1e-6), paces[replica][1]
                 slot, incarnation = replica
                 self._log.events.write("slow", replica=slot, incarnation=incarnation, step=step, ratio=ratio)
-                self._log.say(f"replica {slot} on {host} steadily takes {ratio:.1f} times as long as the others")
+                name = name_of(slot, self._member.workers)
+                self._log.say(f"{name} on {host} steadily takes {ratio:.1f} times as long as the others")
 
     def _count_losses(self) -> None:
-        view = self._member.view
+        view, workers = self._member.view, self._member.workers
         if view.number != self._view:
             members = frozenset(view.members)
-            self._totals["faults"] += len(self._members - members)
+            # The siblings of a lost worker may be dismissed later, which is no further fault.
+            whole = self._whole_replicas()
+            self._totals["faults"] += len(whole & {each.slot // workers for each in self._members - members})
             self._members, self._view = members, view.number
+
+    def _whole_replicas(self) -> set[int]:
+        workers = self._member.workers
+        return {slot // workers for slot in in_whole_replicas([each.slot for each in self._members], workers)}
 
     def metrics(self) -> dict[str, float]:
         self._count_losses()
         totals = self._totals
         return {
-            "ft/live_replicas": float(len(self._members)),
+            "ft/live_replicas": float(len(self._whole_replicas())),
             "ft/faults": totals["faults"],
             "ft/goodput": 1 - totals["lost_seconds"] / totals["seconds"] if totals["seconds"] else 1.0,
             "ft/stall_seconds": totals["stall_seconds"],

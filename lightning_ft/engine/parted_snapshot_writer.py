@@ -8,9 +8,12 @@ from typing import NamedTuple
 from typing_extensions import override
 from xxhash import xxh3_64_hexdigest
 
+from lightning_ft.engine.interfaces import Checkpoint
 from lightning_ft.engine.snapshot_writer import Fate, SnapshotWriter
 from lightning_ft.membership.replicas import twins_among
 from lightning_ft.snapshots.last_write import insist
+
+_LOOK_EVERY_S = 0.25
 
 
 class _Receipt(NamedTuple):
@@ -33,6 +36,25 @@ class PartedSnapshotWriter(SnapshotWriter):
         self._publish(wait=False, insists=False)
 
     @override
+    def write_alone(self, checkpoint: Checkpoint, step: int, place: str, sibling_wait_s: float) -> bool:
+        """Siblings that stand at the same place arrive at the same name. Whoever finds all their parts publishes."""
+        member, folder = self._member, self.schedule.folder
+        replica, index = divmod(member.slot, member.workers)
+        name = self._name_parts(f"{member.view.generation} {replica} {place}")
+        insist(lambda: folder.write_part(name, checkpoint, index, member.workers), self._sleep)
+        while len(folder.written_parts(name, member.workers)) < member.workers:
+            if sibling_wait_s <= 0:
+                return False
+            self._sleep(_LOOK_EVERY_S)
+            sibling_wait_s -= _LOOK_EVERY_S
+        path = insist(lambda: folder.publish_parts(name, member.workers, keep=None), self._sleep)
+        self._log.event("snapshot", step=step, path=str(path), out_of_quorum=True)
+        return True
+
+    def _name_parts(self, occasion: str) -> str:
+        return self.schedule.name_parts(xxh3_64_hexdigest(f"{self._member.view.lineage} {occasion}".encode()))
+
+    @override
     def _take(self, *, wait: bool, flaw: str | None, final: bool, insists: bool) -> str | None:
         if self.fate is Fate.IN_PARTS:
             self.publish()
@@ -50,7 +72,7 @@ class PartedSnapshotWriter(SnapshotWriter):
         self.fate, self._writing, self._receipt = Fate.IN_PARTS, None, None
         schedule.mark_saved(step)
         checkpoint = {} if flaw else self._state.save(final=final)
-        name = schedule.name_parts(xxh3_64_hexdigest(f"{member.view.lineage} {member.rounds}".encode()))
+        name = self._name_parts(str(member.rounds))
         if member.slot == twins_among(member.live, member.slot, member.workers)[0]:
             frozen, copy_s = self._freeze(checkpoint, wait=wait)
             write = functools.partial(schedule.write_part, name, frozen, member.slot % member.workers, member.workers)

@@ -101,10 +101,11 @@ class SnapshotWriter:
         if problem := self._take(wait=True, flaw=flaw, final=final, insists=True):
             raise SnapshotError(problem)
 
-    def write_alone(self, checkpoint: Checkpoint, step: int) -> None:
-        """It prunes nothing, since the others may be training on."""
+    def write_alone(self, checkpoint: Checkpoint, step: int, place: str, sibling_wait_s: float) -> bool:
+        """Returns whether the snapshot is whole. It prunes nothing, since the others may be training on."""
         path = insist(lambda: self.schedule.write(checkpoint, step, prune=False), self._sleep)
         self._log.event("snapshot", step=step, path=str(path), out_of_quorum=True)
+        return True
 
     def settle_alone(self) -> None:
         """Finds out what no round will tell any more."""

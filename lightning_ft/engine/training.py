@@ -69,7 +69,7 @@ class Training:
         self._state.load(checkpoint, from_peer=False)
         self._member.vitals.step = self._state.global_step
         if after_losing_all and "health" in section:
-            self.health.load_state_dict(section["health"], lost=self._member.size)
+            self.health.load_state_dict(section["health"], lost=self._member.size // self._member.workers)
         if section.get(CUT_SHORT):
             self._step.policy.note(Trait.INEXACT, "the snapshot was written in the middle of a step or a hook")
             self._log.announce(
@@ -181,8 +181,9 @@ class Training:
 
     def abandon(self, request: Abandon) -> Saved:
         """No view is coming. Saves the last committed step, wherever this replica stands, if it has all of that."""
-        if not (self._snapshots and self.has_started) or self._step.model.is_sharded:
+        if not (self._snapshots and self.has_started) or (request.only_if_exact and self._member.workers > 1):
             return Saved(-1)
+        self._member.is_on_its_own = True
         abandonment = Abandonment(self._step, self._state, self._snapshots, self._auditor, self._log)
         return abandonment.save(request, self._member.vitals.step, at_boundary=self._at_boundary)
 

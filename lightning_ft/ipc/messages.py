@@ -78,6 +78,8 @@ class Abandon(Struct, frozen=True):
     """What another replica has saved already, or -1."""
     only_if_exact: bool
     """The run will go on from a snapshot, and had rather redo some steps than change its bits."""
+    sibling_wait_s: float = 0.0
+    """How long a worker waits for the parts that other machines are writing."""
 
 
 class Signalled(Struct, frozen=True):

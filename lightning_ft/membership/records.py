@@ -134,6 +134,12 @@ class Saved(Struct, frozen=True):
     step: int
     """-1 if it has saved nothing."""
     problem: str = ""
+    is_partial: bool = False
+    """Whether a worker has done its part, and lacks only its siblings'. Their answers say why."""
+
+    @property
+    def merit(self) -> tuple[int, bool, bool]:
+        return self.step, bool(self.problem), not self.is_partial
 
 
 class Offer(Struct, frozen=True):

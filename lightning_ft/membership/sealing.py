@@ -12,7 +12,7 @@ from lightning_ft.membership import changes
 from lightning_ft.membership.compression import compress, decompress
 from lightning_ft.membership.records import Change, ControllerRecord, Machine, RunSpec, State, stamp_of
 
-PROTOCOL = 6
+PROTOCOL = 7
 """Raised whenever replicas or supervisors of two releases could misunderstand each other."""
 TOKEN_VARIABLE = "LIGHTNING_FT_TOKEN"
 MAX_RECORD_BYTES = 16 * 2**20

@@ -96,6 +96,7 @@ class Patch(Enum):
         "let a joiner draw alone",
     )
     FSDP_STATE = "torch.distributed.fsdp:FSDPModule", "_get_fsdp_state", "forget the gradients of an abandoned step"
+    FULL_STATE = "torch.distributed._state_dict_utils:", "_iterate_state_dict", "gather for whoever leads, too"
     DEVICE_MESH = f"{_PL}:LightningModule", "._device_mesh", "show configure_model the mesh of one replica"
     ASKS_RANK = "torch.distributed:ProcessGroup", "rank", "tell sharding's reads of the rank from the program's"
 

@@ -25,7 +25,7 @@ from lightning_ft.engine.member import Member
 from lightning_ft.engine.policy import uses_ordered_reduction
 from lightning_ft.engine.twins import twins_of
 from lightning_ft.errors import UnrelatedFailure
-from lightning_ft.ipc.config import ReplicaConfig
+from lightning_ft.ipc.config import ReplicaConfig, Restart
 from lightning_ft.ipc.link import Link
 from lightning_ft.ipc.messages import Started
 from lightning_ft.membership.records import Start
@@ -50,6 +50,7 @@ from lightning_ft.plugin.state.checkpoint import copy_containers, section_of
 from lightning_ft.plugin.state.reader import CheckpointReader
 from lightning_ft.plugin.training import loops
 from lightning_ft.plugin.training.fitting import Fitting
+from lightning_ft.snapshots.format import Entry
 from lightning_ft.supervisor.signals import run_agreed_handlers, run_last_handlers
 from lightning_ft.supervisor.starting.files import OpenFiles
 from lightning_ft.transport.backend import GradientBackend
@@ -104,9 +105,11 @@ class Replica:
         on_rank_read = note_rank_read if self.worker else RankReads.note
         install_default_group(self.member.slot, self.member.size, backend, codec, routing, on_rank_read, routing.linked)
         routing.let_the_leader_speak()
+        if self.worker:
+            routing.let_the_leader_gather()
         Patch.ENVIRON.change_class(os.environ, WatchedEnviron)
 
-    def run(self, function: Callable[[], Any]) -> None:
+    def run(self, function: Callable[..., Any], arguments: dict[str, Any]) -> None:
         engine = self.fitting.engine if self.fitting else None
         # As in an evaluation, the others wait for as long as this replica gets on.
         on_progress = functools.partial(self.member.vitals.working_on, evaluating=True, batch=0, shard=0)
@@ -114,9 +117,9 @@ class Replica:
             self._result, self._origins.logger_pins, on_progress, self.worker.kept_at if self.worker else None
         )
         self._link.after_failure = functools.partial(stand_by, self.member, engine)
-        take_part(self.member, lambda: self._work(function), self.failover.flush_files, engine)
+        take_part(self.member, lambda: self._work(function, arguments), self.failover.flush_files, engine)
 
-    def _work(self, function: Callable[[], Any]) -> None:
+    def _work(self, function: Callable[..., Any], arguments: dict[str, Any]) -> None:
         self.collectives.enter_stage(Collectives.SET_UP)
         try:
             self._check_device()
@@ -124,8 +127,8 @@ class Replica:
             self._handback.before_set_up()
             if self.worker:
                 self.worker.set_up(self._origins.logger_pins.run, self._seeds.seed)
-                self._agree_on_restart()
-            self._result = function()
+                self._agree_on_restart(arguments.get("ckpt_path"))
+            self._result = function(**arguments)
             if self.worker and self.member.healed:
                 self.worker.conclude()
         except JoinedAtTheEnd:
@@ -179,13 +182,16 @@ class Replica:
         self._use_seeds(self._origins.seed, self._origins.shuffle_seed)
         self.failover.adopt_pins(self._origins.logger_pins)
 
-    def _agree_on_restart(self) -> None:
+    def _agree_on_restart(self, ckpt_path: object) -> None:
         """Sharded replicas need all their machines. One may have looked just before a snapshot was published."""
-        if self.member.healed and self.member.view.generation and self.fitting:
+        if self.member.healed and self.fitting:
             restart = self._config.restart
-            own = (restart.recency, restart.checkpoint) if restart and restart.checkpoint else None
+            if not (restart and restart.checkpoint):
+                entry = Entry.at(str(ckpt_path))
+                restart = Restart.at(entry) if entry else None
+            own = (restart.recency, restart.checkpoint) if restart else None
             found = self.member.gather("the newest snapshot", lambda: own)
-            if newest := max(filter(None, found.values()), default=None):
+            if (newest := max(filter(None, found.values()), default=None)) and not (own and own[0] == newest[0]):
                 Patch.CKPT_PATH.replace(lambda *_, **__: newest[1], on=self._trainer._checkpoint_connector)
 
     def start_from(self, checkpoint: Checkpoint) -> None:

@@ -134,6 +134,17 @@ class SnapshotFolder:
             self._prune(label, keep)
         return self._store.path_of(name)
 
+    def make_room(self, name: str, workers: int) -> None:
+        """Before its parts are written, as failed snapshots may hold the space. One with all its parts has to stay:
+        a slow leader may yet publish it, and prune the others.
+        """
+        entry = _entry_of(name)
+        with self._writing(entry.step):
+            self.check_lease()
+            for folder in self._unpublished(entry.label):
+                if len(self.written_parts(folder, workers)) < workers:
+                    self._store.remove_folder(folder)
+
     def write_part(self, name: str, checkpoint: dict[str, Any], index: int, workers: int) -> None:
         """One worker's share of a snapshot in format 2, which is none until `publish_parts`."""
         from lightning_ft.snapshots import parts_writer  # here, so that listing and verifying need no torch
@@ -220,13 +231,15 @@ class SnapshotFolder:
                     self._known_whole.discard(entry.name)
                 elif self._is_worth_keeping(entry):
                     kept_steps.add(entry.step)
-            # Those that have just ceased to be snapshots, and those that never became any.
-            folders, names = self._folders(), set(self._store.names())
-            for folder, entry in folders.items():
-                if written.supersedes(entry.label) and entry.name not in names:
-                    self._store.remove_folder(folder)
+            for folder in self._unpublished(written):
+                self._store.remove_folder(folder)
         except (OSError, SnapshotError) as error:  # the new snapshot is safe, so training need not stop
             warnings.warn(f"Cannot prune the old snapshots in {self.path}: {error}", stacklevel=1)
+
+    def _unpublished(self, newer: Label) -> list[str]:
+        """Folders that have ceased to be snapshots, and those that never became any."""
+        folders, names = self._folders(), set(self._store.names())
+        return [name for name, entry in folders.items() if newer.supersedes(entry.label) and entry.name not in names]
 
     def _is_worth_keeping(self, entry: Entry) -> bool:
         try:

@@ -8,8 +8,10 @@ import copy
 import dataclasses
 import os
 import pickle
+import secrets
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import msgspec
@@ -35,6 +37,13 @@ class _Planner(DefaultSavePlanner):
 
     def lookup_object(self, index: md.MetadataIndex) -> Any:
         return self.state_dict[index.fqn]
+
+
+class _RepeatableWriter(FileSystemWriter):
+    """It leaves its path and a random name out of the metadata."""
+
+    def storage_meta(self) -> None:
+        return None
 
 
 def write_part(store: Store, folder: str, checkpoint: dict[str, Any], index: int, workers: int) -> None:
@@ -78,15 +87,15 @@ def write_part(store: Store, folder: str, checkpoint: dict[str, Any], index: int
 
 def written_parts(store: Store, folder: str, workers: int) -> set[int]:
     def is_written(index: int) -> bool:
-        with suppress(FileNotFoundError, EOFError, pickle.UnpicklingError):  # Its writer may have been killed.
-            return bool(load_metadata(store.read(f"{folder}/{_receipt_file(index)}")))
+        with suppress(FileNotFoundError):
+            return bool(store.size_of(f"{folder}/{_receipt_file(index)}"))
         return False
 
     return set(filter(is_written, range(workers)))
 
 
 def finish(store: Store, folder: str, workers: int) -> None:
-    """Once every worker has written its part."""
+    """Once every worker has written its part. Several processes may do this at once, as all write the same bytes."""
     tensors: dict[str, Any] = {}
     places: dict[md.MetadataIndex, Any] = {}
     paths: dict[str, shards.Path] = {}
@@ -111,10 +120,11 @@ def finish(store: Store, folder: str, workers: int) -> None:
     for key, alias in aliases.items():
         tensors[alias], paths[alias] = tensors[key], ("model", *paths[key][1:])
     places |= {dataclasses.replace(i, fqn=aliases[i.fqn]): at for i, at in places.items() if i.fqn in aliases}
-    with store.filling(folder) as path:
+    with TemporaryDirectory() as scratch, store.filling(folder) as path:
         results = [WriteResult(index, at.length, at) for index, at in places.items()]
-        FileSystemWriter(path).finish(md.Metadata(tensors, {key: paths[key] for key in tensors}), [results])
-        files[METADATA] = checksum_of(path / METADATA)
+        _RepeatableWriter(scratch).finish(md.Metadata(tensors, {key: paths[key] for key in tensors}), [results])
+        files[METADATA] = checksum_of(Path(scratch, METADATA))
+        _write(path / METADATA, Path(scratch, METADATA).read_bytes())
         _write(path / MANIFEST, msgspec.json.encode(Manifest(_FORMAT, workers, files)))
 
 
@@ -157,7 +167,9 @@ def _save(value: dict[str, Any], path: Path) -> str:
 
 
 def _write(path: Path, data: bytes) -> None:
-    with path.open("wb") as file:
+    draft = path.with_name(f"{path.name}.{secrets.token_hex(8)}")
+    with draft.open("wb") as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
+    draft.replace(path)

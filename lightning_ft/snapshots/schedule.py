@@ -121,6 +121,8 @@ class SnapshotSchedule:
         return folder_name(Label(self.last_step, self.generation, self._revision, 0, self.run or ""), token)
 
     def write_part(self, name: str, checkpoint: dict[str, Any], index: int, workers: int) -> None:
+        if not index:
+            self.folder.make_room(name, workers)
         self.folder.write_part(name, checkpoint, index, workers)
 
     def publish_parts(self, name: str, workers: int) -> Path | str:

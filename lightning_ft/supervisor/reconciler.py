@@ -67,13 +67,10 @@ class Reconciler:
         view = self.state.view if self.state else None
         return view.members[view.rank_of(view.leader)] if view else ReplicaId(0, 0)
 
-    @property
-    def others_keep_the_state(self) -> bool:
-        return self.state is not None and any(block != self.block for block in self.state.keepers)
-
     def record(self) -> Machine:
         state, pool, watchdog, restart = self.state, self.pool, self.pool.watchdog, self._restart
         holders = pool.holders
+        kept = tuple(slot.id.slot for slot in holders if watchdog.is_responsive(slot.id))
         waits = {} if self.has_started else {slot.id.slot: watchdog.waiting_s(slot.id) for slot, _ in pool.live}
         cuts = {id_: answer for id_, answer in self.network.answers.items() if answer is not Answer.ANSWERED}
         return Machine(
@@ -88,7 +85,8 @@ class Reconciler:
             checkpoint=restart.recency if restart and restart.checkpoint else self._assignment.checkpoint,
             start=pool.start,
             holds=bool(holders),
-            keeps=any(watchdog.is_responsive(slot.id) for slot in holders),
+            keeps=bool(kept),
+            kept=kept if self._assignment.spec.workers > 1 else (),
             stuck=self.network.stuck_since is not None,
             paused=watchdog.has_pause,
             present=tuple(slot for slot, waited_s in waits.items() if waited_s),

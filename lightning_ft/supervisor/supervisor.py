@@ -3,8 +3,6 @@
 from collections import deque
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from lightning_ft.errors import EXIT_RESUMABLE, SnapshotError
 from lightning_ft.events import EventLog, say
 from lightning_ft.ipc.messages import Signalled
@@ -80,7 +78,7 @@ class Supervisor:
         reconciler, pool, outcome, ending = self._reconciler, self._pool, "failed", None
         try:
             while (ending := self._turn()) is None:
-                pause_s = min(TICK_S, self._client.wait_s(self._record()))
+                pause_s = min(TICK_S, self._client.wait_s(self._reconciler.record()))
                 self._system.sleep(pause_s, pool.processes)
             outcome = ending.outcome
             return self._finish(ending)
@@ -111,17 +109,9 @@ class Supervisor:
                 if pids := pool.shut_down():
                     say(f"processes {pids} were killed but have not ended; check for hung I/O")
             state = reconciler.state
-            self._client.depart(None if state and state.ending else self._record())
+            self._client.depart(None if state and state.ending else self._reconciler.record())
             if self._assignment.hosts_coordinator and state is not None:
                 self._client.serve_until(self._has_no_need_of_us(state))
-
-    def _record(self) -> Machine:
-        record, pool = self._reconciler.record(), self._pool
-        if self._spec.workers == 1:
-            return record
-        return replace(
-            record, kept=tuple(slot.id.slot for slot in pool.holders if pool.watchdog.is_responsive(slot.id))
-        )
 
     def _parts_kept_elsewhere(self, parts: int) -> set[int]:
         state = self._reconciler.state
@@ -211,9 +201,9 @@ class Supervisor:
 
         def describe(block: int) -> Machine:
             reconciler.take_block(block)
-            return self._record()
+            return self._reconciler.record()
 
-        if client.wait_s(self._record()) > 0:
+        if client.wait_s(self._reconciler.record()) > 0:
             return
         was_away, had_view = client.away_since is not None, reconciler.state and reconciler.state.view
         state = client.poll(describe, reconciler.state, reconciler.network.answers, reconciler.may_follow)

@@ -69,7 +69,8 @@ class HostCopier:
 
 def _tensors_in(value: object, seen: set[int]) -> Iterator[Tensor]:
     if type(value) is Tensor:
-        if is_plain_tensor(value) and not (value.requires_grad or value.is_conj() or value.is_neg() or vars(value)):
+        is_trained = value.requires_grad and value.is_leaf  # `deepcopy` refuses those that are no leaves.
+        if is_plain_tensor(value) and not (is_trained or value.is_conj() or value.is_neg() or vars(value)):
             yield value
     elif isinstance(value, dict | list | tuple) and id(value) not in seen:
         seen.add(id(value))

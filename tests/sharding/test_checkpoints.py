@@ -19,6 +19,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_ft import ConfigurationError, Snapshot, SnapshotError, latest_snapshot
 from lightning_ft.cli.main import main
 from lightning_ft.snapshots import parts_writer
+from lightning_ft.snapshots.folder import SnapshotFolder
 from tests.harness import KillIn, Once, make_trainer, read_events
 from tests.programs import run_python
 from tests.sharding.programs import (
@@ -63,6 +64,15 @@ def test_snapshots_are_pruned_listed_and_found(folder, capsys):
     assert len(list(folder.glob("step-*"))) == 2 * len(rows)
     assert latest_snapshot(folder) == rows[0]["path"] == str(of_step(folder, 9))
     assert rows[0]["bytes"] > sum(path.stat().st_size for path in of_step(folder, 9).glob("*.distcp"))
+
+
+def test_a_failed_one_makes_room_for_the_next_unless_it_may_yet_be_published(folder):
+    failed, complete, newest = (of_step(folder, step) for step in (6, 8, 9))
+    for unpublished in (failed, complete):
+        Path(f"{unpublished}.ckpt").unlink()
+    (failed / "worker-1.receipt").unlink()
+    SnapshotFolder(folder).make_room(newest.name, 2)
+    assert sorted(folder.glob("*.ft2")) == [of_step(folder, 4), complete, newest]
 
 
 def test_one_from_mid_epoch_resumes_exactly(folder, tmp_path, reference):

@@ -1,12 +1,15 @@
 """Real kills of workers leave the bits of the same run without any."""
 
+import csv
 import functools
 import os
 
 import pytest
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.loggers import CSVLogger
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.nn.functional import all_gather
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -126,6 +129,55 @@ def test_with_no_whole_replica_to_go_on_the_run_saves_and_stops(tmp_path, refere
         run(Fault(0, 4), Fault(3, 4))
     assert "step-00000004" in latest_snapshot(tmp_path / "snapshots")
     assert_same_bits(run(), reference)
+
+
+class Bug(Callback):
+    def __init__(self, hook, ranks, step=5):
+        def strike(trainer, *_):
+            if trainer.global_step == step and trainer.global_rank in ranks:
+                raise ZeroDivisionError("a bug")
+
+        setattr(self, hook, strike)
+
+
+@pytest.mark.parametrize(
+    ("hook", "ranks", "replicas"),
+    [("on_before_backward", range(4), 2), ("on_validation_batch_start", [1], 1)],
+)
+def test_a_run_that_a_bug_ends_saves_its_last_step(tmp_path, without_faults, hook, ranks, replicas):
+    reference, folder = without_faults(FSDP, replicas), tmp_path / "snapshots"
+    with pytest.raises(ReplicaFailed, match="a bug"):
+        fit(tmp_path, FSDP, replicas, callbacks=[Snapshot(folder, every_n_steps=4), Bug(hook, ranks)])
+    assert "step-00000005" in latest_snapshot(folder)
+    assert_same_bits(fit(tmp_path / "resumed", FSDP, replicas, ckpt_path=latest_snapshot(folder)), reference)
+
+
+def test_a_save_hook_that_needs_siblings_is_not_answered_with_one_part(tmp_path):
+    class Gathers(Sharded):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["head"] = self.layers.head.weight.full_tensor()
+
+    callbacks = [Snapshot(folder := tmp_path / "snapshots", every_n_steps=4), Bug("on_before_backward", range(4))]
+    with pytest.raises(ReplicaFailed, match=r"(?s)a bug.*needs the other workers"):
+        fit(tmp_path, make_model=Gathers, callbacks=callbacks)
+    assert "step-00000004" in latest_snapshot(folder)
+
+
+def test_whoever_leads_gets_the_full_state_dict(tmp_path, reference):
+    class Exports(Sharded):
+        def on_train_end(self):
+            state = get_model_state_dict(self, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+            if self.trainer.is_global_zero:
+                torch.save((self.global_rank, state), tmp_path / "export.pt")
+
+    options = {"logger": CSVLogger(tmp_path, version=0), "log_every_n_steps": 1}
+    fit(tmp_path, make_model=Exports, callbacks=[KillIn(tmp_path, 0, step=2)], **options)
+    rank, state = torch.load(tmp_path / "export.pt")
+    assert rank != 0
+    torch.testing.assert_close(state, reference.state["model"], rtol=0, atol=0)
+    with (tmp_path / "lightning_logs/version_0/metrics.csv").open() as file:
+        *_, last = (row for row in csv.DictReader(file) if row["ft/faults"])
+    assert (float(last["ft/faults"]), float(last["ft/live_replicas"])) == (1, 2)
 
 
 def test_twins_at_once_resume_from_the_snapshot(tmp_path, reference):

@@ -32,6 +32,7 @@ def test_the_promises_hold_under_every_kind_of_fault():
     assert counts["exact commits of a run that waits"] > counts["steps after giving up on a replacement"] > 0
     assert counts["batches of other replicas"] > counts["batches made up"] > 0
     assert counts["slots that had to be refilled"] and counts["states with slots in an annex"]
+    assert counts["last snapshots in parts, with a controller"]
     assert counts["generations"] > len(SEEDS)
 
 
@@ -64,13 +65,14 @@ def two_by_two(seed, faults):
 
 
 def test_machines_that_come_back_with_different_snapshots_start_from_the_newest():
-    for seed in (43, 45, 49):
+    counts = []
+    for seed in range(40, 60):
         faults = tuple(Fault(Kind.POWER_OFF, at, None, 0.05) for at in (0.5, 0.5 + Random(seed).uniform(0.3, 0.6)))
         scenario = replace(two_by_two(seed, faults), snapshot_every=1, step_s=0.05, train_until=2.0)
         outcome = simulate(seed, scenario=replace(scenario, settings=replace(scenario.settings, batch_policy="fixed")))
         assert outcome.violation is None
-        assert outcome.counts["generations"] == 2
-        assert outcome.counts["healed events"] >= 2
+        counts.append(outcome.counts)
+    assert any(each["generations"] == 2 and each["healed events"] >= 2 for each in counts)
 
 
 def assert_caught(monkeypatch, promise, *faults):

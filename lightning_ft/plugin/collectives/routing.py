@@ -89,10 +89,30 @@ class Routing:
 
         Patch.OBJECT_BROADCAST.replace(broadcast_object_list)
 
+    def let_the_leader_gather(self) -> None:
+        """Torch gives a full state dict on the CPU to rank 0 alone, and programs save it if `is_global_zero`."""
+        from torch.distributed import _state_dict_utils
+
+        stock: Callable[..., Any] = _state_dict_utils._iterate_state_dict
+        member = self._member
+
+        def iterate(*args: Any, **options: Any) -> Any:
+            if options.get("ranks_only") != (0,) or options.get("pg") is not None or not member.healed:
+                return stock(*args, **options)
+            while True:
+                leader = member.view.leader
+                state = stock(*args, **options | {"ranks_only": (0, leader)})
+                if member.view.leader == leader:
+                    return state
+
+        Patch.FULL_STATE.replace(iterate)
+
     def _among_siblings(self, operation: Operation) -> list[Tensor]:
         """Every whole replica makes its own, so it is no obstacle to a takeover. No answer ever lacks a sibling."""
         collectives, member = self._collectives, self._member
         purpose, hook = collectives.purpose_of(operation.name), collectives.trainer.lightning_module._current_fx_name
+        if member.is_on_its_own:
+            raise RuntimeError(f"{purpose} needs the other workers of the replica")
         key = collectives.next_key(f"{purpose} among siblings")
         if collectives.is_recalled(key):
             recorded = (collectives.recall(key) or {}).get(member.slot)

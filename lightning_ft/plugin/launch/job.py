@@ -113,7 +113,7 @@ class Job:
             trainer, config, link, files, handback, briefing.origins, continues_logs=briefing.continues_logs
         )
         replica.reader.weights_only = self.arguments.get("weights_only")
-        replica.run(lambda: self.function(**self.arguments))
+        replica.run(self.function, self.arguments)
 
 
 def _keep_forking_workers() -> None:

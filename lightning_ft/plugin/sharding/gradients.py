@@ -1,5 +1,6 @@
 """A sharded model's gradients: as the plain tensors that the engine sums, and clipped whatever their meshes."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, cast
@@ -7,6 +8,7 @@ from typing import Any, cast
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
+from torch.nn import Module
 from torch.optim import Optimizer
 
 from lightning_ft.codec.shards import is_sharded, local_of, with_local
@@ -61,7 +63,8 @@ def settle(trainer: Trainer) -> None:
 
 def clip_over_meshes(trainer: Trainer) -> None:
     """Torch's own functions refuse gradients of different meshes, or sharded ones beside plain ones."""
-    Patch.CLIPPING.replace(_clip_by_norm, on=trainer.precision_plugin, name="clip_grad_by_norm")
+    by_norm = functools.partial(_clip_by_norm, trainer.lightning_module)
+    Patch.CLIPPING.replace(by_norm, on=trainer.precision_plugin, name="clip_grad_by_norm")
     Patch.CLIPPING.replace(_clip_by_value, on=trainer.precision_plugin, name="clip_grad_by_value")
 
 
@@ -76,9 +79,13 @@ def _clip_by_value(optimizer: Optimizer, clip_val: float) -> None:
 
 
 @torch.no_grad()
-def _clip_by_norm(optimizer: Optimizer, clip_val: float) -> None:
+def _clip_by_norm(module: Module, optimizer: Optimizer, clip_val: float) -> None:
     parts_by_groups: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
-    for gradient in _gradients_of(optimizer):
+    # In the module's order, as an optimizer's may differ between processes.
+    places = {
+        id(parameter.grad): place for place, parameter in enumerate(module.parameters()) if parameter.grad is not None
+    }
+    for gradient in sorted(_gradients_of(optimizer), key=lambda each: places.get(id(each), len(places))):
         placements = enumerate(gradient.placements if is_sharded(gradient) else ())
         groups = (gradient.device_mesh.get_group(dim) for dim, placement in placements if not placement.is_replicate())
         parts_by_groups[tuple(groups)].append(local_of(gradient))
