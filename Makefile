@@ -14,22 +14,28 @@ CORE_TESTS := tests/faults/test_kills.py tests/faults/test_resume.py tests/fault
 	tests/faults/test_bugs.py tests/plugin/test_evaluation.py tests/plugin/test_patches.py
 # What rests on the private parts of torch.
 TORCH_TESTS := tests/coordinator/test_tcp.py tests/transport/test_records.py tests/plugin/test_fp32_precision.py \
-	tests/transport/test_backend.py::test_torchs_headers_still_know_the_settings
+	tests/transport/test_backend.py::test_torchs_headers_still_know_the_settings \
+	'tests/sharding/test_kills.py::test_in_steps_two_at_once_in_a_heal_in_validation_and_in_clipping[FSDP]' \
+	tests/sharding/test_checkpoints.py::test_one_from_mid_epoch_resumes_exactly
 # Many tests spend their time waiting for a timeout to fire, so even two cores have room for three.
 PYTEST = $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 # Where PYTHONDONTWRITEBYTECODE is set, each interpreter that a test starts would compile all of this anew.
 COMPILE = $(BIN)/python -m compileall -q lightning_ft examples benchmarks simulation tests
 
-.PHONY: example test test-simulated-gpu test-simulated-faults test-gpu test-cluster $(ENDS:%=test-%) test-old-name test-script \
-	test-ecosystem install-ends lint format benchmark
+.PHONY: example test test-sharding test-simulated-gpu test-simulated-faults test-gpu test-cluster $(ENDS:%=test-%) \
+	test-old-name test-script test-ecosystem install-ends lint format benchmark
 
 example: $(VENV)/.installed
 	$(BIN)/python examples/mingpt/train.py faults=kill $(ARGS)
 
 test: $(VENV)/.installed-for-development
 	$(COMPILE)
-	$(PYTEST) -m 'not slow_script' --ignore tests/cluster $(ARGS)
-	$(if $(ARGS),,$(MAKE) test-simulated-gpu)
+	$(PYTEST) -m 'not slow_script' --ignore tests/cluster --ignore tests/sharding $(ARGS)
+
+# Each of these starts up to eight workers.
+test-sharding: $(VENV)/.installed-for-development
+	$(COMPILE)
+	$(PYTEST) --dist load tests/sharding $(ARGS)
 
 # In a process of their own, since the devices have to be there before torch is imported.
 test-simulated-gpu: $(VENV)/.installed-for-development

@@ -1,5 +1,6 @@
 """`trainer.save_checkpoint` between calls: the caller's checkpoint, with the tensors that the workers have left."""
 
+import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -144,6 +145,8 @@ def _refuse(what: str) -> NoReturn:
 def _note_of(module: LightningModule) -> kept.Note:
     note: kept.Note | None = vars(module).get(kept.NOTE)
     if note is None:
+        if isinstance(refusal := sys.exc_info()[1], ConfigurationError):
+            raise refusal  # A callback that saves on exceptions would hide why it was refused.
         raise ConfigurationError(
             "There is nothing to save yet: a sharded model exists only in the workers, and no call has trained or "
             "loaded it. Call fit first."
