@@ -103,7 +103,7 @@ def test_the_pre_barrier_names_a_sleeping_rank_in_time(tmp_path, monkeypatch, wh
         monkeypatch.setattr(Net, "setup", lambda self, stage: sleep_on_rank_2(self.global_rank))
     else:
         run = Replica.run
-        monkeypatch.setattr(Replica, "run", lambda self, f: (sleep_on_rank_2(self.member.slot), run(self, f)))
+        monkeypatch.setattr(Replica, "run", lambda self, *a: (sleep_on_rank_2(self.member.slot), run(self, *a)))
     with pytest.raises(PreBarrierTimeout, match=r"1 of 4 ranks did not arrive within 2 s: 2\. Present: 0, 1, 3"):
         fit(tmp_path, devices=4, strategy={"pre_barrier_timeout": 2})
     assert 2 <= time.time() - read_events(tmp_path, "started")[0]["time"] < 2 + 2
@@ -117,7 +117,7 @@ def test_without_the_pre_barrier_the_quorum_timeout_bounds_the_start(tmp_path, m
 
 def test_a_founder_that_is_killed_before_the_roll_call_is_replaced(tmp_path, reference, monkeypatch):
     once, run = Once(tmp_path), Replica.run
-    monkeypatch.setattr(Replica, "run", lambda self, f: (self.member.slot == 0 and once.kill(), run(self, f)))
+    monkeypatch.setattr(Replica, "run", lambda self, *a: (self.member.slot == 0 and once.kill(), run(self, *a)))
     result = fit(tmp_path, devices=4, max_epochs=1, strategy=FaultTolerantStrategy(fast_rendezvous=False))
     assert [view["members"] for view in result.events("view")] == [[0, 1, 2, 3]]
     assert len(result.events("lost")) == 1
@@ -146,7 +146,7 @@ def spoil_device(monkeypatch, where, is_bad):
         monkeypatch.setattr(Net, "setup", lambda self, stage: touch(self.global_rank))
     else:
         run = Replica.run
-        monkeypatch.setattr(Replica, "run", lambda self, f: (touch(self.member.slot), run(self, f)))
+        monkeypatch.setattr(Replica, "run", lambda self, *a: (touch(self.member.slot), run(self, *a)))
 
 
 def test_a_founder_whose_device_fails_once_is_replaced_before_the_first_step(tmp_path, reference, monkeypatch):

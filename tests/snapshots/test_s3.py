@@ -354,4 +354,6 @@ def test_a_sharded_run_writes_prunes_and_resumes_from_a_bucket(folder, tmp_path)
     sharded.assert_same_bits(struck, sharded.fit(tmp_path / "reference", replicas=1, max_epochs=2))
     assert [event["step"] for event in struck.events("generation")] in ([4], [6])
     assert [(each.entry.step, each.damage) for each in folder.survey(verify=True)] == [(10, None), (8, None)]
-    assert len(folder.store.folders()) == 2
+    # By their objects, since this server goes on listing an emptied folder for some minutes.
+    objects = folder.store._call("list_objects", lambda fs: fs.find(folder.path))
+    assert len({name.rpartition("/")[0] for name in objects if ".ft2/" in name}) == 2
