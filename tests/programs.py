@@ -39,6 +39,21 @@ def run_python(cwd, *arguments, python=sys.executable):
     return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
 
+def run_in_forks(target, calls):
+    """One process for each tuple of arguments, side by side. Returns their exit statuses."""
+    processes = [multiprocessing.get_context("fork").Process(target=target, args=arguments) for arguments in calls]
+    for process in processes:
+        process.start()
+    try:
+        for process in processes:
+            process.join(120)
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    return [process.exitcode for process in processes]
+
+
 def run_on_machines(folders, program):
     """Calls `program(node)` in one forked process for each folder, which is its working directory and gets its output.
 
@@ -55,19 +70,10 @@ def run_on_machines(folders, program):
 
     for folder in folders:
         folder.mkdir(exist_ok=True)
-    machines = [multiprocessing.get_context("fork").Process(target=machine, args=pair) for pair in enumerate(folders)]
-    for process in machines:
-        process.start()
-    try:
-        for process in machines:
-            process.join(120)
-    finally:
-        for process in machines:
-            process.kill()
-            process.join()
+    statuses = run_in_forks(machine, enumerate(folders))
     outputs = [(folder / f"{node}.out").read_text() for node, folder in enumerate(folders)]
     print(*outputs, sep="\n-----\n")
-    return [process.exitcode for process in machines], outputs
+    return statuses, outputs
 
 
 def _running_in_session(session):

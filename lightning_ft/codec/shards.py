@@ -3,13 +3,14 @@
 Snapshots store descriptions, so they are a format.
 """
 
-import copy
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypedDict, TypeVar
 
 import torch
 from torch import Tensor
+
+from lightning_ft.codec.containers import with_items
 
 T = TypeVar("T")
 Path = tuple[Any, ...]
@@ -72,12 +73,7 @@ def map_tensors(value: Any, change: Callable[[Path, Any], Any], path: Path = ())
         return value
     items = value.items() if isinstance(value, dict) else enumerate(value)
     changes = {key: new for key, item in items if (new := map_tensors(item, change, (*path, key))) is not item}
-    if not changes:
-        return value
-    duplicate = list(value) if isinstance(value, tuple) else copy.copy(value)
-    for key, new in changes.items():
-        duplicate[key] = new
-    return getattr(value, "_make", type(value))(duplicate) if isinstance(value, tuple) else duplicate
+    return with_items(value, changes)
 
 
 def describe(tensor: Any, first_rank: int) -> Description:

@@ -106,9 +106,9 @@ class Member:
         self.phase_is_lost = False
         """Go by this, and not by the exception, which a library may have swallowed or wrapped."""
         self.abandonment: Abandon | None = None
+        """The supervisor's request, until it is answered."""
         self.is_on_its_own = False
         """Whether it has begun to save for a run that is ending. Nobody answers it any more."""
-        """The supervisor's request, until it is answered."""
         self._link = link
         self._connect = connect
         self._view: View | None = None

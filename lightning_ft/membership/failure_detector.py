@@ -97,7 +97,7 @@ class FailureDetector:
         refusing = {id_ for machine in prompt.values() for id_ in machine.refused_by}
         for block in sorted(state.hosts.keys() - absent.keys() - prompt.keys()):
             host, silent_s = state.hosts[block], self._silent_s[block]
-            # A sharded worker does not save alone, so nothing is to be had from one whose supervisor has ended.
+            # One part alone makes no snapshot, so nothing is to be had from one whose supervisor has ended.
             if not keepers or (block in needed and host.id not in refusing):
                 # By now, whoever holds the state there has given up and written a snapshot.
                 margin_s = self._settings.pace if host.id in refusing else self._settings.heartbeat_timeout

@@ -78,7 +78,7 @@ class Supervisor:
         reconciler, pool, outcome, ending = self._reconciler, self._pool, "failed", None
         try:
             while (ending := self._turn()) is None:
-                pause_s = min(TICK_S, self._client.wait_s(self._reconciler.record()))
+                pause_s = min(TICK_S, self._client.wait_s(reconciler.record()))
                 self._system.sleep(pause_s, pool.processes)
             outcome = ending.outcome
             return self._finish(ending)
@@ -109,7 +109,7 @@ class Supervisor:
                 if pids := pool.shut_down():
                     say(f"processes {pids} were killed but have not ended; check for hung I/O")
             state = reconciler.state
-            self._client.depart(None if state and state.ending else self._reconciler.record())
+            self._client.depart(None if state and state.ending else reconciler.record())
             if self._assignment.hosts_coordinator and state is not None:
                 self._client.serve_until(self._has_no_need_of_us(state))
 
@@ -201,9 +201,9 @@ class Supervisor:
 
         def describe(block: int) -> Machine:
             reconciler.take_block(block)
-            return self._reconciler.record()
+            return reconciler.record()
 
-        if client.wait_s(self._reconciler.record()) > 0:
+        if client.wait_s(reconciler.record()) > 0:
             return
         was_away, had_view = client.away_since is not None, reconciler.state and reconciler.state.view
         state = client.poll(describe, reconciler.state, reconciler.network.answers, reconciler.may_follow)

@@ -1,7 +1,6 @@
 """A small but awkward sharded model, and ways to run it and to read what it has become."""
 
 import itertools
-import multiprocessing
 import os
 import signal
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from lightning_ft.lifetime import die_with_parent
 from lightning_ft.plugin.collectives.routing import Routing
 from tests.harness import Points, Run, make_trainer
 from tests.ports import reserve_port
+from tests.programs import run_in_forks
 
 FSDP, TENSOR, BOTH = (2, 1), (1, 2), (2, 2)
 
@@ -157,17 +157,7 @@ def under_stock(root, sizes, program):
         torch.distributed.barrier()
         os._exit(0)
 
-    processes = [multiprocessing.get_context("fork").Process(target=rank, args=(n,)) for n in range(count)]
-    for process in processes:
-        process.start()
-    try:
-        for process in processes:
-            process.join(120)
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
-    assert [process.exitcode for process in processes] == [0] * count
+    assert run_in_forks(rank, [(number,) for number in range(count)]) == [0] * count
     return torch.load(root / "0.pt")
 
 

@@ -36,7 +36,7 @@ from simulation.coordinator import Client
 from simulation.habits import Habit, Habits, Handling
 from simulation.model import Toy
 from simulation.scenario import Fault, Kind, Point, draw
-from simulation.world import simulate
+from tests.simulation.breaches import assert_breached
 
 MOST_SEEDS = 400
 NO_HABITS = Habits()
@@ -59,13 +59,7 @@ def scenario_with(
 
 
 def assert_caught(monkeypatch, promise, *faults, machines=3, **settings):
-    for seed in range(MOST_SEEDS):
-        scenario = scenario_with(seed, machines, faults, **settings)
-        if (simulate(seed, scenario=scenario).violation or "").startswith(promise):
-            monkeypatch.undo()
-            assert simulate(seed, scenario=scenario).violation is None
-            return
-    raise AssertionError(f"no breach of {promise!r} in {MOST_SEEDS} schedules")
+    assert_breached(monkeypatch, promise, lambda seed: scenario_with(seed, machines, faults, **settings), MOST_SEEDS)
 
 
 def test_a_commit_without_agreement(monkeypatch):

@@ -15,6 +15,7 @@ from simulation.__main__ import main
 from simulation.habits import Habits
 from simulation.scenario import Fault, Kind, Point, draw
 from simulation.world import simulate
+from tests.simulation.breaches import assert_breached
 
 SEEDS = range(170)
 MOST_SEEDS = 100
@@ -76,13 +77,7 @@ def test_machines_that_come_back_with_different_snapshots_start_from_the_newest(
 
 
 def assert_caught(monkeypatch, promise, *faults):
-    for seed in range(MOST_SEEDS):
-        scenario = two_by_two(seed, faults)
-        if (simulate(seed, scenario=scenario).violation or "").startswith(promise):
-            monkeypatch.undo()
-            assert simulate(seed, scenario=scenario).violation is None
-            return
-    raise AssertionError(f"no breach of {promise!r} in {MOST_SEEDS} schedules")
+    assert_breached(monkeypatch, promise, lambda seed: two_by_two(seed, faults), MOST_SEEDS)
 
 
 def test_an_update_without_the_vote_after_clipping(monkeypatch):

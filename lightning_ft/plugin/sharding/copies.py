@@ -14,7 +14,7 @@ from lightning_ft.codec.shards import MARK, OWN, is_packed, is_sharded, map_tens
 from lightning_ft.engine.interfaces import SECTION, Checkpoint
 from lightning_ft.events import say
 from lightning_ft.plugin.sharding.names import plain_name, some_of
-from lightning_ft.plugin.sharding.sizes import Sizes, sizes_of
+from lightning_ft.plugin.sharding.sizes import Sizes, sizes_in, sizes_of
 from lightning_ft.snapshots.parts_reader import LAYOUT, PartsReader, paste
 from lightning_ft.transport.digests import digest
 
@@ -74,7 +74,7 @@ class Copies:
 def settle_one_file(trainer: Trainer, checkpoint: Checkpoint) -> None:
     """It has only the first worker's buffers."""
     if sizes_of(trainer).workers > 1 and SECTION in checkpoint:
-        _settle(trainer, checkpoint, Sizes(*checkpoint[SECTION].get("sizes", ())), set(), stride=1)
+        _settle(trainer, checkpoint, sizes_in(checkpoint[SECTION]), set(), stride=1)
 
 
 def _settle(trainer: Trainer, checkpoint: Checkpoint, then: Sizes, differing: set[str], stride: int) -> None:

@@ -1,6 +1,6 @@
 """How a replica's workers share its model and its data."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 
@@ -24,6 +24,11 @@ class Sizes(NamedTuple):
 
 def sizes_of(trainer: Trainer) -> Sizes:
     return getattr(trainer.strategy, "_sizes", Sizes())
+
+
+def sizes_in(section: dict[str, Any]) -> Sizes:
+    """Of the run that wrote our section of a checkpoint. Older releases did not shard, and left them out."""
+    return Sizes(*section.get("sizes", ()))
 
 
 def shards_its_model(trainer: Trainer) -> bool:

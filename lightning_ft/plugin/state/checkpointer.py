@@ -23,7 +23,7 @@ from lightning_ft.plugin.collectives.live_members import Collectives
 from lightning_ft.plugin.metrics.logged_values import Tally
 from lightning_ft.plugin.sharding import fsdp
 from lightning_ft.plugin.sharding import state as sharded_state
-from lightning_ft.plugin.sharding.sizes import Sizes
+from lightning_ft.plugin.sharding.sizes import Sizes, sizes_in
 from lightning_ft.plugin.state import replays
 from lightning_ft.plugin.state.checkpoint import dump, load, section_of
 from lightning_ft.plugin.state.destinations import donors_tensors, joiners_destinations
@@ -48,10 +48,6 @@ _HYPERPARAMETER_KEYS = ("hyper_parameters", "hparams_name", "hparams_type")
 def entry_of(section: dict[str, Any]) -> Phase | None:
     phase = Phase[section.get("phase", Phase.STEP.name)]
     return None if phase is Phase.STEP else phase
-
-
-def _sizes_in(section: dict[str, Any]) -> Sizes:
-    return Sizes(*section.get("sizes", ()))
 
 
 def _layout(slots: int, sizes: Sizes) -> str:
@@ -248,7 +244,7 @@ class Checkpointer:
             return
         slot, by_slot = self._trainer.global_rank, section["attributes"]
         records = by_slot.get(slot, {})
-        if (size := section["world_size"]) != self._trainer.world_size or _sizes_in(section) != self._collectives.sizes:
+        if (size := section["world_size"]) != self._trainer.world_size or sizes_in(section) != self._collectives.sizes:
             first = by_slot.get(0, {}).items()
             records = {
                 name: r for name, r in first if all(by_slot.get(each, {}).get(name) == r for each in range(size))
@@ -304,7 +300,7 @@ class Checkpointer:
 
     def _find_position(self, section: dict[str, Any]) -> bool:
         trainer, feed, size = self._trainer, self._trainable.feed, self._trainer.world_size
-        sizes, sizes_then = self._collectives.sizes, _sizes_in(section)
+        sizes, sizes_then = self._collectives.sizes, sizes_in(section)
         is_alike = (section["world_size"], sizes_then, section["batch_size"]) == (size, sizes, feed.batch_size)
         if self.in_epoch and section["dataset_lengths"] != feed.dataset_lengths:
             raise SnapshotError(

@@ -1,6 +1,5 @@
 """Which tensors of a checkpoint belong on the GPU. A snapshot's all arrive on the host, and some of a peer's."""
 
-import copy
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +9,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_ft.attributes.walk import SCALARS
+from lightning_ft.codec.containers import with_items
 from lightning_ft.codec.readback import upload
 from lightning_ft.engine.interfaces import SECTION, Checkpoint
 from lightning_ft.plugin.state.optimizer_tensors import entries
@@ -73,9 +73,4 @@ def _map(value: Any, path: _Path, change: Callable[[_Path, Tensor], Tensor]) -> 
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
         if type(item) not in SCALARS and (new := _map(item, (*path, key), change)) is not item:
             changes[key] = new
-    if not changes:
-        return value
-    duplicate = list(value) if isinstance(value, tuple) else copy.copy(value)
-    for key, new in changes.items():
-        duplicate[key] = new
-    return getattr(value, "_make", type(value))(duplicate) if isinstance(value, tuple) else duplicate
+    return with_items(value, changes)

@@ -12,7 +12,7 @@ from lightning_ft.codec import Codec
 from lightning_ft.errors import ConfigurationError
 from lightning_ft.plugin.accessors import callbacks_of
 from lightning_ft.plugin.collectives.live_members import Collectives, NeedsRankZero
-from lightning_ft.plugin.sharding.sizes import Sizes
+from lightning_ft.plugin.sharding.sizes import sizes_in
 
 _HOOK = "on_train_epoch_start"
 _MOST_BYTES = 8 << 20
@@ -34,7 +34,7 @@ def adopt_outcomes(collectives: Collectives, section: dict[str, Any]) -> bool:
     if section.get("epoch_outcomes") is None:
         return False
     outcomes = Codec(None).loads(section["epoch_outcomes"])
-    layout = section["world_size"], Sizes(*section.get("sizes", ()))
+    layout = section["world_size"], sizes_in(section)
     if outcomes and layout != (collectives.member.size, collectives.sizes):
         return False
     for key, outcome in outcomes.items():
